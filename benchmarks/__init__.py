@@ -1,0 +1,1 @@
+"""Benchmarks: `./run bench [NAME...]`. Each module but the harness is one benchmark, with a `run()`."""

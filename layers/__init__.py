@@ -1,0 +1,1 @@
+"""Ops, Flax modules and the Llama model. Private: use `shunter`."""

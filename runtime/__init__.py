@@ -1,0 +1,1 @@
+"""Kernel choice and sharding, placement, host work and reports. Private: use `shunter`."""

@@ -1,0 +1,33 @@
+"""A runtime layer for training Flax models on many devices.
+
+Only the names in `__all__`, and the modules `ops`, `nnx`, `linen` and `host`, are public.
+Each is imported on first use, so `import shunter` loads neither JAX nor a backend.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shunter import ops as ops
+
+_MODULES = ("host", "linen", "nnx", "ops")
+
+# The module that defines each public name. The imports above repeat it for type checkers.
+_HOMES: dict[str, str] = {}
+
+__all__ = [
+    "ops",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"shunter.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shunter' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"shunter.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

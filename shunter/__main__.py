@@ -1,0 +1,3 @@
+from shunter.launch.cli import main
+
+main()
