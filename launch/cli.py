@@ -1,0 +1,43 @@
+"""The `shunter` program: the table of commands, and how their failures are printed."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from shunter.launch.errors import UsageError
+
+# Each command is a function with typer's annotations, named here as "module:function" under shunter.launch,
+# with any arguments for `typer.Typer.command`. `--help` imports all of these modules, so they import JAX,
+# and whatever else is slow to load, inside their functions.
+_COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
+    # "name": ("module:function", {}),
+}
+
+
+def _application(arguments: Sequence[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+
+    @app.callback()
+    def shunter() -> None:
+        """Fused kernels, placement and fast host callbacks for training Flax models on many devices."""
+
+    for name in [arguments[0]] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
+        home, options = _COMMANDS[name]
+        module, function = home.split(":")
+        app.command(name, **options)(getattr(importlib.import_module(f"shunter.launch.{module}"), function))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. A `UsageError` is printed as one line, and the exit status is 2."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        _application(arguments)(arguments, prog_name="shunter")
+    except UsageError as error:
+        print("shunter:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)
