@@ -1,0 +1,1 @@
+"""One module for each command. They stay light to import, so that `shunter --help` is quick."""
