@@ -9,13 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shunter import ops as ops
+    from shunter.layers.llama.config import LlamaConfig as LlamaConfig
+    from shunter.layers.llama.model import Llama as Llama
 
 _MODULES = ("host", "linen", "nnx", "ops")
 
 # The module that defines each public name. The imports above repeat it for type checkers.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "Llama": "layers.llama.model",
+    "LlamaConfig": "layers.llama.config",
+}
 
 __all__ = [
+    "Llama",
+    "LlamaConfig",
     "ops",
 ]
 

@@ -1,0 +1,62 @@
+"""The rules that put the plain model on fused kernels. They use what a user's rules can use, and no more."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter import ops
+from shunter.layers.llama.layout import pin
+from shunter.layers.llama.model import (
+    IGNORED_LABEL,
+    MLP,
+    AddAndNorm,
+    Attention,
+    HeadLoss,
+    Rotation,
+    Vocabulary,
+)
+
+
+def _table(vocabulary: Vocabulary) -> jax.Array:
+    return pin(vocabulary.embedding[...], "tensor", None)
+
+
+def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
+    # Taking rows before the cast lets their gradient be added straight into the head's, in float32.
+    return jnp.take(_table(vocabulary), tokens, axis=0).astype(vocabulary.dtype)
+
+
+def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) -> Any:
+    if update is None:
+        return ops.rms_norm(stream, norm.scale[...], epsilon=norm.epsilon), stream
+    return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
+
+
+def attend(
+    attention: Attention, x: jax.Array, rotation: Rotation, segment_ids: jax.Array | None
+) -> jax.Array:
+    query, key, value = attention.heads(x)
+    query, key = ops.rotary(query, *rotation), ops.rotary(key, *rotation)
+    return attention.output(ops.attention(query, key, value, is_causal=True, segment_ids=segment_ids))
+
+
+def gated_mlp(mlp: MLP, x: jax.Array) -> jax.Array:
+    kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    return ops.gated_mlp(x, *kernels, quantize=getattr(mlp.gate_proj, "quantize", None))
+
+
+def head_loss(_: HeadLoss, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> Any:
+    return ops.linear_cross_entropy(
+        hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction
+    )
+
+
+RULES: dict[type, Callable[..., Any]] = {
+    Vocabulary: embed,
+    AddAndNorm: add_and_norm,
+    Attention: attend,
+    MLP: gated_mlp,
+    HeadLoss: head_loss,
+}

@@ -1,0 +1,195 @@
+"""Reads and writes the model's parameters as Hugging Face safetensors."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shunter.layers.llama import hub, hub_config
+
+if TYPE_CHECKING:
+    from shunter.layers.llama.model import Llama
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FILE_BYTES = 4 * 10**9  # Also the most that saving holds in host memory, but for one larger tensor.
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class _Weight(NamedTuple):
+    path: str
+    name: str  # In the checkpoint.
+    parameter: nnx.Param
+    transposed: bool  # torch stores a kernel as [out, in].
+
+
+def _weights(model: Llama) -> Iterator[_Weight]:
+    for path, parameter in nnx.iter_graph(model):
+        if isinstance(parameter, nnx.Param):
+            *owner, leaf = map(str, path)
+            prefix = [] if owner == ["lm_head"] else ["model"]
+            name = ".".join([*prefix, *owner, "weight"])
+            yield _Weight("/".join([*owner, leaf]), name, parameter, leaf == "kernel")
+
+
+def load(model: Llama, folder: Path, mesh: Mesh | None, rules: dict[str, PartitionSpec] | None) -> None:
+    """Fills an abstract model's parameters, after checking every name and shape."""
+    weights = list(_weights(model))
+    with contextlib.ExitStack() as stack:
+        tensors = _open(folder, stack)
+        _check(weights, tensors, folder, model.config.tied)
+        for weight in weights:
+            shape = weight.parameter.shape
+            read = functools.partial(_read, tensors[weight.name], shape, weight.transposed)
+            if mesh is None or rules is None:
+                value = jax.device_put(read((slice(None),) * len(shape)))
+            else:
+                spec = next(spec for glob, spec in rules.items() if fnmatch.fnmatchcase(weight.path, glob))
+                value = jax.make_array_from_callback(shape, NamedSharding(mesh, spec), read)
+            weight.parameter.set_value(value)
+
+
+def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """Returns each tensor of the checkpoint, unread, by name."""
+    if (folder / _SINGLE).exists():
+        files = [_SINGLE]
+    elif (folder / _INDEX).exists():
+        files = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
+    else:
+        raise ValueError(
+            f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read: convert other "
+            "formats by loading them in `transformers` and calling save_pretrained."
+        )
+    tensors = {}
+    for file in files:
+        if Path(file).name != file:
+            raise ValueError(
+                f"{folder / _INDEX} names {file!r}, which is outside its folder. Fetch it again."
+            )
+        try:
+            opened = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{folder / file} is missing or damaged ({error}). Fetch it again.") from error
+        for name in opened.keys():  # noqa: SIM118 (it is not a mapping)
+            # A checkpoint of the model without its head has no prefix.
+            prefix = "" if name.startswith(("model.", "lm_head.")) else "model."
+            tensors[prefix + name] = opened.get_slice(name)
+    return tensors
+
+
+def _check(weights: list[_Weight], tensors: dict[str, Any], folder: Path, tied: bool) -> None:
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    if tied and head in tensors:
+        # A tied table may be stored under either name, or under both.
+        stored = tensors.pop(head)
+        if not _equal(tensors.setdefault(embedding, stored), stored):
+            raise ValueError(
+                f"{folder} has tie_word_embeddings=true, but {head} differs from {embedding}. "
+                "Set it to false in config.json."
+            )
+    for weight in weights:
+        if weight.name not in tensors:
+            raise ValueError(
+                f"{folder} lacks {weight.name}, which its config.json calls for. Fetch it again."
+            )
+        tensor = tensors[weight.name]
+        wanted = list(weight.parameter.shape[:: -1 if weight.transposed else 1])
+        if tensor.get_shape() != wanted:
+            raise ValueError(
+                f"{weight.name} in {folder} has shape {tensor.get_shape()}, and config.json calls for "
+                f"{wanted}. Use the config.json that came with the weights."
+            )
+        if tensor.get_dtype() not in _FLOATS:
+            raise ValueError(
+                f"{weight.name} in {folder} is stored as {tensor.get_dtype()}, which is not supported. "
+                "Choose a checkpoint that is not quantised."
+            )
+    known = {weight.name for weight in weights}
+    # Old checkpoints store the rotary frequencies, which follow from the config.
+    if extra := sorted(name for name in tensors.keys() - known if not name.endswith("rotary_emb.inv_freq")):
+        raise ValueError(
+            f"{folder} holds {extra[0]}, for which its config.json has no place. "
+            "Use the config.json that came with the weights."
+        )
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    rows, step = first.get_shape()[0], 4096
+    blocks = (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    return first.get_shape() == second.get_shape() and all(
+        np.array_equal(first[b], second[b]) for b in blocks
+    )
+
+
+def _read(tensor: Any, shape: tuple[int, ...], transposed: bool, index: Any) -> np.ndarray:
+    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
+    return np.ascontiguousarray(tensor[index[::-1]].T if transposed else tensor[index], np.float32)
+
+
+def save(model: Llama, folder: Path, tokenizer: Path | None) -> None:
+    """Writes the folder under another name and then renames it, so that it is whole or absent."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} already exists, and is not an empty folder. Remove it, or name another.")
+    if tokenizer is not None and not any((tokenizer / name).is_file() for name in hub.TOKENIZER):
+        raise ValueError(f"{tokenizer} holds no tokenizer. Name a folder with a tokenizer.json.")
+    weights = list(_weights(model))
+    if not all(weight.parameter.get_value().is_fully_addressable for weight in weights):
+        raise ValueError("The model is spread over several processes. Restore it in one, and save it there.")
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+        draft = Path(scratch) / "model"
+        draft.mkdir()
+        _write_json(draft / "config.json", hub_config.write(model.config, weights[0].parameter.dtype.name))
+        _write_weights(weights, draft)
+        for name in hub.TOKENIZER:
+            if tokenizer is not None and (tokenizer / name).is_file():
+                shutil.copyfile(tokenizer / name, draft / name)
+        draft.replace(folder)
+
+
+def _write_weights(weights: list[_Weight], folder: Path) -> None:
+    groups: list[list[_Weight]] = []
+    for weight in weights:
+        if not groups or _bytes([*groups[-1], weight]) > _FILE_BYTES:
+            groups.append([])
+        groups[-1].append(weight)
+    homes: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file = _SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        tensors = {weight.name: _as_stored(weight) for weight in group}
+        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        # safetensors makes a file that only its owner can read.
+        shutil.copymode(folder / "config.json", folder / file)
+        homes |= dict.fromkeys(tensors, file)
+    if len(groups) > 1:
+        _write_json(folder / _INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes})
+
+
+def _as_stored(weight: _Weight) -> np.ndarray:
+    value = weight.parameter.get_value()
+    # Through a temporary: an array keeps the host copy that NumPy asks it for.
+    return np.ascontiguousarray(value.T if weight.transposed else value.copy())
+
+
+def _bytes(weights: list[_Weight]) -> int:
+    return sum(weight.parameter.get_value().nbytes for weight in weights)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,63 @@
+"""Where the model's parameters and activations lie on a mesh."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+if TYPE_CHECKING:
+    from shunter.layers.llama.config import LlamaConfig
+
+BATCH = ("data", "fsdp")
+
+
+def parameter_rules(config: LlamaConfig, mesh: Mesh | AbstractMesh) -> dict[str, PartitionSpec]:
+    def over(axis: str, size: int) -> str | None:
+        return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
+
+    shards = mesh.shape.get("tensor", 1)
+    if config.heads % shards:
+        raise ValueError(
+            f"The mesh has tensor={shards}, which does not divide the model's {config.heads} attention "
+            f"heads. Choose a divisor of {config.heads}."
+        )
+    features = over("fsdp", config.features)
+    heads, hidden = over("tensor", config.heads), over("tensor", config.hidden_features)
+    return {
+        "*/embedding": PartitionSpec(over("tensor", config.vocab_size), features),
+        "*/q_proj/kernel": PartitionSpec(features, heads),
+        "*/[kv]_proj/kernel": PartitionSpec(features, over("tensor", config.kv_heads)),
+        "*/o_proj/kernel": PartitionSpec(heads, features),
+        "*/gate_proj/kernel": PartitionSpec(features, hidden),
+        "*/up_proj/kernel": PartitionSpec(features, hidden),
+        "*/down_proj/kernel": PartitionSpec(hidden, features),
+        "*/scale": PartitionSpec(),
+    }
+
+
+def shards(axis: str) -> int:
+    """The size of an Auto axis of the current mesh, or 1 if there is no such axis."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape[axis] if axis in mesh.auto_axes else 1
+
+
+def spec(shape: tuple[int, ...], *dimensions: str | tuple[str, ...] | None) -> PartitionSpec:
+    """Splits each leading dimension over those of the axes named for it that exist and divide it."""
+    entries = []
+    for size, wanted in zip(shape, dimensions, strict=False):
+        axes: tuple[str, ...] = ()
+        for axis in (wanted,) if isinstance(wanted, str) else wanted or ():
+            if shards(axis) > 1 and size % math.prod(map(shards, (*axes, axis))) == 0:
+                axes += (axis,)
+        entries.append(axes or None)
+    return PartitionSpec(*entries)
+
+
+def pin(x: jax.Array, *dimensions: str | tuple[str, ...] | None) -> jax.Array:
+    """Constrains `x` to `spec`. Left to itself, XLA may split activations as FSDP splits the weights."""
+    if all(shards(axis) == 1 for axis in jax.sharding.get_abstract_mesh().axis_names):
+        return x
+    return jax.lax.with_sharding_constraint(x, spec(x.shape, *dimensions))
