@@ -9,13 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shunter import ops as ops
+    from shunter.launch.lifeline import progress as progress
+    from shunter.launch.startup import init as init
     from shunter.layers.llama.config import LlamaConfig as LlamaConfig
     from shunter.layers.llama.model import Llama as Llama
+    from shunter.runtime.batch_sharding import local_rows as local_rows
+    from shunter.runtime.batch_sharding import shard_batch as shard_batch
+    from shunter.runtime.meshes import mesh as mesh
+    from shunter.runtime.model_sharding import shard as shard
 
 _MODULES = ("host", "linen", "nnx", "ops")
 
 # The module that defines each public name. The imports above repeat it for type checkers.
 _HOMES: dict[str, str] = {
+    "init": "launch.startup",
+    "progress": "launch.lifeline",
+    "mesh": "runtime.meshes",
+    "shard": "runtime.model_sharding",
+    "shard_batch": "runtime.batch_sharding",
+    "local_rows": "runtime.batch_sharding",
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
 }
@@ -23,7 +35,13 @@ _HOMES: dict[str, str] = {
 __all__ = [
     "Llama",
     "LlamaConfig",
+    "init",
+    "local_rows",
+    "mesh",
     "ops",
+    "progress",
+    "shard",
+    "shard_batch",
 ]
 
 

@@ -1,0 +1,63 @@
+"""A rank's side of supervision: it reports its steps, and leaves promptly when it fails. Needs no JAX."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import sys
+import threading
+import time
+
+from shunter.launch.wire import Message
+
+# What a failed rank's threads and exit handlers get, to flush their logs.
+EXIT_SECONDS = 4.0
+
+_steps = itertools.count(1)
+_channel: socket.socket | None = None
+_failure: int | None = None
+
+
+def progress(step: int | None = None) -> None:
+    """Tells `shunter launch --stall` that this rank has finished a step. Without a launcher it does nothing.
+
+    It never waits, neither for the device nor for the launcher.
+
+    Args:
+        step: The number to show if the job stalls. By default the calls are counted.
+    """
+    if _channel is not None:
+        report({"step": next(_steps) if step is None else int(step)})
+
+
+def connect(descriptor: int) -> None:
+    global _channel
+    _channel = socket.socket(fileno=descriptor)
+    _channel.setblocking(False)
+    _channel.set_inheritable(False)
+
+
+def report(message: Message) -> None:
+    if _channel is not None:
+        with contextlib.suppress(OSError):
+            _channel.send(json.dumps(message).encode())
+
+
+def abandon(status: int) -> None:
+    """Makes sure that this process, which is about to exit with a failure, does not wait for its peers."""
+    global _failure
+    if _failure is None:
+        _failure = status
+        report({"failed": status, "time": time.time()})
+        timer = threading.Timer(EXIT_SECONDS, leave_if_abandoned)
+        timer.daemon = True
+        timer.start()
+
+
+def leave_if_abandoned() -> None:
+    if _failure is not None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(_failure)

@@ -1,0 +1,163 @@
+"""The first meeting of a job's ranks, or of its launchers: who is missing, and whose settings differ.
+
+JAX's own start-up aborts the process on a port in use or a late rank, and compares nothing.
+"""
+
+import contextlib
+import json
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shunter.launch.errors import UsageError
+from shunter.launch.wire import Address, Link, Message, listen
+
+_DEFAULT_SECONDS = 300.0
+_RETRY_SECONDS = 0.1
+_LONGEST_SHOWN_VALUE = 120
+
+
+def join_seconds() -> float:
+    """How long the members of a job wait for each other."""
+    text = os.environ.get("SHUNTER_JOIN_TIMEOUT", _DEFAULT_SECONDS)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise UsageError(f"SHUNTER_JOIN_TIMEOUT={text} is not a time. Give a number of seconds, such as 300.")
+
+
+def name_all(noun: str, numbers: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 1, 4-7'."""
+    numbers = sorted(numbers)
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{noun}{'s' * (len(numbers) > 1)} {listed}"
+
+
+@dataclass(frozen=True)
+class RollCall:
+    noun: str  # "rank" or "node"
+    number: int
+    count: int
+    address: Address
+    job: str
+    settings: Mapping[str, Any]
+    seconds: float
+
+    def lead(self, welcome: Message) -> dict[int, Link]:
+        """As member 0, waits for the others, and sends each of them `welcome` or the reason for failing."""
+        links: dict[int, Link] = {}
+        try:
+            self._admit(links)
+        except UsageError as error:
+            for link in links.values():
+                link.send({"error": str(error)})
+                link.close()
+            raise
+        for link in links.values():
+            link.send(welcome)
+        return links
+
+    def answer(self) -> tuple[Link, list[Message]]:
+        """As another member, returns the link to member 0 and what it has sent, the welcome first."""
+        link = self._connect()
+        link.send({"job": self.job, "number": self.number, "settings": self._all_settings()})
+        # Member 0 was listening before this began, so its deadline, which names the culprit, comes first.
+        deadline = time.monotonic() + self.seconds + 5
+        with selectors.DefaultSelector() as selector:
+            selector.register(link, selectors.EVENT_READ)
+            while not link.closed and selector.select(deadline - time.monotonic()):
+                if messages := link.receive():
+                    if "error" not in messages[0]:
+                        return link, messages
+                    link.close()
+                    raise UsageError(str(messages[0]["error"]))
+        link.close()
+        raise UsageError(
+            f"No answer came from {self.noun} 0 at {self.address}. Either it has ended, or another program "
+            f"has port {self.address.port}. See its output, or name another port."
+        )
+
+    def _all_settings(self) -> dict[str, str]:
+        settings = {f"number of {self.noun}s": self.count, **self.settings}
+        return {name: json.dumps(value, sort_keys=True, default=str) for name, value in settings.items()}
+
+    def _connect(self) -> Link:
+        deadline = time.monotonic() + self.seconds
+        while True:
+            try:
+                connection = socket.create_connection(self.address, timeout=min(self.seconds, 5))
+                # Retrying a closed port on one's own machine can end in a connection to oneself.
+                if connection.getsockname() != connection.getpeername():
+                    return Link(connection)
+                connection.close()
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise UsageError(
+                        f"{self.noun.capitalize()} 0 did not arrive at {self.address} within "
+                        f"{self.seconds:g} s ({error.strerror or error}). Check that it was started and that "
+                        "this address reaches it, or raise SHUNTER_JOIN_TIMEOUT."
+                    ) from None
+            time.sleep(_RETRY_SECONDS)
+
+    def _admit(self, links: dict[int, Link]) -> None:
+        deadline = time.monotonic() + self.seconds
+        differences: dict[int, str] = {}
+        with listen(self.address) as server, selectors.DefaultSelector() as selector:
+            selector.register(server, selectors.EVENT_READ)
+            while len(links) < self.count - 1 and time.monotonic() < deadline:
+                for key, _ in selector.select(deadline - time.monotonic()):
+                    if (link := key.data) is None:
+                        link = Link(server.accept()[0])
+                        selector.register(link, selectors.EVENT_READ, link)
+                    elif (hello := link.receive()) or link.closed:
+                        selector.unregister(link)
+                        if hello and self._accepts(hello[0], link, links):
+                            links[hello[0]["number"]] = link
+                            if difference := self._difference(hello[0]["number"], hello[0]["settings"]):
+                                differences[hello[0]["number"]] = difference
+                                # Long enough to tell the others, but a wrong count may never be reached.
+                                deadline = min(deadline, time.monotonic() + 5)
+                        else:
+                            link.close()
+        if differences:
+            raise UsageError(differences[min(differences)])
+        if missing := set(range(1, self.count)) - set(links):
+            raise UsageError(
+                f"{name_all(self.noun, missing).capitalize()} of {self.count} did not arrive at "
+                f"{self.address} within {self.seconds:g} s. Check that each {self.noun} was started and can "
+                "reach that address, or raise SHUNTER_JOIN_TIMEOUT."
+            )
+
+    def _accepts(self, hello: Message, link: Link, links: Mapping[int, Link]) -> bool:
+        number = hello.get("number")
+        if hello.get("job") != self.job or type(number) is not int or type(hello.get("settings")) is not dict:
+            link.send({"error": f"Another job is using {self.address}. Name another port."})
+        elif number in links:
+            link.send({"error": f"The job already has a {self.noun} {number}. Give each its own number."})
+        else:
+            return True
+        return False
+
+    def _difference(self, number: int, theirs: Mapping[str, Any]) -> str | None:
+        def shown(settings: Mapping[str, Any], name: str) -> str:
+            return str(settings.get(name, "nothing"))[:_LONGEST_SHOWN_VALUE]
+
+        ours = self._all_settings()
+        names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        if not names:
+            return None
+        listed = "; ".join(f"{name} is {shown(theirs, name)}, not {shown(ours, name)}" for name in names)
+        return (
+            f"The settings of {self.noun} {number} differ from those of {self.noun} 0: {listed}. "
+            f"Start every {self.noun} with the same."
+        )

@@ -1,0 +1,140 @@
+"""`shunter.init`: joins the job that this process is a rank of, if there is one."""
+
+import atexit
+import math
+import os
+import sys
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+import jax
+
+from shunter.launch import cluster, gpus, lifeline, wire
+from shunter.launch.errors import UsageError
+from shunter.launch.roll_call import RollCall, join_seconds
+from shunter.runtime import private_api
+
+# Ranks that differ in one of these compile different programs, and hang or go wrong in a collective.
+_SHARED_JAX_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
+
+
+def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = None) -> None:
+    """Joins the job that `shunter launch`, `srun`, `mpirun` or `torchrun` started, or this TPU slice.
+
+    Call it before anything that starts a JAX backend. Outside a job it contacts nothing and changes nothing,
+    and a second call does nothing. In a job, SIGTERM keeps its usual meaning, and an uncaught exception ends
+    the rank without waiting for the others.
+
+    Args:
+        settings: Values that must be the same on every rank, such as a run's options. They are compared as
+            JSON, along with the versions of JAX and shunter.
+        timeout: Seconds to wait for the other ranks; by default `SHUNTER_JOIN_TIMEOUT`, or 300.
+
+    Raises:
+        ValueError: A rank is missing, settings differ, the port is in use, a node has more ranks than GPUs,
+            or a backend has started already. The message is one line.
+    """
+    if jax.distributed.is_initialized():
+        return
+    member = cluster.detect(os.environ)
+    if member is not None and member.ranks > 1:
+        _require_no_backend()
+        _join(member, settings or {}, timeout or join_seconds())
+    elif private_api.on_tpu_machine() and jax.config.jax_platforms != "cpu":
+        _join_tpu_slice(timeout or join_seconds())
+
+
+def _require_no_backend() -> None:
+    if private_api.backends_have_started():
+        raise UsageError(
+            "shunter.init() came after JAX had started a backend, so this rank cannot join its job. Move it "
+            "above the first array, nnx.Rngs, jax.random.key or jax.devices(), even one made on import."
+        )
+
+
+def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: float) -> None:
+    device_ids = _own_gpus(member)
+    lifeline.report({"joining": True})
+    roll_call = RollCall(
+        "rank", member.rank, member.ranks, member.coordinator, member.job, _described(settings), seconds
+    )
+    if member.rank == 0:
+        while (port := wire.free_port(member.coordinator.host)) == member.coordinator.port:
+            pass
+        links = list(roll_call.lead({"port": port}).values())
+        own_host = host = links[0].connection.getsockname()[0]
+    else:
+        link, (welcome, *_) = roll_call.answer()
+        links, port = [link], welcome["port"]
+        own_host, host = link.connection.getsockname()[0], link.connection.getpeername()[0]
+    for link in links:
+        link.close()
+
+    _prepare_to_fail()
+    _bypass_proxy(host)
+    service = str(wire.Address(host, port))
+    jax.distributed.initialize(
+        service,
+        member.ranks,
+        member.rank,
+        local_device_ids=device_ids,
+        cluster_detection_method="deactivate",
+        initialization_timeout=max(60, math.ceil(seconds)),
+        coordinator_bind_address=service,
+    )
+    # Left alone, gloo takes the host name's address: a public one on a laptop, or loopback on a Debian node.
+    private_api.bind_cpu_collectives(own_host)
+
+
+def _join_tpu_slice(seconds: float) -> None:
+    if private_api.backends_have_started() and jax.process_count() == 1:
+        return
+    _require_no_backend()
+    _prepare_to_fail()
+    # JAX learns the slice's hosts from GKE's variables, or else from the TPU machine's metadata service.
+    jax.distributed.initialize(initialization_timeout=math.ceil(seconds))
+
+
+def _own_gpus(member: cluster.Membership) -> list[int] | None:
+    """Which of the visible cards this rank takes. None leaves it to JAX, which takes all."""
+    if jax.config.jax_platforms == "cpu" or "JAX_LOCAL_DEVICE_IDS" in os.environ or member.local_ranks == 1:
+        return None
+    if not (visible := gpus.visible_gpus(os.environ)):
+        return None
+    if len(visible) >= member.local_ranks:
+        return [member.local_rank]
+    # Slurm's --gpus-per-task and wrapper scripts show each rank its own cards alone.
+    if member.starter == "srun" or (member.starter.startswith("mpi") and len(visible) == 1):
+        return None
+    raise gpus.too_many_ranks(member.local_ranks, visible)
+
+
+def _described(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "jax": jax.__version__,
+        **{name: getattr(jax.config, name) for name in _SHARED_JAX_OPTIONS},
+        **settings,
+    }
+
+
+def _bypass_proxy(host: str) -> None:
+    """gRPC would send the job's own traffic to an HTTP proxy, and hang."""
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, host]))  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+
+
+def _prepare_to_fail() -> None:
+    # JAX's preemption service swallows SIGTERM, whether or not anything asks it about preemption.
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
+        jax.config.update("jax_enable_preemption_service", False)
+    show = sys.excepthook
+
+    def show_and_leave(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        show(kind, error, trace)
+        lifeline.abandon(1)
+
+    sys.excepthook = show_and_leave
+    # Exit handlers run newest first, so this comes before JAX's, which would wait for the other ranks.
+    atexit.register(lifeline.leave_if_abandoned)
