@@ -1,0 +1,1 @@
+"""`ops.linear_cross_entropy`."""

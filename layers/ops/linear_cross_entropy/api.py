@@ -1,0 +1,150 @@
+"""The public loss, and its backends."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from shunter.layers.ops.linear_cross_entropy import cutlass, reference, xla
+from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
+from shunter.layers.ops.linear_cross_entropy.objective import Objective
+from shunter.runtime.kernel import kernel
+
+_OPERANDS = "... features, vocab features, ..."
+_each = kernel(reference.each, rule=f"{_OPERANDS} -> ...", name="linear_cross_entropy")
+_summed = kernel(reference.summed, rule=f"{_OPERANDS}, ... -> ", name="linear_cross_entropy")
+
+
+def _register(name: str, backend: Chunked, **where: Any) -> None:
+    vjp = (backend.each_and_save, backend.each_backward)
+    _each.register(name, backend.each, vjp=vjp, residuals=f"{_OPERANDS}, ...", collectives="vocab", **where)
+    vjp = (backend.summed_and_save, backend.summed_backward)
+    _summed.register(
+        name, backend.summed, vjp=vjp, residuals="grad(0), grad(1), grad(3)", collectives="vocab", **where
+    )
+
+
+_register("xla", xla.backend)
+_register("cutlass", cutlass.backend, platform="cuda", capability="9.0", supports=cutlass.supports)
+
+
+def linear_cross_entropy(
+    hidden: jax.Array,
+    table: jax.Array,
+    labels: jax.Array,
+    *,
+    weights: jax.Array | None = None,
+    ignore_index: int | None = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    soft_cap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+    chunk_size: int | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Computes the softmax cross entropy of `hidden @ table.T`, a chunk of tokens at a time.
+
+    Args:
+        hidden: `[..., features]`. Under a mesh, any axis but the last may be sharded.
+        table: `[vocab, features]`. `vocab` may be sharded. Its gradient is summed in float32.
+        labels: Integers, `[...]`. One that counts but is outside the vocabulary makes the loss NaN.
+        weights: What each token's loss is multiplied by. Broadcasts to `[...]`.
+        ignore_index: The label of tokens that do not count.
+        reduction: `"mean"` divides the sum by the weights that count, over all devices, and is 0 if none do.
+            `"sum"` does not divide. `"none"` keeps each token's loss, and its gradient costs one more matmul.
+        soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
+        z_loss: Adds `z_loss * logsumexp(logits)**2` to each token's loss.
+        label_smoothing: The share of the target that is spread evenly over the vocabulary.
+        chunk_size: Tokens in a chunk, on each device. By default its logits take at most 1 GiB.
+        dtype: That of the matmuls' operands and of the logits. Defaults to that of `hidden`.
+        implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+
+    Returns:
+        A scalar, or `[...]` with `reduction="none"`, in float32 or wider.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> loss = linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((256, 8)), jnp.array([5, 7, -100]))
+        >>> round(float(jnp.exp(loss)))
+        256
+    """
+    labels = jnp.asarray(labels)
+    _check_operands(hidden, table, labels, weights)
+    _check_settings(reduction, soft_cap, label_smoothing, chunk_size)
+    dtype = jnp.result_type(hidden, float) if dtype is None else jnp.dtype(dtype)
+    objective = Objective(len(table), soft_cap and float(soft_cap), float(z_loss), float(label_smoothing))
+    static = {
+        "objective": objective,
+        "dtype": dtype,
+        "chunk_size": chunk_size,
+        "implementation": implementation,
+    }
+
+    labels, weights = _weigh(labels, weights, ignore_index, len(table), jnp.promote_types(dtype, jnp.float32))
+    if reduction == "none":
+        return _each(hidden, table, labels, **static) * weights
+    if reduction == "sum":
+        return _summed(hidden, table, labels, weights, **static)
+    count = jnp.sum(weights)
+    share = jnp.where(count == 0, 0, 1 / jnp.where(count == 0, 1, count))
+    if dtype == jnp.float16:
+        # The logits' gradient is formed before a loss scale can reach it, and 1 / count would underflow it.
+        return _summed(hidden, table, labels, weights, **static) * share
+    # This way the usual cotangent is the constant 1, and scaling the table's gradient compiles to nothing.
+    return _summed(hidden, table, labels, weights * share, **static)
+
+
+def _weigh(
+    labels: jax.Array, weights: jax.Array | None, ignore_index: int | None, vocabulary: int, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """Returns int32 labels, and weights that are 0 for an ignored label and NaN for an impossible one."""
+    labels = labels.astype(
+        jnp.int32 if labels.dtype.itemsize <= 4 else jnp.int64
+    )  # -100 is not a uint8's 156.
+    weights = jnp.ones_like(labels, dtype) * jnp.asarray(1 if weights is None else weights, dtype)
+    if ignore_index is not None:
+        weights = jnp.where(labels == ignore_index, 0, weights)
+    impossible = ((labels < 0) | (labels >= vocabulary)) & (weights != 0)
+    return labels.astype(jnp.int32), jnp.where(impossible, jnp.nan, weights)
+
+
+def _check_operands(
+    hidden: jax.Array, table: jax.Array, labels: jax.Array, weights: jax.Array | None
+) -> None:
+    shape, table_shape = jnp.shape(hidden), jnp.shape(table)
+    if len(table_shape) != 2 or shape[-1:] != table_shape[1:] or table_shape[0] == 0:
+        raise ValueError(
+            f"linear_cross_entropy takes hidden as [..., features] and table as [vocab, features], "
+            f"not {shape} and {table_shape}. For a Linear layer's kernel, pass kernel.T."
+        )
+    if labels.shape != shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ValueError(
+            f"linear_cross_entropy needs one integer label for each token, {shape[:-1]}, "
+            f"not {labels.dtype} {labels.shape}. It does not take one-hot or soft targets."
+        )
+    given = () if weights is None else jnp.shape(weights)
+    if len(given) > labels.ndim or any(
+        a not in (1, b) for a, b in zip(given[::-1], labels.shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"linear_cross_entropy needs weights that broadcast to the labels' shape {labels.shape}, "
+            f"not {given}. For a weight for each class, pass class_weights[labels]."
+        )
+
+
+def _check_settings(
+    reduction: str, soft_cap: float | None, label_smoothing: float, chunk_size: int | None
+) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, not {soft_cap}. For no cap, pass None.")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}.")
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(
+            f"chunk_size must be at least 1 token, not {chunk_size}. For the default, pass None."
+        )

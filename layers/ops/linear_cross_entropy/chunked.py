@@ -1,0 +1,173 @@
+"""Walks one device's tokens in chunks, so that only one chunk's logits exist at a time.
+
+A chunk takes three matmuls: its logits, then from their gradient those of `hidden` and `table`. Between them
+lies the softmax pass, which is all that the backends differ in. A summed loss does all this in the forward
+pass, and its backward pass only scales the results. A loss for each token cannot know its cotangents yet,
+so it keeps the log-sums and makes the logits again.
+"""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
+
+_ALIGNMENT = 128  # cuBLAS is several times slower on a size like 50257, and the kernel reads whole vectors.
+
+
+class SoftmaxPass(Protocol):
+    def __call__(
+        self,
+        logits: jax.Array,
+        labels: jax.Array,
+        weights: jax.Array | None,
+        log_sums: jax.Array | None,
+        *,
+        columns: int,
+        objective: Objective,
+    ) -> tuple[Any, Any]:
+        """Returns the weighted loss's gradient if given `weights`, and `Statistics` unless given `log_sums`.
+
+        Only the first `columns` logits count. A label outside them belongs to another shard.
+        """
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunked:
+    """The forward and backward functions of both ops, for one softmax pass."""
+
+    softmax_pass: SoftmaxPass
+    chunk_bytes: int
+
+    def each(self, *operands: jax.Array, **static: Any) -> jax.Array:
+        return self.each_and_save(*operands, **static)[0]
+
+    def each_and_save(self, *operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        shard = _Shard(self, *operands, **static)
+        statistics = shard.statistics()
+        return shard.complete(shard.losses(statistics)), (*operands, statistics.log_sum)
+
+    def each_backward(
+        self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **static: Any
+    ) -> tuple[Any, ...]:
+        *operands, log_sums = saved
+        d_hidden, d_table, _ = _Shard(self, *operands, **static).gradients(cotangent, log_sums)
+        return d_hidden, d_table, None
+
+    def summed(self, *operands: jax.Array, **static: Any) -> jax.Array:
+        return jnp.sum(self.each(*operands[:-1], **static) * operands[-1])
+
+    def summed_and_save(self, *operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        shard, weights = _Shard(self, *operands[:-1], **static), operands[-1]
+        d_hidden, d_table, statistics = shard.gradients(weights, None)
+        losses = shard.losses(statistics)
+        return shard.complete(jnp.sum(losses * weights)), (d_hidden, d_table, losses)
+
+    def summed_backward(
+        self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **unused: Any
+    ) -> tuple[Any, ...]:
+        d_hidden, d_table, d_weights = (cotangent * gradient for gradient in saved)
+        return d_hidden, d_table, None, d_weights
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _default_chunk_size(tokens: int, row_bytes: int, chunk_bytes: int) -> int:
+    """The fewest chunks that fit, of even size."""
+    most = max(chunk_bytes // row_bytes // _ALIGNMENT, 1) * _ALIGNMENT
+    return tokens if tokens <= most else _round_up(-(-tokens // -(-tokens // most)), _ALIGNMENT)
+
+
+class _Shard:
+    """One device's tokens, and its part of the vocabulary."""
+
+    def __init__(
+        self,
+        backend: Chunked,
+        hidden: jax.Array,
+        table: jax.Array,
+        labels: jax.Array,
+        *,
+        objective: Objective,
+        dtype: jnp.dtype,
+        chunk_size: int | None,
+        axes: dict[str, tuple[str, ...]],
+    ) -> None:
+        self.backend, self.objective, self.vocabulary_axes = backend, objective, axes["vocab"]
+        self.token_shape, self.tokens, self.columns = labels.shape, labels.size, len(table)
+        self.wide = jnp.promote_types(dtype, jnp.float32)
+        self.table = jnp.pad(table.astype(dtype), ((0, -self.columns % _ALIGNMENT), (0, 0)))
+        size = chunk_size or _default_chunk_size(
+            self.tokens, len(self.table) * dtype.itemsize, backend.chunk_bytes
+        )
+        self.chunk_size = max(min(size, self.tokens), 1)
+        self.index = jax.lax.axis_index(self.vocabulary_axes) if self.vocabulary_axes else 0
+        self.hidden, self.labels = (
+            self._cut(hidden.astype(dtype)),
+            self._cut(labels - self.index * self.columns),
+        )
+
+    def _cut(self, array: jax.Array) -> jax.Array:
+        """`[*token_shape, ...]` to `[chunks, chunk_size, ...]`. The padding is zero, and so is its weight."""
+        rest = array.shape[len(self.token_shape) :]
+        padding = -self.tokens % self.chunk_size
+        array = jnp.pad(array.reshape(self.tokens, *rest), [(0, padding)] + [(0, 0)] * len(rest))
+        return array.reshape(len(array) // self.chunk_size, self.chunk_size, *rest)
+
+    def _join(self, array: jax.Array) -> jax.Array:
+        rest = array.shape[2:]
+        return array.reshape(len(array) * self.chunk_size, *rest)[: self.tokens].reshape(
+            self.token_shape + rest
+        )
+
+    def _logits(self, hidden: jax.Array) -> jax.Array:
+        return jnp.einsum("tf,vf->tv", hidden, self.table)
+
+    def _pass(self, *operands: Any) -> tuple[Any, Any]:
+        return self.backend.softmax_pass(*operands, columns=self.columns, objective=self.objective)
+
+    def _chunk_statistics(self, logits: jax.Array, labels: jax.Array) -> Statistics:
+        """The log-sum is over the whole vocabulary. The other two stay this shard's part."""
+        statistics = self._pass(logits, labels, None, None)[1]
+        if not self.vocabulary_axes:
+            return statistics
+        peak = jax.lax.pmax(jax.lax.stop_gradient(statistics.log_sum), self.vocabulary_axes)
+        return statistics._replace(log_sum=peak + jnp.log(self.complete(jnp.exp(statistics.log_sum - peak))))
+
+    def complete(self, part: jax.Array) -> jax.Array:
+        return jax.lax.psum(part, self.vocabulary_axes) if self.vocabulary_axes else part
+
+    def losses(self, statistics: Statistics) -> jax.Array:
+        """This shard's part of each token's loss."""
+        normaliser = jnp.where(self.index == 0, self.objective.normaliser_term(statistics.log_sum), 0)
+        return normaliser - self.objective.target_term(statistics)
+
+    def statistics(self) -> Statistics:
+        def chunk(operands: tuple[jax.Array, jax.Array]) -> Statistics:
+            return self._chunk_statistics(self._logits(operands[0]), operands[1])
+
+        return jax.tree.map(self._join, jax.lax.map(chunk, (self.hidden, self.labels)))
+
+    def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
+        """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
+
+        def chunk(d_table: jax.Array, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+            hidden, labels, weights, log_sums = operands
+            logits = self._logits(hidden)
+            if self.vocabulary_axes and log_sums is None:
+                statistics = self._chunk_statistics(logits, labels)
+                d_logits, _ = self._pass(logits, labels, weights, statistics.log_sum)
+            else:
+                d_logits, statistics = self._pass(logits, labels, weights, log_sums)
+            d_hidden = jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide)
+            d_table += jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide)
+            return d_table, (d_hidden, statistics)
+
+        chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
+        d_table, stacked = jax.lax.scan(chunk, jnp.zeros(self.table.shape, self.wide), chunks)
+        d_hidden, statistics = jax.tree.map(self._join, stacked)
+        return d_hidden, d_table[: self.columns], statistics

@@ -1,0 +1,55 @@
+"""The pass over a chunk's logits as one CuTe kernel. The matmuls around it stay with cuBLAS."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops import cute_call
+from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
+from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
+
+_MAX_COLUMNS = 1 << 20  # The sweeps are unrolled.
+
+
+def supports(
+    hidden: jax.ShapeDtypeStruct, table: jax.ShapeDtypeStruct, *_: Any, dtype: jnp.dtype, **unused: Any
+) -> str | None:
+    if table.shape[0] > _MAX_COLUMNS:
+        return f"it takes at most {_MAX_COLUMNS} words of the vocabulary on a device, not {table.shape[0]}"
+    return cute_call.unsupported(jax.ShapeDtypeStruct(hidden.shape, dtype))
+
+
+def softmax_pass(
+    logits: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array | None,
+    log_sums: jax.Array | None,
+    *,
+    columns: int,
+    objective: Objective,
+    threads: int = 1024,
+    parked_bytes: int = 192 << 10,
+    group: int = 4,
+) -> tuple[jax.Array | None, Statistics | None]:
+    from shunter.layers.ops.linear_cross_entropy import softmax_kernel
+
+    rows, padded = logits.shape
+    gradient, statistics = cute_call.call(
+        softmax_kernel.softmax,
+        (
+            None if weights is None else jax.ShapeDtypeStruct(logits.shape, logits.dtype),
+            jax.ShapeDtypeStruct((3, rows), jnp.float32) if log_sums is None else None,
+        ),
+        *(logits, labels, weights, log_sums),
+        aliases=None if weights is None else {0: 0},
+        threads=min(threads, max(32, 1 << (padded * logits.dtype.itemsize // 256).bit_length())),
+        parked_bytes=parked_bytes if weights is not None and log_sums is None else 0,
+        group=group,
+        columns=columns,
+        objective=objective,
+    )
+    return gradient, None if statistics is None else Statistics(*statistics)
+
+
+backend = Chunked(softmax_pass, chunk_bytes=1 << 30)

@@ -1,0 +1,102 @@
+"""Sizes and calls the CuTe kernel that both norms share. This file imports without the DSL."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops import cute_call
+
+_MAX_FEATURES = 16384
+_MULTIPROCESSORS = 132  # H100 SXM and H200. Not read from the card, so that sums have one order everywhere.
+
+
+def unsupported(
+    x: jax.ShapeDtypeStruct, *others: jax.ShapeDtypeStruct | None, dtype: jnp.dtype, epsilon: float
+) -> str | None:
+    if x.shape[-1] > _MAX_FEATURES:
+        return f"it holds a row in registers, so takes at most {_MAX_FEATURES} features, not {x.shape[-1]}"
+    return cute_call.unsupported(x, *others, jax.ShapeDtypeStruct(x.shape, dtype))
+
+
+def _lanes(features: int, per_lane: int) -> int:
+    """The threads that share a row: a power of two."""
+    return min(512, 1 << (math.ceil(features / per_lane) - 1).bit_length())
+
+
+def _rows(x: jax.Array | None) -> jax.Array | None:
+    return None if x is None else x.reshape(-1, x.shape[-1])
+
+
+def forward(
+    x: jax.Array,
+    residual: jax.Array | None,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    epsilon: float,
+    dtype: jnp.dtype,
+    centered: bool,
+    per_lane: int = 16,
+    threads: int = 128,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the norm of `x + residual`, and that sum if there is a residual."""
+    from shunter.layers.ops import norm_kernel
+
+    shape = (x.size // x.shape[-1], x.shape[-1])
+    lanes = _lanes(x.shape[-1], per_lane)
+    sum_shape = None if residual is None else jax.ShapeDtypeStruct(shape, jnp.result_type(x, residual))
+    out, summed = cute_call.call(
+        norm_kernel.forward,
+        (jax.ShapeDtypeStruct(shape, dtype), sum_shape),
+        *(_rows(x), _rows(residual), scale, bias),
+        lanes=lanes,
+        threads=max(lanes, threads),
+        epsilon=epsilon,
+        centered=centered,
+    )
+    return out.reshape(x.shape), None if summed is None else summed.reshape(x.shape)
+
+
+def backward(
+    summed: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    d_out: jax.Array,
+    d_summed: jax.Array | None,
+    *,
+    epsilon: float,
+    centered: bool,
+    per_lane: int = 8,
+    threads: int = 128,
+    resident_threads: int = 1024,
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """Returns the gradients of the sum, the scale and the bias."""
+    from shunter.layers.ops import norm_kernel
+
+    rows, features = summed.size // summed.shape[-1], summed.shape[-1]
+    lanes = _lanes(features, per_lane)
+    threads = max(lanes, threads)
+    # As many blocks as the card runs at once. A thread with more of the row needs more registers.
+    resident = max(1, resident_threads // math.ceil(features / (lanes * per_lane)) // threads)
+    blocks = min(resident * _MULTIPROCESSORS, math.ceil(rows * lanes / threads))
+    partial = jax.ShapeDtypeStruct((blocks * threads // lanes, features), jnp.float32)
+    d_x, *partials = cute_call.call(
+        norm_kernel.backward,
+        (
+            jax.ShapeDtypeStruct((rows, features), summed.dtype),
+            None if scale is None else partial,
+            None if bias is None else partial,
+        ),
+        *(_rows(summed), scale, _rows(d_out), _rows(d_summed)),
+        lanes=lanes,
+        threads=threads,
+        blocks=blocks,
+        epsilon=epsilon,
+        centered=centered,
+    )
+    d_scale, d_bias = (
+        None if weight is None else sums.sum(0).astype(weight.dtype)
+        for weight, sums in zip((scale, bias), partials, strict=True)
+    )
+    return d_x.reshape(summed.shape), d_scale, d_bias

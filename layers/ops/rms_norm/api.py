@@ -1,0 +1,80 @@
+"""The public RMSNorm, and its backends."""
+
+from typing import overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from shunter.layers.ops.norm_reference import check_weights
+from shunter.layers.ops.rms_norm import reference
+from shunter.runtime.kernel import kernel
+
+_op = kernel(reference.rms_norm, rule="... features, features, ... features -> ... features, ... features")
+_op.register("cutlass", "shunter.layers.ops.rms_norm.cutlass", platform="cuda", capability="9.0")
+
+
+@overload
+def rms_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    residual: None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array: ...
+
+
+@overload
+def rms_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    residual: jax.Array,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def rms_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    residual: jax.Array | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Computes `x / sqrt(mean(x**2) + epsilon) * scale` over the last axis, in float32 or wider.
+
+    Args:
+        x: `[..., features]`. Under a mesh, any axis but the last may be sharded.
+        scale: `[features]`, or `None` for no scaling.
+        epsilon: Added to the mean square.
+        residual: Shaped like `x`, and added to it first in the same pass over memory.
+        dtype: The norm's dtype. Defaults to that of `x`, or of `x + residual`.
+        implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+
+    Returns:
+        The norm, shaped like `x`. With `residual`, the pair `(norm(x + residual), x + residual)`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> normed, summed = rms_norm(jnp.ones((2, 8)), residual=jnp.full((2, 8), 3.0))
+        >>> round(float(normed[0, 0]), 3), float(summed[0, 0])
+        (1.0, 4.0)
+    """
+    check_weights("rms_norm", x, scale=scale)
+    if residual is not None and jnp.shape(residual) != jnp.shape(x):
+        raise ValueError(
+            f"rms_norm needs a residual shaped like x, {jnp.shape(x)}, not {jnp.shape(residual)}. "
+            "Broadcast it first."
+        )
+    if dtype is None:
+        dtype = jnp.result_type(x, x if residual is None else residual, float)
+    out, summed = _op(
+        x, scale, residual, epsilon=float(epsilon), dtype=jnp.dtype(dtype), implementation=implementation
+    )
+    return out if residual is None else (out, summed)

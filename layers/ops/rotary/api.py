@@ -1,0 +1,60 @@
+"""The public rotary embedding, and its backends."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from shunter.layers.ops.rotary import reference
+from shunter.runtime.kernel import kernel
+
+_op = kernel(reference.rotary, rule="... heads dim, ... pairs, ... pairs -> ... heads dim", split="heads")
+_op.register("cutlass", "shunter.layers.ops.rotary.cutlass", platform="cuda", capability="9.0")
+
+
+def rotary(
+    x: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    *,
+    interleaved: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Turns each pair `(a, b)` of a head's features into `(a * cos - b * sin, b * cos + a * sin)`.
+
+    It works in float32 or wider, and rounds once.
+
+    Args:
+        x: Queries or keys, `[..., length, heads, dim]`. Under a mesh, any axis but `dim` may be sharded.
+        cos: The cosine of each pair's angle, `[..., length, dim // 2]`. Leading axes broadcast.
+        sin: The sines, likewise.
+        interleaved: Pair feature `2 * i` with `2 * i + 1`, as GPT-J does. By default `i` pairs with
+            `i + dim // 2`, as in Hugging Face's Llama.
+        dtype: The result's dtype. Defaults to that of `x`.
+        implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> quarter_turn = jnp.zeros((1, 1)), jnp.ones((1, 1))
+        >>> rotary(jnp.array([[[1.0, 2.0]]]), *quarter_turn).tolist()
+        [[[-2.0, 1.0]]]
+    """
+    shape = jnp.shape(x)
+    if len(shape) < 3 or shape[-1] % 2:
+        raise ValueError(f"rotary takes x as [..., length, heads, dim] with an even dim, not {shape}.")
+    wanted = (*shape[:-2], shape[-1] // 2)
+    for name, given in (("cos", jnp.shape(cos)), ("sin", jnp.shape(sin))):
+        leading = zip(reversed(given[:-1]), reversed(wanted[:-1]), strict=False)
+        if len(given) > len(wanted) or given[-1:] != wanted[-1:] or any(a not in (1, b) for a, b in leading):
+            raise ValueError(
+                f"rotary needs {name} to broadcast to {wanted} for x {shape}, and it is {given}. "
+                "Give one value for each pair of features, and no axis for the heads."
+            )
+    return _op(
+        x,
+        jnp.broadcast_to(cos, wanted),
+        jnp.broadcast_to(sin, wanted),
+        interleaved=bool(interleaved),
+        dtype=jnp.result_type(x, float) if dtype is None else jnp.dtype(dtype),
+        implementation=implementation,
+    )

@@ -1,0 +1,12 @@
+"""Rotary embedding in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+
+
+def rotary(x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool, dtype: jnp.dtype) -> jax.Array:
+    wide = x.astype(jnp.promote_types(jnp.promote_types(x.dtype, dtype), jnp.float32))
+    first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
+    cos, sin = cos[..., None, :], sin[..., None, :]
+    turned = [(first * cos - second * sin).astype(dtype), (second * cos + first * sin).astype(dtype)]
+    return jnp.stack(turned, axis=-1).reshape(x.shape) if interleaved else jnp.concatenate(turned, axis=-1)
