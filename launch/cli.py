@@ -7,13 +7,16 @@ from typing import Any
 
 import typer
 
+from shunter.launch import lifeline
 from shunter.launch.errors import UsageError
 
 # Each command is a function with typer's annotations, named here as "module:function" under shunter.launch,
 # with any arguments for `typer.Typer.command`. `--help` imports all of these modules, so they import JAX,
 # and whatever else is slow to load, inside their functions.
 _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
-    # "name": ("module:function", {}),
+    "train": ("commands.train:train", {}),
+    "export": ("commands.export:export", {}),
+    "launch": ("commands.launch:launch", {"context_settings": {"allow_interspersed_args": False}}),
 }
 
 
@@ -40,4 +43,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _application(arguments)(arguments, prog_name="shunter")
     except UsageError as error:
         print("shunter:", " ".join(str(error).splitlines()), file=sys.stderr)
+        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+            lifeline.abandon(2)
         sys.exit(2)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shunter.launch.errors import UsageError
-from shunter.launch.wire import Address, Link, Message, listen
+from shunter.launch.wire import Address, Link, Message, free_port, listen
 
 _DEFAULT_SECONDS = 300.0
 _RETRY_SECONDS = 0.1
@@ -53,8 +53,9 @@ class RollCall:
     settings: Mapping[str, Any]
     seconds: float
 
-    def lead(self, welcome: Message) -> dict[int, Link]:
-        """As member 0, waits for the others, and sends each of them `welcome` or the reason for failing."""
+    def lead(self, welcome: Message) -> tuple[dict[int, Link], Message]:
+        """As member 0, waits for the others, and sends each the reason for failing, or else `welcome` with a
+        "port" that is free on this machine."""
         links: dict[int, Link] = {}
         try:
             self._admit(links)
@@ -63,9 +64,10 @@ class RollCall:
                 link.send({"error": str(error)})
                 link.close()
             raise
+        welcome = {**welcome, "port": free_port(self.address.host)}
         for link in links.values():
             link.send(welcome)
-        return links
+        return links, welcome
 
     def answer(self) -> tuple[Link, list[Message]]:
         """As another member, returns the link to member 0 and what it has sent, the welcome first."""

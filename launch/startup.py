@@ -41,8 +41,12 @@ def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = N
     if member is not None and member.ranks > 1:
         _require_no_backend()
         _join(member, settings or {}, timeout or join_seconds())
-    elif private_api.on_tpu_machine() and jax.config.jax_platforms != "cpu":
+    elif private_api.on_tpu_machine() and not _wants_cpu():
         _join_tpu_slice(timeout or join_seconds())
+
+
+def _wants_cpu() -> bool:
+    return bool(jax.config.jax_platforms == "cpu")
 
 
 def _require_no_backend() -> None:
@@ -60,20 +64,18 @@ def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: floa
         "rank", member.rank, member.ranks, member.coordinator, member.job, _described(settings), seconds
     )
     if member.rank == 0:
-        while (port := wire.free_port(member.coordinator.host)) == member.coordinator.port:
-            pass
-        links = list(roll_call.lead({"port": port}).values())
-        own_host = host = links[0].connection.getsockname()[0]
+        links, welcome = roll_call.lead({})
+        own_host = host = links[1].connection.getsockname()[0]
     else:
         link, (welcome, *_) = roll_call.answer()
-        links, port = [link], welcome["port"]
+        links = {0: link}
         own_host, host = link.connection.getsockname()[0], link.connection.getpeername()[0]
-    for link in links:
+    for link in links.values():
         link.close()
 
     _prepare_to_fail()
     _bypass_proxy(host)
-    service = str(wire.Address(host, port))
+    service = str(wire.Address(host, welcome["port"]))
     jax.distributed.initialize(
         service,
         member.ranks,
@@ -98,7 +100,7 @@ def _join_tpu_slice(seconds: float) -> None:
 
 def _own_gpus(member: cluster.Membership) -> list[int] | None:
     """Which of the visible cards this rank takes. None leaves it to JAX, which takes all."""
-    if jax.config.jax_platforms == "cpu" or "JAX_LOCAL_DEVICE_IDS" in os.environ or member.local_ranks == 1:
+    if _wants_cpu() or "JAX_LOCAL_DEVICE_IDS" in os.environ or member.local_ranks == 1:
         return None
     if not (visible := gpus.visible_gpus(os.environ)):
         return None

@@ -1,0 +1,77 @@
+"""The first code in a rank's process: it wires the rank to its launcher, then runs the user's program.
+
+The program runs inside this process so that the launcher hears of a failure when it happens, and not
+after JAX's exit handler has waited for the other ranks.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+from typing import TextIO
+
+from shunter.launch import lifeline
+from shunter.launch.errors import UsageError
+
+# Ignored by default, so it harms no rank that is still starting, and schedulers do not use it.
+STACK_SIGNAL = signal.SIGURG
+
+# How programs say that they stopped because they were asked to.
+STOPPED_STATUSES = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+
+def main() -> None:
+    setup, command = json.loads(sys.argv[1]), sys.argv[2:]
+    if setup["cores"]:
+        os.sched_setaffinity(0, setup["cores"])
+    lifeline.connect(setup["channel"])
+    traces = os.fdopen(setup["traces"], "w", errors="backslashreplace")
+    os.set_inheritable(traces.fileno(), False)
+    faulthandler.enable(traces)
+    faulthandler.register(STACK_SIGNAL, traces)
+
+    launched = os.getpid()
+    status = _run(command, setup["is_module"], traces)
+    # A child that the program forked leaves through here too.
+    if status not in (0, *STOPPED_STATUSES) and os.getpid() == launched:
+        lifeline.abandon(status)
+    sys.exit(status)
+
+
+def _run(command: list[str], is_module: bool, traces: TextIO) -> int:
+    sys.argv = command
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    try:
+        if is_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return (request.code or 0) % 256
+        print(request.code, file=sys.stderr)
+        return 1
+    except UsageError as error:
+        print("shunter:", error, file=sys.stderr)
+        return 2
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and any(frames.tb_frame.f_globals is ours for ours in (globals(), vars(runpy))):
+            frames = frames.tb_next
+        if frames is None and isinstance(error, ImportError):
+            print(f"shunter: {error}. Check the name after -m.", file=sys.stderr)
+            return 2
+        error.__traceback__ = frames
+        with contextlib.suppress(OSError):
+            print("".join(traceback.format_exception(error)), file=traces, flush=True)
+        sys.excepthook(type(error), error, frames)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    main()

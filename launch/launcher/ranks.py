@@ -1,0 +1,175 @@
+"""The processes of one node in one attempt: starting, observing and ending them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import psutil
+
+from shunter.launch import gpus, lifeline
+from shunter.launch.launcher import entry
+from shunter.launch.launcher.job import Attempt, Job, rank_environment
+from shunter.launch.launcher.output import RankOutput
+from shunter.launch.launcher.verdicts import RankState
+
+# Leads the ranks' process group, and kills the group when its input ends. That happens however the launcher
+# dies, and reaches stopped ranks and the ranks' own children too.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+
+_LONGEST_TRACE = 2**16
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+class Rank:
+    def __init__(self, job: Job, attempt: Attempt, local_rank: int, cores: set[int], group: int) -> None:
+        self.number = job.rank(local_rank)
+        self.step: int | None = None
+        self.last_heard = time.monotonic()
+        self.joining = False
+        self.announced_status: int | None = None
+        self._ended_at: float | None = None
+        self._traces = tempfile.TemporaryFile()  # noqa: SIM115
+        self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.channel.setblocking(False)
+        setup = {
+            "channel": theirs.fileno(),
+            "traces": self._traces.fileno(),
+            "cores": sorted(cores),
+            "is_module": job.is_module,
+        }
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", entry.__name__, json.dumps(setup), *job.command],
+                env=rank_environment(job, attempt, local_rank, os.environ),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=(theirs.fileno(), self._traces.fileno()),
+                process_group=group,
+            )
+        assert self.process.stdout and self.process.stderr
+        log = job.logs / f"rank-{self.number}.log"
+        self.output = RankOutput(self.number, self.process.stdout, self.process.stderr, log)
+
+    @property
+    def running(self) -> bool:
+        return self.process.returncode is None
+
+    @property
+    def status(self) -> int | None:
+        """Its exit status, or the one that it is about to have. Negative for a signal."""
+        return self.announced_status or self.process.returncode
+
+    def refresh(self) -> None:
+        # In this order, so that whatever it said before it ended has been read by the time that is known.
+        self.process.poll()
+        with contextlib.suppress(OSError):
+            while data := self.channel.recv(4096):
+                message = json.loads(data)
+                self.joining |= "joining" in message
+                if "step" in message:
+                    self.step, self.last_heard = message["step"], time.monotonic()
+                if "failed" in message:
+                    self.announced_status, self._ended_at = message["failed"], message["time"]
+        if not self.running and self._ended_at is None:
+            self._ended_at = time.time()
+
+    def is_suspended(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.running and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def trace(self) -> str:
+        """Its traceback, or the stacks that it wrote when it crashed or was asked."""
+        start = max(0, os.fstat(self._traces.fileno()).st_size - _LONGEST_TRACE)
+        return os.pread(self._traces.fileno(), _LONGEST_TRACE, start).decode(errors="replace").strip()
+
+    def state(self) -> RankState:
+        return RankState(
+            rank=self.number,
+            host=socket.gethostname(),
+            status=self.status,
+            announced=self.announced_status is not None,
+            ended_at=self._ended_at,
+            step=self.step,
+            suspended=self.is_suspended(),
+            joining=self.joining,
+        )
+
+    def close(self) -> None:
+        if self.announced_status is None and (trace := self.trace()):
+            self.output.keep(f"{trace}\n".encode())
+        self.channel.close()
+        self._traces.close()
+
+
+class NodeRanks:
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._guard = subprocess.Popen(
+            _GUARD,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        cores = gpus.share_cores(job.gpus, gpus.allowed_cores()) or [set()] * job.ranks_per_node
+        self.all = [Rank(job, attempt, i, cores[i], self._guard.pid) for i in range(job.ranks_per_node)]
+
+    def refresh(self) -> None:
+        for rank in self.all:
+            rank.refresh()
+
+    def terminate(self) -> None:
+        """Asks the ranks alone, since their loaders' workers may be needed for one more step."""
+        for rank in self.all:
+            rank.process.terminate()
+
+    def end(self, *, with_stacks: bool) -> list[RankState]:
+        """Kills every process, and returns how the ranks stood just before."""
+        self.refresh()
+        states = [rank.state() for rank in self.all]
+        if with_stacks:
+            self._collect_stacks()
+        failing = [rank.process for rank in self.all if rank.announced_status]
+        _wait_until(lambda: all(p.poll() is not None for p in failing), lifeline.EXIT_SECONDS)
+        self._kill()
+        for rank, state in zip(self.all, states, strict=True):
+            rank.output.drain(seconds=2 / len(self.all) if with_stacks or failing else 5)
+            state.trace = rank.trace() or ("" if state.status is None else rank.output.last_errors().strip())
+            rank.close()
+        return states
+
+    def _collect_stacks(self) -> None:
+        running = [rank for rank in self.all if rank.running]
+        for rank in running:
+            rank.process.send_signal(entry.STACK_SIGNAL)
+            rank.process.send_signal(signal.SIGCONT)  # A suspended rank answers once it runs.
+        _wait_until(lambda: all(rank.trace() for rank in running), 3)
+        time.sleep(0.2)  # A stack is written piece by piece.
+
+    def _kill(self) -> None:
+        strays = []
+        for rank in self.all:
+            with contextlib.suppress(psutil.Error):
+                strays += psutil.Process(rank.process.pid).children(recursive=True) if rank.running else []
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        # These matter only for processes that have left the group.
+        for process in (*strays, *(rank.process for rank in self.all)):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._guard.communicate()
+        # A process stuck in a driver outlives SIGKILL, and must not hold the launcher too.
+        _wait_until(lambda: all(rank.process.poll() is not None for rank in self.all), 30)

@@ -1,0 +1,159 @@
+"""Starting ranks. The scripts do not import JAX; test_jobs.py has those that do."""
+
+import json
+import os
+import socket
+import sys
+
+import pytest
+
+from shunter.launch import cli, gpus, wire
+from tests.launch.processes import Program, free_address, launch, launch_node, write_script
+
+SHOW_ENVIRONMENT = "import json; print(json.dumps(dict(os.environ)))"
+
+
+def printed_by_rank(launcher):
+    lines = (line.removeprefix("[rank ").split("] ", 1) for line in launcher.out.splitlines())
+    return {int(rank): json.loads(text) for rank, text in lines}
+
+
+@pytest.fixture
+def four_cards(tmp_path):
+    """The environment of a machine with four cards and JAX's CUDA plugin, as far as a launcher looks."""
+    listing = "".join(f"{i}, GPU-{i}abc, 00000000:{i}B:00.0\\n" for i in range(4))
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "plugin-1.dist-info").mkdir()
+    (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[jax_plugins]\nxla_cuda13 = plugin\n")
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}", "JAX_PLATFORMS": ""}
+
+
+@pytest.mark.parametrize("target", [["script.py"], ["-m", "script"]])
+def test_program_runs_as_under_python(tmp_path, target):
+    write_script(tmp_path, "import json; print(json.dumps([__name__, sys.path[0], sys.argv[1:]]))")
+    typed = ["-n", "5", "--help", "--", "a b", "$HOME", "*", "", "; ls", "'é\"", "-m"]
+    plain = Program(tmp_path, [sys.executable, *target, *typed]).succeeds()
+    launcher = launch(tmp_path, "-n", 2, *target, *typed).succeeds()
+    assert printed_by_rank(launcher) == dict.fromkeys([0, 1], json.loads(plain.out))
+
+
+def test_output_is_prefixed_by_whole_lines_and_kept(tmp_path):
+    source = """
+        rank = os.environ["SHUNTER_RANK"]
+        for _ in range(300):
+            print(rank * 500, end="")
+            print(rank * 500)
+        sys.stderr.buffer.write(b"not text \\xff, and no newline")
+    """
+    launcher = launch(tmp_path, "-n", 2, "--logs", "logs", write_script(tmp_path, source)).succeeds()
+    assert sorted(launcher.out.splitlines()) == [f"[rank {r}] {r * 1000}" for r in "01" for _ in range(300)]
+    assert "[rank 1] not text \ufffd, and no newline\n" in launcher.err
+    kept = (tmp_path / "logs/rank-1.log").read_bytes()
+    assert kept.count(b"1") == 300_000
+    assert b"\xff" in kept
+
+
+def test_a_log_that_cannot_be_written_does_not_end_the_job(tmp_path):
+    (tmp_path / "logs/rank-0.log").mkdir(parents=True)
+    launcher = launch(tmp_path, "--logs", "logs", write_script(tmp_path, "print('hello')")).succeeds()
+    assert launcher.out == "[rank 0] hello\n"
+    assert "Cannot write logs/rank-0.log" in launcher.err
+
+
+def test_ranks_get_the_visible_cards_and_defaults_yield_to_the_user(tmp_path, four_cards):
+    script = write_script(tmp_path, SHOW_ENVIRONMENT)
+    ranks = printed_by_rank(launch(tmp_path, script, **four_cards).succeeds())
+    assert [ranks[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(4)] == ["0", "1", "2", "3"]
+    assert ranks[0]["NCCL_DEBUG"] == "WARN"
+    assert "latency_hiding_scheduler=true" in ranks[0]["XLA_FLAGS"]
+    assert ranks[0]["SHUNTER_COORDINATOR"].startswith("127.0.0.1:")
+
+    own = {"NCCL_DEBUG": "INFO", "XLA_FLAGS": "--xla_gpu_enable_latency_hiding_scheduler=false"}
+    launcher = launch(tmp_path, script, CUDA_VISIBLE_DEVICES="3,GPU-1a,9,0", **own, **four_cards)
+    ranks = printed_by_rank(launcher.succeeds())
+    assert {rank: seen["CUDA_VISIBLE_DEVICES"] for rank, seen in ranks.items()} == {0: "3", 1: "GPU-1a"}
+    assert own.items() <= ranks[1].items()
+
+
+def test_more_ranks_than_cards(tmp_path, four_cards):
+    script = write_script(tmp_path, SHOW_ENVIRONMENT)
+    launcher = launch(tmp_path, "-n", 2, script, CUDA_VISIBLE_DEVICES="2", **four_cards)
+    assert launcher.wait() == 2
+    assert launcher.err.startswith("shunter: This node has 2 ranks but 1 visible GPU (2).")
+
+    launcher = launch(tmp_path, "-n", 2, "--share-gpus", script, CUDA_VISIBLE_DEVICES="2", **four_cards)
+    first, second = printed_by_rank(launcher.succeeds()).values()
+    assert first["CUDA_VISIBLE_DEVICES"] == second["CUDA_VISIBLE_DEVICES"] == "2"
+    assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
+
+
+def test_ranks_get_the_cores_near_their_cards(tmp_path, monkeypatch):
+    (tmp_path / "0000:1b:00.0").mkdir()
+    (tmp_path / "0000:1b:00.0/local_cpulist").write_text("0-3,8\n")
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path)
+    near, unknown = (gpus.Gpu("0", gpus._near_cores(bus)) for bus in ("00000000:1B:00.0", "00000000:2B:00.0"))
+    everything = set(range(1, 16))
+    assert gpus.share_cores([near, near, unknown], everything) == [{1, 2, 3, 8}, {1, 2, 3, 8}, everything]
+    assert gpus.share_cores([near], {3, 4, 5}) == [{3, 4, 5}]
+
+
+def test_two_nodes_number_their_ranks_and_meet_on_the_named_address(tmp_path):
+    script, address = write_script(tmp_path, SHOW_ENVIRONMENT), free_address()
+    nodes = [launch_node(tmp_path, node, address, "-n", 2, script) for node in (1, 0)]
+    ranks = printed_by_rank(nodes[0].succeeds()) | printed_by_rank(nodes[1].succeeds())
+    assert [ranks[rank]["SHUNTER_LOCAL_RANK"] for rank in range(4)] == ["0", "1", "0", "1"]
+    (meeting,) = {seen["SHUNTER_COORDINATOR"] for seen in ranks.values()}
+    assert wire.Address.parse(meeting).host == address.host
+
+
+def test_nodes_with_different_options(tmp_path):
+    script, address = write_script(tmp_path, ""), free_address()
+    for launcher in [launch_node(tmp_path, node, address, "-n", node + 1, script) for node in (0, 1)]:
+        assert launcher.wait() == 2
+        assert "The settings of node 1 differ from those of node 0: -n is 2, not 1." in launcher.err
+
+
+@pytest.mark.parametrize(("node", "message"), [(0, "Nodes 1-2 of 3 did not"), (2, "Node 0 did not arrive")])
+def test_node_that_never_arrives(tmp_path, node, message):
+    script = write_script(tmp_path, "")
+    launcher = launch_node(tmp_path, node, free_address(), script, nodes=3, SHUNTER_JOIN_TIMEOUT="0.3")
+    assert launcher.wait() == 2
+    assert message in launcher.err
+    assert "within 0.3 s" in launcher.err
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_port_in_use(tmp_path, nodes):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        launcher = launch_node(tmp_path, 0, f"127.0.0.1:{port}", write_script(tmp_path, ""), nodes=nodes)
+        assert launcher.wait() == 2
+    assert f"Port {port} on 127.0.0.1 is in use" in launcher.err
+
+
+def test_missing_module(tmp_path):
+    launcher = launch(tmp_path, "--restarts", 1, "-m", "absent")
+    assert launcher.wait() == 2
+    assert launcher.err.endswith("No module named absent. Check the name after -m.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.py", "no script 'absent.py'"),
+        ("-n 0 -m a", "-n is 0"),
+        ("-n 100000 -m a", "128 at most"),
+        ("--stall nan -m a", "--stall is nan"),
+        ("--nodes 2 -m a", "needs --node-rank and --coordinator"),
+        ("--nodes 2 --node-rank 2 --coordinator 127.0.0.1:1 -m a", "--node-rank 2 is not one of"),
+        ("--coordinator 127.0.0.1 -m a", "is not HOST:PORT"),
+        ("--logs /dev/null/logs -m a", "Cannot make"),
+    ],
+)
+def test_bad_option_is_one_line(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["launch", *arguments.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
