@@ -8,11 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shunter import linen as linen
+    from shunter import nnx as nnx
     from shunter import ops as ops
+    from shunter.launch.checkpoints.folder import Checkpoints as Checkpoints
     from shunter.launch.lifeline import progress as progress
     from shunter.launch.startup import init as init
     from shunter.layers.llama.config import LlamaConfig as LlamaConfig
     from shunter.layers.llama.model import Llama as Llama
+    from shunter.layers.swap.api import swap as swap
+    from shunter.layers.swap.summary import swap_summary as swap_summary
+    from shunter.layers.verify.api import verify as verify
     from shunter.runtime.batch_sharding import local_rows as local_rows
     from shunter.runtime.batch_sharding import shard_batch as shard_batch
     from shunter.runtime.meshes import mesh as mesh
@@ -22,26 +28,36 @@ _MODULES = ("host", "linen", "nnx", "ops")
 
 # The module that defines each public name. The imports above repeat it for type checkers.
 _HOMES: dict[str, str] = {
-    "init": "launch.startup",
-    "progress": "launch.lifeline",
-    "mesh": "runtime.meshes",
-    "shard": "runtime.model_sharding",
-    "shard_batch": "runtime.batch_sharding",
-    "local_rows": "runtime.batch_sharding",
+    "Checkpoints": "launch.checkpoints.folder",
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
+    "init": "launch.startup",
+    "local_rows": "runtime.batch_sharding",
+    "mesh": "runtime.meshes",
+    "progress": "launch.lifeline",
+    "shard": "runtime.model_sharding",
+    "shard_batch": "runtime.batch_sharding",
+    "swap": "layers.swap.api",
+    "swap_summary": "layers.swap.summary",
+    "verify": "layers.verify.api",
 }
 
 __all__ = [
+    "Checkpoints",
     "Llama",
     "LlamaConfig",
     "init",
+    "linen",
     "local_rows",
     "mesh",
+    "nnx",
     "ops",
     "progress",
     "shard",
     "shard_batch",
+    "swap",
+    "swap_summary",
+    "verify",
 ]
 
 

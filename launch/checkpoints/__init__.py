@@ -1,0 +1,1 @@
+"""Checkpoints of any tree of arrays: `shunter.Checkpoints`."""

@@ -1,0 +1,159 @@
+"""A tree as named leaves, and those leaves in Orbax. A name says nothing of the mesh or the containers."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import psutil
+from flax import nnx
+
+from shunter.launch.errors import UsageError
+
+_TIMEOUT_SECONDS = 4 * 3600
+_SIMPLE = (bool, int, float, str)
+
+# Orbax logs a failed save's traceback as well as raising it. The caller gets the exception.
+logging.getLogger("absl").addFilter(lambda record: "background save thread, directory" not in str(record.msg))
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """Returns the leaves, in order, by their dotted paths. An NNX variable counts as its value."""
+    leaves: dict[str, Any] = {}
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        for inner, leaf in jax.tree.leaves_with_path(node):
+            name = jax.tree_util.keystr((*path, *inner[1:]), simple=True, separator=".") or "value"
+            if name in leaves:
+                raise UsageError(
+                    f"Two leaves of the tree are both at {name!r}. Rename a key that holds a dot."
+                )
+            if not hasattr(leaf, "dtype") and not isinstance(leaf, _SIMPLE):
+                raise UsageError(
+                    f"Cannot store {name}, a {type(leaf).__name__}: a checkpoint holds no pickle. "
+                    "Give arrays, numbers and strings."
+                )
+            leaves[name] = leaf
+    return leaves
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def describe(leaf: Any) -> dict[str, Any]:
+    if not hasattr(leaf, "dtype"):
+        return {"value": leaf}
+    return {"shape": list(leaf.shape), "dtype": str(leaf.dtype)}
+
+
+def _in_orbax(description: dict[str, Any]) -> bool:
+    return "shape" in description and 0 not in description["shape"]  # It refuses empty arrays.
+
+
+def check(saved: dict[str, dict[str, Any]], wanted: dict[str, Any], partial: bool, where: Path) -> None:
+    def shown(description: dict[str, Any]) -> str:
+        return f"{description['dtype']}{description['shape']}" if "shape" in description else "a plain value"
+
+    problems = [f"{name} is not in it" for name in wanted if name not in saved]
+    problems += [f"it also has {name}" for name in saved if name not in wanted and not partial]
+    for name in (name for name in wanted if name in saved):
+        there, here = saved[name], describe(wanted[name])
+        # A counter that starts as a Python number is an array after the first step.
+        if there != here and not ("value" in here and not there.get("shape")):
+            problems.append(f"{name} is {shown(there)} there, and {shown(here)} here")
+    if problems:
+        more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
+        raise UsageError(
+            f"{where} does not fit the tree: {'; '.join(problems[:3])}{more}. "
+            "Build the same model and optimizer, or use another folder."
+        )
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    # Writing a replica in slices compiles a program for each shape, and weights hardly compress.
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),
+        (np.ndarray, ocp.type_handlers.NumpyHandler()),
+    )
+    return ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, type_handler_registry=registry)
+
+
+class Writer:
+    """Takes its copy of the leaves when it is made, and writes them in the background."""
+
+    def __init__(self, folder: Path, leaves: dict[str, Any]) -> None:
+        arrays = {name: _storable(leaf) for name, leaf in leaves.items() if _in_orbax(describe(leaf))}
+        # Orbax's copy to the host is no copy of what is there already, and the next step overwrites that.
+        on_host = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
+        needed = sum(shard.data.nbytes for array in on_host.values() for shard in array.addressable_shards)
+        self.borrows = needed > psutil.virtual_memory().available // 4
+        if not self.borrows:
+            arrays |= {name: _copy(array) for name, array in on_host.items()}
+        self._orbax = ocp.AsyncCheckpointer(_handler(), timeout_secs=_TIMEOUT_SECONDS)
+        if arrays:
+            self._orbax.save(folder, args=ocp.args.PyTreeSave(arrays))
+
+    def finish(self) -> None:
+        try:
+            self._orbax.wait_until_finished()
+        finally:
+            self._orbax.close()
+
+
+def _storable(leaf: Any) -> Any:
+    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable and jax.process_count() > 1):
+        return leaf
+    return np.array(leaf)  # Each rank has its own, such as an optimizer's count. Rank 0's is stored.
+
+
+def _on_accelerators_host(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host"
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any]) -> list[Any]:
+    """Returns the values of `wanted`'s leaves, each in the place and layout of the leaf that it replaces."""
+    requests = {name: _request(like) for name, like in wanted.items() if _in_orbax(saved[name])}
+    arrays: dict[str, Any] = {}
+    if requests:
+        arguments = ocp.args.PyTreeRestore(
+            dict.fromkeys(requests, 0), restore_args=requests, partial_restore=True
+        )
+        with ocp.Checkpointer(_handler()) as orbax:
+            arrays = orbax.restore(folder, args=arguments)
+
+    def restored(name: str, like: Any) -> Any:
+        if "value" in saved[name]:
+            return saved[name]["value"]
+        if name not in arrays:
+            return like if isinstance(like, jax.Array | np.ndarray) else jnp.zeros_like(like)
+        array = arrays[name]
+        if not hasattr(like, "dtype"):
+            return array.item()
+        if isinstance(like, np.ndarray | np.generic):
+            return array if isinstance(like, np.ndarray) else array[()]
+        if isinstance(array, np.ndarray):
+            array = jax.device_put(array, _sharding(like))
+        return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
+
+    return [restored(name, like) for name, like in wanted.items()]
+
+
+def _sharding(like: Any) -> jax.sharding.Sharding | None:
+    """None for an array that JAX is free to move, which must stay so: it may meet others on a mesh."""
+    return getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+
+
+def _request(like: Any) -> ocp.RestoreArgs:
+    sharding = _sharding(like)
+    if sharding is None or (sharding.is_fully_addressable and jax.process_count() > 1):
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+    return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)

@@ -1,0 +1,1 @@
+"""From the user's files to batches: find, read, tokenise, cache and pack."""

@@ -1,0 +1,138 @@
+"""Which files `--data` names, what kind each is, and how to open it."""
+
+import contextlib
+import glob
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import zstandard
+
+from shunter.launch.errors import UsageError
+
+KINDS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".npy": "npy",
+}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+
+
+def suffix(path: Path) -> str:
+    """The extension in lower case, less that of the compression."""
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    return plain.suffix.lower()
+
+
+def find(patterns: Sequence[str], say: Callable[[str], None]) -> list[Path]:
+    """Returns the files in the order named, each once. Those of a folder or a glob are sorted."""
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        for path in _matches(pattern):
+            for file in _inside(path, say) if path.is_dir() else [path]:
+                if not file.is_file():
+                    raise UsageError(
+                        f"--data {file} is a pipe, a device or a broken link. Write the data to a file first."
+                    )
+                if file.resolve() in found:
+                    say(f"data: {file} is named more than once, and is read once")
+                found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _matches(pattern: str) -> list[Path]:
+    expanded = os.path.expanduser(pattern)
+    # A name that exists is never a glob: brackets are common in real names.
+    if os.path.lexists(expanded):
+        return [Path(expanded)]
+    if matches := sorted(glob.glob(expanded, recursive=True)):
+        return [Path(match) for match in matches]
+    problem = "matches no file" if set(pattern) & set("*?[") else "does not exist"
+    raise UsageError(
+        f"--data {pattern} {problem}. Give a file, a folder or a glob; the folder is {Path.cwd()}."
+    )
+
+
+def _inside(folder: Path, say: Callable[[str], None]) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"Cannot list {error.filename}: {error.strerror}. Mend it, or name the files.")
+
+    taken: list[Path] = []
+    left: list[Path] = []
+    seen: set[Path] = set()
+    for parent, folders, names in folder.walk(on_error=refuse, follow_symlinks=True):
+        if parent.resolve() in seen:  # A link that leads back up.
+            folders.clear()
+            continue
+        seen.add(parent.resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (parent / name for name in names if not name.startswith(".")):
+            is_data = suffix(path) in KINDS and path.name.lower().split(".")[0] not in _ABOUT_THE_FOLDER
+            (taken if is_data else left).append(path)
+    if not taken:
+        raise UsageError(
+            f"--data {folder} holds no {', '.join(KINDS)} file. Name other text files singly, or by a glob."
+        )
+    if left:
+        names = [path.name for path in sorted(left)[:5]] + ["..."] * (len(left) > 5)
+        say(f"data: left out {len(left)} of the files in {folder}, as not data: {', '.join(names)}")
+    return sorted(taken)
+
+
+class _Zstd(io.RawIOBase):
+    """Reads zstd frames. The library's own reader takes a truncated file for a shorter one."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._source = source
+        self._frame: Any = None
+        self._input = b""
+        self._output = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._output:
+            # Small reads bound the memory, since a frame's output comes all at once.
+            compressed, self._input = self._input or self._source.read(4096), b""
+            if not compressed:
+                if self._frame is not None:
+                    raise EOFError("it ends in the middle of a frame")
+                return 0
+            # The largest window takes the files of `zstd --long=31`, in which big corpora are published.
+            self._frame = self._frame or zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+            self._output = memoryview(self._frame.decompress(compressed))
+            if self._frame.eof:
+                self._input, self._frame = self._frame.unused_data, None
+        count = min(len(buffer), len(self._output))
+        buffer[:count], self._output = self._output[:count], self._output[count:]
+        return count
+
+
+@contextlib.contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """Turns what goes wrong in reading `path` into a message that names it."""
+    try:
+        yield
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        raise UsageError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {path}: {error.strerror or error}. Mend it, or leave it out."
+        ) from None
+
+
+def decompressed(file: io.BufferedReader) -> Any:
+    """Returns a stream that can peek: the file, through gzip or zstd if its first bytes say so."""
+    magic = file.peek(4)[:4]
+    if magic[:2] == b"\x1f\x8b":
+        return gzip.GzipFile(fileobj=file)
+    if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):  # pzstd starts with a skippable frame.
+        return io.BufferedReader(_Zstd(file))
+    return file

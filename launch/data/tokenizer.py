@@ -1,0 +1,155 @@
+"""Documents to tokens, in flat memory: as bytes, or through a model's tokenizer.json."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shunter.launch import decoding
+from shunter.launch.data.documents import Document
+from shunter.launch.errors import UsageError
+
+_PIECE = 1 << 14  # Characters. The library takes some hundred bytes for each, and is slower on longer texts.
+_BATCH = 1 << 20
+_CONTEXT = 32
+# Where a token ends in the tokenizers in use: before a space between two words, or else after a line end.
+_SEAMS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+
+
+class _Piece(NamedTuple):
+    content: str | np.ndarray
+    first: bool
+    last: bool
+    context: str = ""  # The text just before, without which a tokenizer would take this for a beginning.
+
+
+class Tokenizer:
+    """Text as UTF-8 bytes, or, given a folder, as the tokens of its tokenizer.json."""
+
+    def __init__(self, vocab_size: int, folder: Path | None = None, end_token: int | None = None) -> None:
+        self.vocab_size = vocab_size
+        self.empty_documents = 0
+        self._end_token = end_token
+        self._file = None if folder is None else folder / "tokenizer.json"
+        self._definition = ""
+        if self._file is not None:
+            with self._file.open("rb") as stream:
+                self._definition = "".join(decoding.chunks(stream, str(self._file)))
+        self._library: Any = None
+        self._opening: list[int] = []
+
+    @property
+    def name(self) -> str:
+        return "bytes" if self._file is None else "tokens"
+
+    @property
+    def identity(self) -> list[Any]:
+        """Changes whenever the tokens could."""
+        return [hashlib.sha256(self._definition.encode()).hexdigest(), self.vocab_size, self._end_token]
+
+    def _load(self) -> None:
+        import tokenizers
+
+        try:
+            self._library = tokenizers.Tokenizer.from_str(self._definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise UsageError(
+                f"{self._file} is not a tokenizer ({error}). Copy or download it again."
+            ) from None
+        # A tokenizer that was saved after use keeps these settings, and would cut documents short.
+        self._library.no_truncation()
+        self._library.no_padding()
+        probe = self._library.encode("a")
+        self._opening = probe.ids[: len(list(itertools.takewhile(lambda s: s is None, probe.sequence_ids)))]
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yields runs of tokens, each with whether it starts a document."""
+        batch: list[_Piece] = []
+        size = 0
+        for document in documents:
+            empty = True
+            for piece in _pieces(document):
+                empty = False
+                batch.append(piece)
+                size += len(piece.content) + 100  # Short documents take memory too.
+                if size >= _BATCH:
+                    yield from self._encode_batch(batch)
+                    batch, size = [], 0
+            self.empty_documents += empty
+        yield from self._encode_batch(batch)
+
+    def _encode_batch(self, pieces: list[_Piece]) -> Iterator[tuple[np.ndarray, bool]]:
+        texts = [piece.context + piece.content for piece in pieces if isinstance(piece.content, str)]
+        if texts and self._file is not None:
+            if self._library is None:
+                self._load()
+            encodings = iter(self._library.encode_batch_fast(texts, add_special_tokens=False))
+        for piece in pieces:
+            if isinstance(piece.content, np.ndarray):
+                yield from self._split_at_ends(piece.content, piece.first)
+            elif self._file is None:
+                yield self._checked(np.frombuffer(piece.content.encode(), np.uint8)), piece.first
+            else:
+                yield self._checked(self._framed(piece, next(encodings).ids)), piece.first
+
+    def _framed(self, piece: _Piece, ids: list[int]) -> np.ndarray:
+        if piece.context:
+            known = self._library.encode(piece.context, add_special_tokens=False).ids
+            if ids[: len(known)] == known:
+                ids = ids[len(known) :]
+            else:  # A token spans the cut, in a long text with no seam.
+                ids = self._library.encode(piece.content, add_special_tokens=False).ids
+        if piece.first and ids[: len(self._opening)] != self._opening:
+            ids = self._opening + ids
+        if piece.last and self._end_token is not None and ids[-1:] != [self._end_token]:
+            ids.append(self._end_token)
+        return np.array(ids, np.int64)
+
+    def _checked(self, tokens: np.ndarray) -> np.ndarray:
+        if tokens.size and int(tokens.max()) >= self.vocab_size:
+            raise UsageError(
+                f"The text has token {tokens.max()} ({self._file or 'a byte'}), and the model's vocabulary "
+                f"is {self.vocab_size}. Put the tokenizer.json that belongs to the model in its folder."
+            )
+        return tokens
+
+    def _split_at_ends(self, tokens: np.ndarray, first: bool) -> Iterator[tuple[np.ndarray, bool]]:
+        """In ready-made tokens, a document starts after each end token."""
+        ends = np.flatnonzero(tokens == self._end_token) + 1 if self._end_token is not None else []
+        for index, run in enumerate(np.split(tokens, ends)):
+            yield run, first or index > 0
+
+
+def _pieces(document: Document) -> Iterator[_Piece]:
+    previous = None
+    for content in _cut(document):
+        if previous is None:
+            previous = _Piece(content, first=True, last=False)
+            continue
+        yield previous
+        context = previous.content[-_CONTEXT:] if isinstance(previous.content, str) else ""
+        previous = _Piece(content, first=False, last=False, context=context)
+    if previous is not None:
+        yield previous._replace(last=True)
+
+
+def _cut(document: Document) -> Iterator[str | np.ndarray]:
+    """Cuts text at seams. The cuts depend on the text alone, and not on the parts that it came in."""
+    text = ""
+    for part in document:
+        if isinstance(part, np.ndarray):
+            yield part
+            continue
+        text, start = text + part, 0
+        while len(text) - start > _PIECE:
+            matches = (seam.match(text, start, start + _PIECE) for seam in _SEAMS)
+            end = next((match.end() for match in matches if match), start + _PIECE)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text

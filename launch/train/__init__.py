@@ -1,0 +1,1 @@
+"""`shunter train`: the settings, the step, the loop and the run folder."""

@@ -1,0 +1,86 @@
+"""`--config FILE.toml`: the flags of `shunter train` as keys."""
+
+import dataclasses
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from shunter.launch import decoding
+from shunter.launch.errors import UsageError
+from shunter.launch.train import settings
+from shunter.launch.train.settings import Settings
+
+LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
+
+_KEYS = tuple(field.name for field in dataclasses.fields(Settings))
+_TEXT = ("model", "text_field", "precision", "out")
+_NUMBERS = ("lr", "weight_decay", "clip")
+_SWITCHES = ("pack", "remat", "stock", "interpret")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Returns arguments for `Settings`."""
+    values: dict[str, Any] = {}
+    for key, value in _parse(path).items():
+        name, where = key.replace("-", "_"), f"{path}: {key}"
+        settings.require_known(str(path), [name], (*_KEYS, "no_pack"))
+        if name == "no_pack":
+            name, value = "pack", not _converted("pack", value, where)
+        if name in values:
+            raise UsageError(f"{where} is set twice, in different spellings. Remove one.")
+        values[name] = _converted(name, value, where)
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise UsageError(
+                f"--config {path} is over the limit of {LARGEST_FILE >> 20} MiB. Name a TOML file."
+            )
+        with path.open("rb") as file:
+            text = "".join(decoding.chunks(file, str(path)))
+        return tomllib.loads(text.rstrip("\x1a"))
+    except OSError as error:
+        raise UsageError(f"Cannot read --config {path}: {error.strerror}. Name a TOML file.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not TOML: {error}. Write lines like steps = 100, with paths in 'single quotes'."
+        ) from None
+
+
+def _converted(name: str, value: Any, where: str) -> Any:
+    def require(holds: bool, wanted: str) -> None:
+        if not holds:
+            raise UsageError(f"{where} is {value!r}. It must be {wanted}.")
+
+    if name in _TEXT:
+        require(isinstance(value, str), "text in quotes")
+    elif name in _SWITCHES:
+        require(isinstance(value, bool), "true or false, with no quotes")
+    elif name in _NUMBERS:
+        require(type(value) in (int, float), "a number, with no quotes")
+        return float(value)
+    elif name in ("data", "offload"):
+        if isinstance(value, str):
+            return (value,) if name == "data" else settings.parse_list(value)
+        require(
+            isinstance(value, list) and all(isinstance(item, str) for item in value), "text, or a list of it"
+        )
+        return tuple(value)
+    elif name in ("mesh", "implementation"):
+        parse, kind = (settings.parse_mesh, int) if name == "mesh" else (settings.parse_implementation, str)
+        if isinstance(value, str):
+            return parse(value, where)
+        example = "{ fsdp = 2 }" if name == "mesh" else '{ attention = "cudnn" }'
+        require(
+            isinstance(value, dict) and all(type(v) is kind for v in value.values()),
+            f"a table like {example}",
+        )
+    else:
+        require(
+            type(value) is int or (type(value) is float and value.is_integer()),
+            "a whole number, with no quotes",
+        )
+        return int(value)
+    return value
