@@ -38,6 +38,12 @@ def original_class(cls: type) -> type:
     return _OVERRIDES.get(cls, (cls, ()))[0]
 
 
+def rebased(cls: type, base: type) -> type:
+    """`base` with the overrides that `cls` has."""
+    calls = _OVERRIDES.get(cls, (cls, ()))[1]
+    return _nnx_subclass(base, calls) if calls else base
+
+
 @functools.cache
 def _nnx_subclass(base: type, calls: tuple[tuple[Override, bool], ...]) -> type:
     chain: Callable[..., Any] = base.__call__
