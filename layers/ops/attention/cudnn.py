@@ -1,0 +1,81 @@
+"""The `"cudnn"` backend: JAX's own cuDNN attention, held to the reference's results."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
+
+
+def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> str | None:
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes bfloat16 and float16, not {query.dtype}"
+    if settings.soft_cap is not None:
+        return "it has no soft cap"
+    if settings.dropout_rate:
+        return "its dropout takes no key"
+    if settings.deterministic_gradient:
+        return "its backward pass uses atomics"
+    if bias is not None and bias.dtype != query.dtype:
+        return f"it would round the {bias.dtype} bias to {query.dtype}"
+    if min(query.shape[1], key.shape[1]) < 2 or 0 in query.shape:
+        return "it takes lengths of at least 2"
+    try:
+        jax.eval_shape(functools.partial(_forward, settings=settings), query, key, value, bias, *masks)
+    except (NotImplementedError, RuntimeError, ValueError) as refusal:
+        return str(refusal)
+    return None
+
+
+def forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    *mask_operands: jax.Array | None,
+    settings: Settings,
+) -> jax.Array:
+    masks, band, (queries, keys) = Masks(*mask_operands), settings.band, (query.shape[1], key.shape[1])
+    some_are_blind = may_hide_whole_rows(masks, band, queries, keys)
+    causal = band.right == 0 and queries == keys
+    window = (band.left, 0) if causal and band.left is not None and 0 <= band.left < keys else None
+    native = Band(band.left if window else None, 0 if causal else None)
+    mask = visible(masks, Band() if band == native else band, jnp.arange(queries), jnp.arange(keys))
+
+    blind = None
+    if some_are_blind and mask is not None:
+        # cuDNN adds masks to the scores, which gives a query that sees nothing other values and gradients.
+        blind = ~jnp.any(
+            mask & native.holds(jnp.arange(queries)[:, None], jnp.arange(keys)), -1, keepdims=True
+        )
+        mask |= blind
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, (bias.shape[0], query.shape[2], queries, keys))
+    out = jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        bias,
+        None if mask is None else jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys)),
+        scale=settings.scale,
+        is_causal=causal,
+        local_window_size=window,
+        implementation="cudnn",
+    )
+    if blind is None:
+        return out
+    mean = jnp.repeat(value.mean(1, jnp.float32, keepdims=True), query.shape[2] // key.shape[2], 2)
+    return jnp.where(blind.swapaxes(1, 2), mean, out).astype(out.dtype)
+
+
+def _forward(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> tuple[Any, Any]:
+    return jax.vjp(lambda *floats: forward(*floats, *masks, settings=settings), query, key, value, bias)
+
+
+def _backward(pull_back: Any, cotangent: jax.Array, *, settings: Settings) -> tuple[Any, ...]:
+    return *pull_back(cotangent), *Masks()
+
+
+vjp = (_forward, _backward)

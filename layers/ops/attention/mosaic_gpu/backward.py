@@ -1,0 +1,303 @@
+# Attention's backward pass for Hopper (sm_90a), in Mosaic GPU.
+#
+# Tiling:   Blocks are persistent. A task is 64 keys for each consumer warpgroup, of one key head. It walks
+#           the query tiles that schedule.py lists, for every query head of the group, and keeps dK and dV in
+#           registers. Score tiles are transposed, so that P' and dS' feed the WGMMAs from registers.
+# Pipeline: One warpgroup fills a ring of Q, dO, log-sum-exp and delta tiles by TMA. dQ needs dS from both
+#           consumers, through shared memory. It is formed one step late, so that neither waits for the
+#           other, and each adds its half to a float32 array by a reducing TMA. The order of those additions
+#           varies between runs: with `fuse_query_gradient` off, query_gradient.py forms dQ instead.
+# Limits:   As in forward.py. At most 128 of a head's columns fit in registers, so wider heads take a launch
+#           for each span of columns. Fusing dQ needs two consumers and a dQ tile of 128 x 64 or 64 x 128.
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from shunter.layers.ops.attention.masking import Masks, Settings
+from shunter.layers.ops.attention.mosaic_gpu import hopper, schedule, scores, tile_masks
+from shunter.layers.ops.attention.mosaic_gpu.hopper import PANEL, WARPGROUP_ROWS, Ref, Ring, along_columns
+from shunter.layers.ops.attention.mosaic_gpu.schedule import Schedule, Task
+from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, TileMasks
+
+_DQ_SHAPE = (WARPGROUP_ROWS, PANEL)
+# dQ is summed in strips of 8 columns, which a warp writes with no bank conflict and no swizzle.
+_DQ_STRIPS = (PANEL // 8, WARPGROUP_ROWS, 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    queries: int
+    stages: int
+    key_stages: int
+    fuse_query_gradient: bool = True
+    take_turns: bool = True
+    cache_megabytes: int = 32
+    ds_slots: int = 2
+
+
+def differentiate(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    cotangent: jax.Array,
+    lse: jax.Array,
+    delta: jax.Array,
+    value_offset: jax.Array | None,
+    masks: Masks,
+    *,
+    lengths: tuple[int, int],
+    columns: range,
+    settings: Settings,
+    tiling: Tiling,
+    blocks: int,
+) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+    """Returns dQ, if it is fused, and `columns` of dK and dV.
+
+    `value_offset`, `[batch, key heads, size]`, is added to every row of dV.
+    """
+    batch, _, key_heads, size = key.shape
+    heads, dtype, consumers, fused = query.shape[2], query.dtype, tiling.consumers, tiling.fuse_query_gradient
+    group, span = heads // key_heads, pl.ds(columns.start, len(columns))
+    band = settings.band.transposed()
+    grid = Grid(lengths[1], lengths[0], consumers * WARPGROUP_ROWS, tiling.queries, band, rows_are_keys=True)
+    oriented = tile_masks.orient(masks, grid)
+    together = max(1, (tiling.cache_megabytes << 20) // (8 * group * grid.columns * size))
+    plan = schedule.plan(oriented, grid, batch=batch, heads=key_heads, blocks=blocks, heads_together=together)
+    tile_shape, sum_shape = (WARPGROUP_ROWS, tiling.queries), (WARPGROUP_ROWS, len(columns))
+    padding = ((0, 0), (0, 0), (0, grid.padded[1] - grid.columns))
+    lse, delta = jnp.pad(lse, padding), jnp.pad(delta, padding)
+    # Laid out so that each consumer's share of a step is one contiguous piece of memory.
+    dq_ref = (
+        jax.new_ref(
+            jnp.zeros((batch, heads, grid.shape[1], 2, _DQ_SHAPE[0] * _DQ_SHAPE[1] // 256, 256), jnp.float32)
+        )
+        if fused
+        else None
+    )
+
+    def locate(plan: Schedule, task: Task, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        # Last tile first: under a causal mask, tasks that start together then read the same tiles together.
+        tile, partial = plan.visit(task, task.steps - 1 - lax.div(step, jnp.int32(group)))
+        return task.head * group + lax.rem(step, jnp.int32(group)), tile, partial
+
+    def produce(
+        inputs: tuple[Ref, ...], plan: Schedule, *_: Any, held: Any, streamed: Any, rings: Any, **__: Any
+    ) -> None:
+        (q_ref, k_ref, v_ref, do_ref, lse_ref, delta_ref, _offset), (key_ring, query_ring) = inputs, rings
+
+        def load_task(task: Task, slots: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            key_slot, slot = slots
+
+            def load_tile(step: jax.Array, slot: jax.Array) -> jax.Array:
+                head, tile, _ = locate(plan, task, step)
+                rows = pl.ds(tile * tiling.queries, tiling.queries)
+                sources = [ref.at[task.batch, rows, head] for ref in (q_ref, do_ref)]
+                sources += [ref.at[task.batch, head, rows] for ref in (lse_ref, delta_ref)]
+                query_ring.fill(slot, *zip(sources, streamed, strict=True))
+
+                @pl.when(step == 0)  # After the first queries, whose buffer comes free sooner.
+                def _() -> None:
+                    at = (task.batch, pl.ds(task.row_tile * grid.tile_rows, grid.tile_rows), task.head)
+                    key_ring.fill(key_slot, *zip((k_ref.at[at], v_ref.at[at]), held, strict=True))
+
+                return query_ring.after(slot)
+
+            return key_ring.after(key_slot), lax.fori_loop(jnp.int32(0), task.steps * group, load_tile, slot)
+
+        plan.for_each_task(load_task, (jnp.int32(0), jnp.int32(0)))
+        for ring in rings:
+            ring.drain()
+
+    def consume(
+        me: hopper.Consumer,
+        inputs: tuple[Ref, ...],
+        plan: Schedule,
+        masks: TileMasks,
+        dk_ref: Ref,
+        dv_ref: Ref,
+        *,
+        held: Any,
+        streamed: Any,
+        rings: Any,
+        exchange: Any,
+        turn: Ref,
+    ) -> None:
+        (k_smem, v_smem), (q_smem, do_smem, lse_smem, delta_smem), (key_ring, query_ring) = (
+            held,
+            streamed,
+            rings,
+        )
+        offset_ref, (ds_smem, dq_smem, ds_ready) = inputs[6], exchange
+        mine = pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        turns = hopper.Turns(turn if tiling.take_turns else None, me.number)
+
+        def ds_slot(step: jax.Array) -> jax.Array:
+            return lax.rem(step, jnp.int32(tiling.ds_slots))
+
+        def per_query(ref: Ref) -> jax.Array:
+            return along_columns(hopper.load_vector(ref, hopper.PER_COLUMN), tile_shape)
+
+        def start_dq(dq: Ref, key_slot: jax.Array, ds_slot: jax.Array) -> None:
+            half, key_slot = pl.ds(me.number * PANEL, PANEL), lax.optimization_barrier(key_slot)
+            if size == PANEL:
+                plgpu.wgmma(dq, ds_smem.at[ds_slot, :, half].transpose((1, 0)), k_smem.at[key_slot])
+            else:
+                plgpu.wgmma(dq, ds_smem.at[ds_slot].transpose((1, 0)), k_smem.at[key_slot, :, half])
+
+        def send_dq(dq: jax.Array, task: Task, head: jax.Array, tile: jax.Array) -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for strip in range(_DQ_STRIPS[0]):
+                dq_smem[me.number, strip] = dq[:, strip * 8 : strip * 8 + 8]
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(ds_ready)
+            # A task's first step has no step before it: what it formed is dropped.
+            target = dq_ref.at[task.batch, head, tile, me.number]
+            pl.when(tile >= 0)(lambda: me.add_to_global(dq_smem.at[me.number], target))
+
+        def run_task(task: Task, slots: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            key_slot, slot = slots
+            row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
+            my_keys, my_values = k_smem.at[key_slot, mine], v_smem.at[key_slot, mine]
+
+            def run_step(step: jax.Array, carry: Any, dk: Ref, dv: Ref) -> Any:
+                slot, last_head, last_tile = carry
+                head, tile, partial = locate(plan, task, step)
+                at = Corner(task.batch, head, row, tile * tiling.queries)
+
+                def tile_gradients(products: Ref, weight_gradient: Ref) -> tuple[jax.Array, jax.Array]:
+                    query_ring.wait(slot)
+                    # The barrier keeps these addresses from being hoisted out of the loop, into registers.
+                    rows = pl.ds(lax.optimization_barrier(me.number) * WARPGROUP_ROWS, WARPGROUP_ROWS)
+                    my_keys, my_values = k_smem.at[key_slot, rows], v_smem.at[key_slot, rows]
+                    plgpu.wgmma(products, my_keys, q_smem.at[slot].transpose((1, 0)))
+                    plgpu.wgmma(weight_gradient, my_values, do_smem.at[slot].transpose((1, 0)))
+                    turns.hand_on()
+                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    logits = scores.logits(ready, partial, settings, masks, grid, at)
+                    if settings.soft_cap is not None:  # Holding both logits and weights would spill.
+                        plgpu.wgmma_wait(0)
+                    weights = scores.weights(logits, per_query(lse_smem.at[slot]), settings)
+                    if settings.soft_cap is None:
+                        weights = lax.optimization_barrier(weights)
+                    kept = scores.dropout_mask(tile_shape, settings, masks, at)
+                    pulled = scores.dropped(weight_gradient[...], kept)
+                    ds = scores.product_gradient(
+                        logits, weights, pulled, per_query(delta_smem.at[slot]), settings
+                    )
+                    return scores.dropped(weights, kept).astype(dtype), ds.astype(dtype)
+
+                weights, ds = pl.run_scoped(tile_gradients, plgpu.ACC(tile_shape), plgpu.ACC(tile_shape))
+                weights, ds = lax.optimization_barrier((weights, ds))
+
+                def accumulate() -> None:
+                    me.multiply(dv, weights, do_smem.at[slot, :, span])
+                    me.multiply(dk, ds, q_smem.at[slot, :, span])
+
+                def accumulate_after_dq(dq: Ref) -> None:
+                    plgpu.barrier_wait(ds_ready)
+                    start_dq(dq, key_slot, ds_slot(step + tiling.ds_slots - 1))
+                    if tiling.ds_slots == 2:
+                        ds_smem[ds_slot(step), mine] = ds
+                    accumulate()
+                    send_dq(plgpu.wgmma_accumulator_load(dq, wait_n=2), task, last_head, last_tile)
+
+                if fused and tiling.ds_slots == 3:
+                    ds_smem[ds_slot(step), mine] = ds
+                turns.wait()
+                if fused:
+                    pl.run_scoped(accumulate_after_dq, plgpu.ACC(_DQ_SHAPE))
+                else:
+                    accumulate()
+                plgpu.wgmma_wait(0)
+                query_ring.release(slot)
+                return query_ring.after(slot), head, tile
+
+            def run_steps(dk: Ref, dv: Ref) -> Any:
+                start = (slot, jnp.int32(0), jnp.int32(-1))
+                turns.wait()
+                carry = lax.fori_loop(jnp.int32(0), steps, lambda i, c: run_step(i, c, dk, dv), start)
+                turns.hand_on()
+                return dk[...], dv[...], *carry
+
+            def last_dq(dq: Ref) -> None:
+                plgpu.barrier_wait(ds_ready)
+                start_dq(dq, key_slot, ds_slot(steps - 1))
+                send_dq(dq[...], task, last_head, last_tile)
+                # dK is about to overwrite keys that the other consumer's dQ reads.
+                plgpu.barrier_wait(ds_ready)
+                plgpu.barrier_arrive(ds_ready)
+
+            steps = task.steps * group
+            key_ring.wait(key_slot)
+            dk, dv, slot, last_head, last_tile = pl.run_scoped(run_steps, *[plgpu.ACC(sum_shape)] * 2)
+            if fused:
+                pl.run_scoped(last_dq, plgpu.ACC(_DQ_SHAPE))
+            else:
+                plgpu.commit_smem()  # Every warp has finished reading what is overwritten below.
+            if settings.dropout_rate:
+                dv *= scores.dropout_gain(settings)
+            if offset_ref is not None:
+                offset = hopper.load_vector(offset_ref.at[task.batch, task.head, span], hopper.PER_COLUMN)
+                dv += along_columns(offset, sum_shape)
+            results = ((dk * scores.gradient_scale(settings), my_keys, dk_ref), (dv, my_values, dv_ref))
+            for gradient, staging, _ in results:
+                staging[:, span] = gradient.astype(dtype)
+            plgpu.commit_smem()
+            for _, staging, target in results:
+                plgpu.copy_smem_to_gmem(staging, target.at[task.batch, pl.ds(row, WARPGROUP_ROWS), task.head])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            key_ring.release(key_slot)
+            return key_ring.after(key_slot), slot
+
+        for ring in rings:
+            ring.release_all()
+        if fused:
+            plgpu.barrier_arrive(ds_ready)
+        turns.begin()
+        plan.for_each_task(run_task, (jnp.int32(0), jnp.int32(0)))
+        turns.end()
+        if fused:
+            plgpu.barrier_wait(ds_ready)
+        plgpu.wait_smem_to_gmem(0)
+
+    gradient_type = jax.ShapeDtypeStruct(key.shape, dtype)
+    dk, dv = hopper.launch(
+        "attention_backward",
+        produce,
+        consume,
+        blocks=plan.counts.shape[0],
+        consumers=consumers,
+        dtype=dtype,
+        out_type=(gradient_type, gradient_type),
+        scratch={
+            "held": (hopper.swizzled((tiling.key_stages, grid.tile_rows, size), dtype),) * 2,
+            "streamed": (hopper.swizzled((tiling.stages, tiling.queries, size), dtype),) * 2
+            + (plgpu.SMEM((tiling.stages, tiling.queries), jnp.float32),) * 2,
+            "rings": (
+                Ring.of(tiling.key_stages, copies=2, consumers=consumers),
+                Ring.of(tiling.stages, copies=4, consumers=consumers),
+            ),
+            "exchange": (
+                hopper.swizzled((tiling.ds_slots, grid.tile_rows, tiling.queries), dtype),
+                plgpu.SMEM((consumers, *_DQ_STRIPS), jnp.float32),
+                plgpu.Barrier(num_arrivals=consumers),
+            )
+            if fused
+            else (None,) * 3,
+            "turn": plgpu.Barrier(num_barriers=consumers),
+        },
+    )((query, key, value, cotangent, lse, delta, value_offset), plan, oriented)
+    dk, dv = (x[..., columns.start : columns.stop] for x in (dk, dv))
+    if dq_ref is None:
+        return None, dk, dv
+    strips = jax.freeze(dq_ref).reshape(batch, heads, -1, size // 8, WARPGROUP_ROWS, 8)
+    by_query = strips.swapaxes(3, 4)
+    dq = by_query.reshape(batch, heads, -1, size)[:, :, : query.shape[1]].swapaxes(1, 2)
+    return (dq * scores.gradient_scale(settings)).astype(dtype), dk, dv

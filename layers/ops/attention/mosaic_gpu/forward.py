@@ -1,0 +1,248 @@
+# Attention's forward pass for Hopper (sm_90a), in Mosaic GPU.
+#
+# Tiling:   Blocks are persistent. A task is 64 queries for each consumer warpgroup, of one head, and walks
+#           the key tiles that schedule.py lists for it. Only partial tiles are masked.
+# Pipeline: One warpgroup fills rings of query, key and value tiles by TMA, and runs ahead into the next
+#           task. A consumer issues Q K' for this tile and P V for the last one together, then takes this
+#           tile's softmax while P V runs. Consumers take turns to issue, so that one's exponentials
+#           overlap another's matmuls.
+# Limits:   16-bit inputs, head sizes that are multiples of 64, lengths that are multiples of 8.
+#           backend.py pads other shapes.
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from shunter.layers.ops.attention.masking import Masks, Settings
+from shunter.layers.ops.attention.mosaic_gpu import hopper, schedule, scores, tile_masks
+from shunter.layers.ops.attention.mosaic_gpu.hopper import WARPGROUP_ROWS, Ref, Ring, along_rows
+from shunter.layers.ops.attention.mosaic_gpu.schedule import Schedule, Task
+from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, TileMasks
+
+# The running maximum starts finite, so that a row whose first tiles are all hidden never sees inf - inf.
+_BELOW_ANY_LOGIT = -1e15
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    consumers: int
+    keys: int
+    stages: int
+    take_turns: bool = True
+    cache_megabytes: int = 16
+
+
+def plan_by_query(
+    query: jax.Array, key: jax.Array, masks: TileMasks, grid: Grid, tiling: Tiling, blocks: int
+) -> Schedule:
+    batch, _, heads, size = query.shape
+    key_heads_cached = max(1, (tiling.cache_megabytes << 20) // (4 * grid.columns * size))
+    together = key_heads_cached * heads // key.shape[2]
+    return schedule.plan(masks, grid, batch=batch, heads=heads, blocks=blocks, heads_together=together)
+
+
+def stream_keys(
+    plan: Schedule, grid: Grid, group: int, copies: list[tuple[Ref, Ref]], rings: tuple[Ring, ...]
+) -> None:
+    """The producer. `copies` pairs arrays with buffers: those held for a whole task, then keys and values."""
+    (*held, (k_ref, k_smem), (v_ref, v_smem)), (held_ring, k_ring, v_ring) = copies, rings
+
+    def load_task(task: Task, slot: jax.Array) -> jax.Array:
+        key_head = lax.div(task.head, jnp.int32(group))
+
+        def load_tile(step: jax.Array, slot: jax.Array) -> jax.Array:
+            at = (
+                task.batch,
+                pl.ds(plan.visit(task, step)[0] * grid.tile_columns, grid.tile_columns),
+                key_head,
+            )
+            k_ring.fill(slot, (k_ref.at[at], k_smem))
+
+            @pl.when(step == 0)  # After the first keys, whose buffer comes free sooner.
+            def _() -> None:
+                rows = pl.ds(task.row_tile * grid.tile_rows, grid.tile_rows)
+                held_ring.fill(0, *((ref.at[task.batch, rows, task.head], smem) for ref, smem in held))
+
+            v_ring.fill(slot, (v_ref.at[at], v_smem))
+            return k_ring.after(slot)
+
+        return lax.fori_loop(jnp.int32(0), task.steps, load_tile, slot)
+
+    plan.for_each_task(load_task, jnp.int32(0))
+    for ring in rings:
+        ring.drain()
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    value_mean: jax.Array | None,
+    masks: Masks,
+    *,
+    lengths: tuple[int, int],
+    settings: Settings,
+    tiling: Tiling,
+    blocks: int,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output, and the log-sum-exp as `[batch, heads, queries]`.
+
+    A query that sees no key gets `value_mean`, `[batch, key heads, size]`, if there can be one.
+    """
+    batch, _, heads, size = query.shape
+    group, dtype, consumers = heads // key.shape[2], query.dtype, tiling.consumers
+    grid = Grid(*lengths, consumers * WARPGROUP_ROWS, tiling.keys, settings.band, rows_are_keys=False)
+    oriented = tile_masks.orient(masks, grid)
+    plan = plan_by_query(query, key, oriented, grid, tiling, blocks)
+    tile_shape, out_shape = (WARPGROUP_ROWS, tiling.keys), (WARPGROUP_ROWS, size)
+    # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
+    output_replaces_query = size > 128
+
+    def produce(
+        inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any, turn: Ref
+    ) -> None:
+        stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
+
+    def consume(
+        me: hopper.Consumer,
+        inputs: tuple[Ref, ...],
+        plan: Schedule,
+        masks: TileMasks,
+        out_ref: Ref,
+        lse_ref: Ref,
+        *,
+        buffers: Any,
+        rings: Any,
+        turn: Ref,
+    ) -> None:
+        mean_ref, (q_smem, k_smem, v_smem, out_smem), (q_ring, k_ring, v_ring) = inputs[3], buffers, rings
+        my_queries = q_smem.at[0, pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)]
+        staging = my_queries if output_replaces_query else out_smem.at[me.number]
+        turns = hopper.Turns(turn if tiling.take_turns else None, me.number)
+
+        def run_task(task: Task, slot: jax.Array) -> jax.Array:
+            row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
+
+            def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
+                at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
+                logits = scores.logits(products, visit[1], settings, masks, grid, at)
+                new_peak = jnp.maximum(peak, logits.max(1))
+                decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
+                offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
+                weights = scores.weights(logits, offset, settings)
+                kept = scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
+                return kept, decay, new_peak, total * decay + weights.sum(1)
+
+            def first_tile(products: Ref) -> Any:
+                visit = plan.visit(task, jnp.int32(0))
+                q_ring.wait(0)
+                k_ring.wait(slot)
+                turns.wait()
+                plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
+                turns.hand_on()
+                ready = products[...]
+                k_ring.release(slot)
+                start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT, 0.0))
+                weights, _, peak, total = softmax(ready, visit, *start)
+                v_ring.wait(slot)
+                return slot, weights.astype(dtype), hopper.filled(out_shape, 0.0), peak, total
+
+            def next_tile(step: jax.Array, carry: Any) -> Any:
+                last_slot, last_weights, out, peak, total = carry
+                slot, visit = k_ring.after(last_slot), plan.visit(task, step)
+
+                def overlap(products: Ref, sums: Ref) -> Any:
+                    finish = me.resume(sums, out)
+                    k_ring.wait(slot)
+                    turns.wait()
+                    plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
+                    me.multiply(sums, last_weights, v_smem.at[last_slot])
+                    turns.hand_on()
+                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    k_ring.release(slot)
+                    weights, decay, *statistics = lax.optimization_barrier(softmax(ready, visit, peak, total))
+                    # A step early: its branch stops ptxas from awaiting P V ahead of the softmax.
+                    v_ring.wait(slot)
+                    summed = finish()
+                    v_ring.release(last_slot)
+                    return slot, weights.astype(dtype), summed * along_rows(decay, out_shape), *statistics
+
+                return pl.run_scoped(overlap, plgpu.ACC(tile_shape), plgpu.ACC(out_shape))
+
+            carry = pl.run_scoped(first_tile, plgpu.ACC(tile_shape))
+            slot, weights, out, peak, total = lax.fori_loop(jnp.int32(1), task.steps, next_tile, carry)
+            if not output_replaces_query:
+                q_ring.release(0)
+
+            def last_values(sums: Ref) -> jax.Array:
+                finish = me.resume(sums, out)
+                me.multiply(sums, weights, v_smem.at[slot])
+                return finish()
+
+            out = pl.run_scoped(last_values, plgpu.ACC(out_shape))
+            v_ring.release(slot)
+            store(task, row, out, peak, total)
+            return k_ring.after(slot)
+
+        def store(task: Task, row: jax.Array, out: jax.Array, peak: jax.Array, total: jax.Array) -> None:
+            lse = peak * scores.exponent_scale(settings) + jnp.log(total) * (1 / math.log(2))
+            if mean_ref is None:
+                out *= along_rows(scores.dropout_gain(settings) / total, out_shape)
+            else:
+                blind = total == 0
+                mean = mean_ref.at[task.batch, lax.div(task.head, jnp.int32(group))]
+                out = lax.select(
+                    along_rows(total, out_shape) == 0,
+                    hopper.along_columns(hopper.load_vector(mean, hopper.PER_COLUMN), out_shape),
+                    out * along_rows(scores.dropout_gain(settings) / total, out_shape),
+                )
+                lse = lax.select(blind, hopper.filled(lse.shape, scores.SEES_NOTHING), lse)
+            rows = pl.ds(row, WARPGROUP_ROWS)
+            lse_ref[task.batch, task.head, rows] = lse
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            staging[...] = out.astype(dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging, out_ref.at[task.batch, rows, task.head])
+            if output_replaces_query:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                q_ring.release(0)
+
+        for ring in rings:
+            ring.release_all()
+        turns.begin()
+        plan.for_each_task(run_task, jnp.int32(0))
+        turns.end()
+        plgpu.wait_smem_to_gmem(0)
+
+    key_tiles = hopper.swizzled((tiling.stages, tiling.keys, size), dtype)
+    out, lse = hopper.launch(
+        "attention_forward",
+        produce,
+        consume,
+        blocks=plan.counts.shape[0],
+        consumers=consumers,
+        dtype=dtype,
+        out_type=(
+            jax.ShapeDtypeStruct(query.shape, dtype),
+            jax.ShapeDtypeStruct((batch, heads, grid.padded[0]), jnp.float32),
+        ),
+        scratch={
+            "buffers": (
+                hopper.swizzled((1, grid.tile_rows, size), dtype),
+                key_tiles,
+                key_tiles,
+                None if output_replaces_query else hopper.swizzled((consumers, *out_shape), dtype),
+            ),
+            "rings": tuple(
+                Ring.of(n, copies=1, consumers=consumers) for n in (1, tiling.stages, tiling.stages)
+            ),
+            "turn": plgpu.Barrier(num_barriers=consumers),
+        },
+    )((query, key, value, value_mean), plan, oriented)
+    return out, lse[..., : grid.rows]

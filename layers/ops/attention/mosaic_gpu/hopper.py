@@ -1,0 +1,180 @@
+"""Building blocks of the attention kernels: layouts, rings of buffers and warpgroup roles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from shunter.runtime.options import current
+
+Ref = Any
+
+WARPGROUP_ROWS = 64  # The rows of one WGMMA.
+PANEL = 64  # The 16-bit elements in one 128-byte swizzled row.
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory in the layout that TMA and WGMMA both read."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+def filled(shape: tuple[int, ...], value: float) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def along_rows(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, [0]), MATRIX)
+
+
+def along_columns(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_column, shape, [1]), MATRIX)
+
+
+def load_vector(ref: Ref, layout: Any) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+class Consumer(NamedTuple):
+    """One consumer warpgroup, with the three instructions that the interpreter needs spelt otherwise."""
+
+    number: jax.Array
+    interpreter_scratch: Ref | None
+
+    def resume(self, accumulator: Ref, value: jax.Array) -> Callable[[], jax.Array]:
+        """Starts a fresh accumulator at `value`. Returns a function that awaits all WGMMAs and reads it."""
+        if self.interpreter_scratch is not None:
+            return lambda: value + accumulator[...]
+        accumulator[...] = value
+        return lambda: accumulator[...]
+
+    def multiply(self, accumulator: Ref, registers: jax.Array, right: Ref) -> None:
+        """A WGMMA whose left operand is in registers."""
+        left = registers
+        if self.interpreter_scratch is not None:
+            left = self.interpreter_scratch.at[self.number, :, pl.ds(0, registers.shape[1])]
+            left[...] = registers
+            plgpu.commit_smem()
+        plgpu.wgmma(accumulator, left, right)
+
+    def add_to_global(self, source: Ref, target: Ref) -> None:
+        if self.interpreter_scratch is not None:
+            target[...] += source[...].reshape(target.shape)
+        else:
+            plgpu.copy_smem_to_gmem(source.reshape(target.shape), target, reduction_op="add")
+
+
+class Ring(NamedTuple):
+    """The barriers of a ring of buffers that the producer fills and every consumer reads."""
+
+    filled: Ref
+    free: Ref
+
+    @classmethod
+    def of(cls, stages: int, *, copies: int, consumers: int) -> "Ring":
+        return cls(
+            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        )
+
+    def after(self, slot: jax.Array) -> jax.Array:
+        if self.free.shape[0] == 1:
+            return jnp.int32(0)
+        return lax.select(slot == self.free.shape[0] - 1, jnp.int32(0), slot + 1)
+
+    def fill(self, slot: jax.Array | int, *copies: tuple[Ref, Ref]) -> None:
+        plgpu.barrier_wait(self.free.at[slot])
+        for source, buffers in copies:
+            plgpu.copy_gmem_to_smem(source, buffers.at[slot], self.filled.at[slot])
+
+    def wait(self, slot: jax.Array | int) -> None:
+        plgpu.barrier_wait(self.filled.at[slot])
+
+    def release(self, slot: jax.Array | int) -> None:
+        plgpu.barrier_arrive(self.free.at[slot])
+
+    def release_all(self) -> None:
+        for slot in range(self.free.shape[0]):
+            self.release(slot)
+
+    def drain(self) -> None:
+        for slot in range(self.free.shape[0]):
+            plgpu.barrier_wait(self.free.at[slot])
+
+
+class Turns(NamedTuple):
+    """The right to issue matmuls, which goes round the consumers. With no barriers, all have it always."""
+
+    barriers: Ref | None
+    me: jax.Array
+
+    def wait(self) -> None:
+        if self.barriers is not None:
+            plgpu.barrier_wait(self.barriers.at[self.me])
+
+    def hand_on(self) -> None:
+        if self.barriers is not None:
+            last = self.me == self.barriers.shape[0] - 1
+            plgpu.barrier_arrive(self.barriers.at[lax.select(last, jnp.int32(0), self.me + 1)])
+
+    def begin(self) -> None:
+        if self.barriers is not None:
+            pl.when(self.me == self.barriers.shape[0] - 1)(self.hand_on)
+
+    def end(self) -> None:
+        pl.when(self.me == 0)(self.wait)
+
+
+def launch(
+    name: str,
+    produce: Callable[..., None],
+    consume: Callable[..., None],
+    *,
+    blocks: int,
+    consumers: int,
+    dtype: Any,
+    out_type: tuple[Any, ...],
+    scratch: dict[str, Any],
+) -> Callable[..., Any]:
+    """A persistent kernel: one warpgroup runs `produce`, and gives its registers to those that `consume`."""
+    producer_registers, consumer_registers = {1: (None, None), 2: (24, 240), 3: (32, 160)}[consumers]
+
+    def body(*refs: Any, interpreter_scratch: Ref | None, **shared: Any) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+
+        def producer() -> None:
+            if producer_registers:
+                plgpu.set_max_registers(producer_registers, action="decrease")
+            produce(*refs, **shared)
+
+        def consumer() -> None:
+            if consumer_registers:
+                plgpu.set_max_registers(consumer_registers, action="increase")
+            consume(Consumer(warpgroup, interpreter_scratch), *refs, **shared)
+
+        lax.cond(warpgroup < consumers, consumer, producer)
+
+    spare = plgpu.SMEM((consumers, WARPGROUP_ROWS, 256), dtype) if current().interpret else None
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types={**scratch, "interpreter_scratch": spare},
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=consumers + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )

@@ -1,0 +1,53 @@
+"""Attention in plain JAX, with the whole score matrix: the definition that every backend must meet."""
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops.attention.masking import Masks, Settings, dropout_keeps, visible
+
+
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    *masks: jax.Array | None,
+    settings: Settings,
+) -> jax.Array:
+    return attend_rows(query, key, value, bias, Masks(*masks), jnp.arange(query.shape[1]), settings)
+
+
+def attend_rows(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    masks: Masks,
+    positions: jax.Array,
+    settings: Settings,
+) -> jax.Array:
+    """Attention for the queries at `positions`. The other operands hold just those queries' rows."""
+    batch, queries, heads, _ = query.shape
+    _, keys, key_heads, _ = key.shape
+    group, wide = heads // key_heads, jnp.promote_types(query.dtype, jnp.float32)
+
+    grouped = query.reshape(batch, queries, key_heads, group, query.shape[-1])
+    logits = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=wide)
+    logits = logits.reshape(batch, heads, queries, keys) * settings.scale
+    if bias is not None:
+        logits += bias.astype(wide)
+    if settings.soft_cap is not None:
+        logits = settings.soft_cap * jnp.tanh(logits / settings.soft_cap)
+    seen = visible(masks, settings.band, positions, jnp.arange(keys))
+    if seen is not None:
+        # Finite, as in jax.nn: a query that sees nothing gets equal weights, not NaN.
+        logits = jnp.where(seen, logits, -0.7 * float(jnp.finfo(jnp.float32).max))
+    weights = jax.nn.softmax(logits)
+    if masks.query_noise is not None and masks.key_noise is not None:
+        kept = dropout_keeps(
+            masks.query_noise[..., None], masks.key_noise[..., None, :], settings.dropout_rate
+        )
+        thinned = jnp.where(kept, weights / (1 - settings.dropout_rate), 0)
+        weights = thinned if seen is None else jnp.where(seen.any(-1, keepdims=True), thinned, weights)
+    weights = weights.astype(value.dtype).reshape(batch, key_heads, group, queries, keys)
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, value).reshape(query.shape)
