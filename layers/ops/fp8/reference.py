@@ -1,0 +1,80 @@
+"""The FP8 recipe in plain JAX: one power-of-two scale for each matrix, taken from the matrix itself."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+VALUES = jnp.float8_e4m3fn  # Activations and weights need precision,
+GRADIENTS = jnp.float8_e5m2  # and gradients need range.
+
+# What `explain` looks for in the compiled program: a call to cuBLAS, or a product that XLA generates.
+EXPECTED = {"FP8 matmul": r"__cublas\$lt\$matmul\$f8|f8e(4m3fn|5m2)\[.*\bdot\("}
+
+
+class Operand(NamedTuple):
+    """The matrix `values * scale`."""
+
+    values: jax.Array
+    scale: jax.Array
+
+
+def scale_for(peak: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The least power of two that brings `peak` into the range of `dtype`, or NaN if `peak` is not finite.
+
+    Scaling by a power of two rounds nothing. So a scale that is too large changes only the values that it
+    makes subnormal, and devices need not agree on theirs.
+    """
+    ratio = jnp.maximum(peak.astype(jnp.float32) / float(jnp.finfo(dtype).max), 2.0**-120)
+    exponent = (lax.bitcast_convert_type(ratio, jnp.int32) + 0x007FFFFF) & 0x7F800000
+    return jnp.where(jnp.isfinite(peak), lax.bitcast_convert_type(exponent, jnp.float32), jnp.nan)
+
+
+def peak(matrix: jax.Array) -> jax.Array:
+    return jnp.max(jnp.abs(matrix), initial=0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def quantize(matrix: jax.Array, dtype: DTypeLike) -> tuple[Operand, Operand]:
+    """The matrix and its transpose in FP8."""
+    scale = scale_for(peak(matrix), dtype)
+    values = (matrix.astype(jnp.float32) * (1 / scale)).astype(dtype)
+    return Operand(values, scale), Operand(values.T, scale)
+
+
+@quantize.defjvp
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "An op with quantize='fp8' has no second derivative, since its gradient is rounded. "
+        "Use quantize=None for this computation."
+    )
+
+
+def matmul(left: Operand, right: Operand, dtype: DTypeLike) -> jax.Array:
+    """`left @ right.T`: Hopper multiplies FP8 only along the contiguous dimension of both operands."""
+    # float16 could hold neither the unscaled sums nor the scale.
+    wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+    total = lax.dot_general(
+        left.values,
+        right.values,
+        (((1,), (1,)), ((), ())),
+        lax.Precision.DEFAULT,
+        preferred_element_type=wide,
+    )
+    # XLA folds this scaling into the FP8 call. Scaled operands can silently be multiplied in bfloat16.
+    return (total * (left.scale * right.scale).astype(wide)).astype(dtype)
+
+
+def straight_through(rounded: Callable[..., jax.Array], exact: Callable[..., jax.Array]) -> Any:
+    """`rounded`, with the forward derivative of `exact`. Both take arrays, then static keywords."""
+
+    def call(*operands: jax.Array, **static: Any) -> jax.Array:
+        function = jax.custom_jvp(functools.partial(rounded, **static))
+        function.defjvp(lambda x, dx: (function(*x), jax.jvp(functools.partial(exact, **static), x, dx)[1]))
+        return function(*operands)
+
+    return call

@@ -1,0 +1,1 @@
+"""The gated MLP of Llama and its kin: SwiGLU, GeGLU and ReGLU."""

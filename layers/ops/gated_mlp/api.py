@@ -1,0 +1,75 @@
+"""The public `gated_mlp`."""
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from shunter.layers.ops.fp8 import reference as fp8
+from shunter.layers.ops.gated_mlp import fp8_reference, reference
+from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
+from shunter.layers.ops.matrices import check_quantize, in_compute_dtype
+from shunter.runtime.kernel import kernel
+
+_RULE = "... in, in hidden, in hidden, hidden out -> ... out"
+
+_plain = kernel(reference.gated_mlp, rule=_RULE, split="hidden", name="gated_mlp")
+_plain.register("cutlass", "shunter.layers.ops.gated_mlp.cutlass", platform="cuda", capability="9.0")
+
+_rounded = fp8.straight_through(fp8_reference.result, reference.gated_mlp)
+_fp8 = kernel(_rounded, rule=_RULE, split="hidden", name="gated_mlp")
+_fp8.register("xla", _rounded, vjp=(fp8_reference.forward, fp8_reference.backward), expects=fp8.EXPECTED)
+_fp8.register("cutlass", "shunter.layers.ops.gated_mlp.fp8_cutlass", platform="cuda", capability="9.0")
+
+
+def gated_mlp(
+    x: ArrayLike,
+    gate: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: Activation = "silu",
+    quantize: str | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Computes `(activation(x @ gate) * (x @ up)) @ down`.
+
+    Of the three wide intermediates, the backward pass keeps only `x @ gate` and `x @ up`.
+
+    Args:
+        x: Activations, `[..., in]`. Under a mesh, the leading dimensions may be sharded.
+        gate: Weights, `[in, hidden]`. `hidden` may be sharded. A sharded `in` is gathered, as in FSDP.
+        up: Weights, like `gate`.
+        down: Weights, `[hidden, out]`.
+        activation: `"silu"`, `"gelu"` (JAX's default, the tanh form), `"gelu_exact"` or `"relu"`, or an
+            elementwise function. Functions other than those three of `jax.nn` have no fused kernel.
+        quantize: `"fp8"` runs every product of both passes in FP8.
+        dtype: The dtype to compute in. By default that of `x`. Gradients keep their operands' dtypes.
+        implementation: `"cutlass"` or `"xla"`. By default the fastest that can serve.
+
+    Returns:
+        `[..., out]` in `dtype`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> x, w = jnp.ones((2, 8), jnp.bfloat16), jnp.ones((8, 16))
+        >>> y = gated_mlp(x, w, w, w.T, activation="relu")
+        >>> y.shape, y.dtype.name, float(y[0, 0])
+        ((2, 8), 'bfloat16', 1024.0)
+    """
+    x, gate, up, down = in_compute_dtype(dtype, x, gate, up, down)
+    if not (down.ndim == 2 and x.ndim > 0 and gate.shape == up.shape == (x.shape[-1], down.shape[0])):
+        raise ValueError(
+            "gated_mlp takes x as [..., in], gate and up as [in, hidden] and down as [hidden, out], but got "
+            f"{x.shape}, {gate.shape}, {up.shape} and {down.shape}. Transpose weights that are stored the "
+            "other way round."
+        )
+    check_quantize("gated_mlp", quantize, x.dtype)
+    activation = next((name for name, known in ACTIVATIONS.items() if known is activation), activation)
+    if not callable(activation) and activation not in ACTIVATIONS:
+        raise ValueError(
+            f"gated_mlp has no activation {activation!r}. Pass one of {', '.join(map(repr, ACTIVATIONS))}, "
+            "or an elementwise function."
+        )
+    return (_fp8 if quantize else _plain)(
+        x, gate, up, down, activation=activation, implementation=implementation
+    )

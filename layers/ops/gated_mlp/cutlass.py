@@ -1,0 +1,69 @@
+"""`gated_mlp` in 16 bits on Hopper: two fused CuTe kernels, and XLA for the products with no epilogue."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops import cute_call
+from shunter.layers.ops.gated_mlp import fused_kernel
+from shunter.layers.ops.gated_mlp.reference import Activation
+from shunter.layers.ops.matrices import as_rows, shaped_like
+
+PROCESSORS = 132
+tilings = (8, 4, 16)
+residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
+
+
+def supports(*shards: jax.ShapeDtypeStruct, activation: Activation) -> str | None:
+    if not isinstance(activation, str):
+        return "it has kernels only for the activations that have a name"
+    if shards[0].dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it computes in bfloat16 or float16, not {shards[0].dtype.name}"
+    for weight in shards[1:]:
+        if any(size % 8 for size in weight.shape):
+            return f"it needs feature sizes that are multiples of 8, and a weight is {weight.shape}"
+    return cute_call.unsupported(*shards)
+
+
+def _forward(
+    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: str, tiling: int, save: bool
+) -> tuple[jax.Array, Any]:
+    rows = as_rows(x)
+    hidden = jax.ShapeDtypeStruct((len(rows), len(down)), x.dtype)
+    *saved, product = cute_call.call(
+        fused_kernel.forward,
+        (hidden, hidden, hidden) if save else (None, None, hidden),
+        *(rows, gate, up),
+        activation=activation,
+        band=tiling,
+        processors=PROCESSORS,
+        hint=".cs",
+    )
+    return shaped_like(product @ down, x), save and (x, gate, up, down, *(shaped_like(s, x) for s in saved))
+
+
+def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[jax.Array, ...]:
+    x, gate, up, down, gated, raised = saved
+    rows, dy, gated, raised = map(as_rows, (x, cotangent, gated, raised))
+    d_gated, d_raised, product = cute_call.call(
+        fused_kernel.backward,
+        [jax.ShapeDtypeStruct(gated.shape, gated.dtype)] * 3,
+        *(dy, down, gated, raised),
+        aliases={2: 0, 3: 1},
+        activation=activation,
+        band=tiling,
+        processors=PROCESSORS,
+        hint=".cs",
+        ahead=True,
+    )
+    dx = shaped_like(d_gated @ gate.T + d_raised @ up.T, x)
+    return dx, rows.T @ d_gated, rows.T @ d_raised, product.T @ dy
+
+
+def forward(*shards: jax.Array, **static: Any) -> jax.Array:
+    return _forward(*shards, **static, save=False)[0]
+
+
+vjp = (functools.partial(_forward, save=True), _backward)

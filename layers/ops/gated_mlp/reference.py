@@ -1,0 +1,31 @@
+"""`gated_mlp` in plain JAX."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+type Activation = str | Callable[[jax.Array], jax.Array]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+}
+
+
+def product(gated: jax.Array, raised: jax.Array, activation: Activation) -> jax.Array:
+    return (ACTIVATIONS[activation] if isinstance(activation, str) else activation)(gated) * raised
+
+
+def gated_mlp(
+    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: Activation
+) -> jax.Array:
+    # The backward pass keeps the two pre-activations alone, and makes their product again.
+    @jax.checkpoint
+    def project(gated: jax.Array, raised: jax.Array, down: jax.Array) -> jax.Array:
+        return jnp.dot(product(gated, raised, activation), down)
+
+    return project(jnp.dot(x, gate), jnp.dot(x, up), down)

@@ -1,0 +1,11 @@
+"""`linear` in FP8 on Hopper: a CuTe kernel makes the operands, and cuBLAS multiplies them."""
+
+from shunter.layers.ops.fp8 import cutlass, reference
+from shunter.layers.ops.linear.fp8 import Passes
+
+_passes = Passes(cutlass.quantize, cutlass.ALIGNMENT)
+
+forward = _passes.result
+vjp = (_passes.forward, _passes.backward)
+supports = cutlass.unsupported
+expects = reference.EXPECTED

@@ -1,0 +1,8 @@
+"""`linear` in plain JAX, without its bias."""
+
+import jax
+import jax.numpy as jnp
+
+
+def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jnp.dot(x, kernel)

@@ -1,0 +1,35 @@
+"""What `linear` and `gated_mlp` share: their checks, and activations seen as matrices."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+
+def in_compute_dtype(dtype: DTypeLike | None, x: ArrayLike, *weights: ArrayLike) -> list[jax.Array]:
+    """Casts every operand. Done before the op, so that FSDP gathers and reduces the narrower dtype."""
+    if dtype is None:
+        dtype = jnp.result_type(x)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            dtype = jnp.result_type(x, *weights)
+    return [jnp.asarray(operand).astype(dtype) for operand in (x, *weights)]
+
+
+def check_quantize(op: str, quantize: str | None, dtype: DTypeLike) -> None:
+    if quantize not in (None, "fp8"):
+        raise ValueError(f"{op} got quantize={quantize!r}. Pass 'fp8', or None for no quantization.")
+    if quantize and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"{op} cannot quantize {jnp.dtype(dtype).name} to FP8. Pass a real floating dtype=.")
+
+
+def as_rows(x: jax.Array, multiple: int = 1) -> jax.Array:
+    """Flattens the leading dimensions, and adds rows of zeros up to a multiple."""
+    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    spare = -len(matrix) % multiple
+    return jnp.pad(matrix, ((0, spare), (0, 0))) if spare else matrix
+
+
+def shaped_like(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    """Undoes `as_rows`: gives `matrix` the leading dimensions of `x`."""
+    return matrix[: math.prod(x.shape[:-1])].reshape(*x.shape[:-1], matrix.shape[1])
