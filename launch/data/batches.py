@@ -53,33 +53,35 @@ class Batches:
             epoch, index = divmod((step - 1) * self._batch + row, rows_in_epoch)
             turn = _random(self._seed, epoch) % self.training_tokens
             firsts.append(turn + self._seq * shuffled(index, rows_in_epoch, self._seed, epoch))
-        return self._rows(self._spans(firsts) % self.training_tokens)
+        return rows_at(self._corpus, self._spans(firsts) % self.training_tokens, pack=self._pack)
 
     def held_out(self, index: int, rows: Iterable[int]) -> dict[str, np.ndarray]:
         """Returns these rows of a held-out batch. Labels past the end of the corpus are ignored."""
         last = self._corpus.tokens.size - 1
         places = self._spans([self.training_tokens + (index * self._batch + row) * self._seq for row in rows])
-        batch = self._rows(np.minimum(places, last))
+        batch = rows_at(self._corpus, np.minimum(places, last), pack=self._pack)
         batch["labels"][places[:, 1:] > last] = IGNORED
         return batch
 
     def _spans(self, firsts: list[int]) -> np.ndarray:
         return np.array(firsts, np.int64)[:, None] + np.arange(self._seq + 1)
 
-    def _rows(self, places: np.ndarray) -> dict[str, np.ndarray]:
-        tokens = np.asarray(self._corpus.tokens[places], np.int32)
-        inputs, labels = tokens[:, :-1].copy(), tokens[:, 1:].copy()
-        if not self._pack:
-            return {"tokens": inputs, "labels": labels}
-        starts = self._corpus.starts
-        begins = np.asarray(starts[np.searchsorted(starts, places, side="right") - 1]) == places
-        begins[:, 0] = True
-        # Nothing in a document tells how the next begins.
-        labels[begins[:, 1:]] = IGNORED
-        begins, columns = begins[:, :-1], np.arange(self._seq, dtype=np.int32)
-        return {
-            "tokens": inputs,
-            "labels": labels,
-            "positions": columns - np.maximum.accumulate(np.where(begins, columns, 0), axis=1),
-            "segment_ids": np.cumsum(begins, axis=1, dtype=np.int32),
-        }
+
+def rows_at(corpus: Corpus, places: np.ndarray, *, pack: bool) -> dict[str, np.ndarray]:
+    """The rows whose tokens lie at `places`, `[rows, seq + 1]`, with their labels and documents."""
+    tokens = np.asarray(corpus.tokens[places], np.int32)
+    inputs, labels = tokens[:, :-1].copy(), tokens[:, 1:].copy()
+    if not pack:
+        return {"tokens": inputs, "labels": labels}
+    starts = corpus.starts
+    begins = np.asarray(starts[np.searchsorted(starts, places, side="right") - 1]) == places
+    begins[:, 0] = True
+    # Nothing in a document tells how the next begins.
+    labels[begins[:, 1:]] = IGNORED
+    begins, columns = begins[:, :-1], np.arange(inputs.shape[1], dtype=np.int32)
+    return {
+        "tokens": inputs,
+        "labels": labels,
+        "positions": columns - np.maximum.accumulate(np.where(begins, columns, 0), axis=1),
+        "segment_ids": np.cumsum(begins, axis=1, dtype=np.int32),
+    }

@@ -12,7 +12,8 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import shunter
-from shunter.launch.data.batches import IGNORED
+from shunter.launch.data.batches import IGNORED, rows_at
+from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import optimizer
 from shunter.launch.train.model_source import ModelSource, Parameters, parameters_of, with_parameters
@@ -115,6 +116,15 @@ class Step:
         return shunter.shard_batch(
             {name: array.reshape(shape) for name, array in rows.items()}, self.mesh, axis=1
         )
+
+    def random_batch(self, documents: int = 1, seed: int = 0) -> Batch:
+        """Random tokens to measure the step with. A packed row holds `documents` of equal length."""
+        size, seq = self.settings.batch, self.settings.seq
+        tokens = np.random.default_rng(seed).integers(self.source.config.vocab_size, size=size * seq + 1)
+        length = -(-seq // documents)
+        starts = (np.arange(size)[:, None] * seq + np.arange(0, seq, length)).ravel()
+        places = np.array(self.own_rows)[:, None] * seq + np.arange(seq + 1)
+        return self.shard(rows_at(Corpus(tokens, starts), places, pack=self.settings.pack))
 
     def train_step(self, state: State, batch: Batch, learning_rate: jax.Array) -> tuple[State, Metrics]:
         parameters = state["params"]
