@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from shunter.runtime.batch_sharding import shard_batch as shard_batch
     from shunter.runtime.meshes import mesh as mesh
     from shunter.runtime.model_sharding import shard as shard
+    from shunter.runtime.placement.offload import offload as offload
+    from shunter.runtime.placement.place import place as place
+    from shunter.runtime.placement.remat import remat as remat
 
 _MODULES = ("host", "linen", "nnx", "ops")
 
@@ -34,6 +37,9 @@ _HOMES: dict[str, str] = {
     "init": "launch.startup",
     "local_rows": "runtime.batch_sharding",
     "mesh": "runtime.meshes",
+    "offload": "runtime.placement.offload",
+    "place": "runtime.placement.place",
+    "remat": "runtime.placement.remat",
     "progress": "launch.lifeline",
     "shard": "runtime.model_sharding",
     "shard_batch": "runtime.batch_sharding",
@@ -51,8 +57,11 @@ __all__ = [
     "local_rows",
     "mesh",
     "nnx",
+    "offload",
     "ops",
+    "place",
     "progress",
+    "remat",
     "shard",
     "shard_batch",
     "swap",

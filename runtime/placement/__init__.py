@@ -1,0 +1,1 @@
+"""Where work runs and where its data waits: `place`, `remat`, `offload` and `host_adamw`."""

@@ -1,0 +1,54 @@
+"""Traces a function to a list of equations, and runs any part of that list."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+type Values = MutableMapping[Var, Any]
+
+
+def traced(fn: Callable[..., Sequence[Any]], *args: Any) -> tuple[Jaxpr, list[Any]]:
+    """Returns `fn`'s jaxpr, which takes first the values that `fn` closes over, and those values."""
+    closed = jax.make_jaxpr(fn)(*args)
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars]), list(closed.consts)
+
+
+def read(values: Values, atom: Var | Literal) -> Any:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def run(equation: JaxprEqn, values: Values, **changed_params: Any) -> None:
+    """Applies `equation` to its operands in `values`, and adds its results. It keeps its names and source."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(
+            *(read(values, atom) for atom in equation.invars),
+            **primitive.get_bind_params(equation.params | changed_params),
+        )
+    values.update(zip(equation.outvars, results if primitive.multiple_results else [results], strict=True))
+
+
+def evaluate(jaxpr: Jaxpr, args: Sequence[Any], step: Callable[[JaxprEqn, Values], None] = run) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+    for equation in jaxpr.eqns:
+        step(equation, values)
+    return [read(values, atom) for atom in jaxpr.outvars]
+
+
+def contains(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether any equation is `wanted`, at any depth."""
+    return any(equation_contains(equation, wanted) for equation in jaxpr.eqns)
+
+
+def equation_contains(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
+    inner = jax.extend.core.jaxprs_in_params(equation.params)
+    return wanted(equation) or any(contains(jaxpr, wanted) for jaxpr in inner)

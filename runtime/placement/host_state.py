@@ -1,0 +1,37 @@
+"""Makes an optimizer's state in pinned host memory, sharded like the parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter.runtime.placement.memory import HOST, moved
+
+
+def belongs_on_host(leaf: Any) -> bool:
+    """Scalars and random keys stay on the device, where schedules and conditions read them."""
+    shaped = getattr(leaf, "ndim", 0) > 0 and leaf.size > 0
+    return shaped and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps an optimizer's `init`. It is compiled, so that the device holds one array at a time."""
+
+    @jax.jit
+    def init_on_host(params: Any) -> Any:
+        by_path = dict(jax.tree.leaves_with_path(params))
+
+        def park(path: tuple[Any, ...], leaf: Any) -> Any:
+            if not belongs_on_host(leaf):
+                return leaf
+            # Zeros do not depend on their parameter, so its sharding would not reach them over Auto axes.
+            # The selection ties them, and is compiled away once shardings are known.
+            owner = next((by_path[path[cut:]] for cut in range(len(path) + 1) if path[cut:] in by_path), None)
+            if owner is not None and owner.shape == leaf.shape and jax.typeof(owner).sharding.mesh.auto_axes:
+                leaf = jnp.where(False, owner.astype(leaf.dtype), leaf)
+            return moved(leaf, HOST)
+
+        return jax.tree.map_with_path(park, init(params))
+
+    return init_on_host

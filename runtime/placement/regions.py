@@ -1,0 +1,169 @@
+"""The primitive behind `place`: a call that becomes `compute_on` only when it is lowered.
+
+Until then JAX transforms it like any call. Waiting has three gains. The platform is known, so a place that it
+lacks runs inline. The gradient's work is separate, so it can go elsewhere. And only plain equations are left,
+so a region can be cut in pieces around what `compute_on` cannot hold, such as another region.
+"""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental.compute_on import compute_on
+from jax.extend import core
+from jax.interpreters import mlir
+
+from shunter.runtime.hardware import Hardware
+from shunter.runtime.placement import equations
+from shunter.runtime.records import Region, mark, report_fallback
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    where: str
+    backward: str
+    name: str
+    compiler_options: str | None  # As JSON, to be hashable.
+    strict: bool
+
+    def transposed(self) -> "Placement":
+        name = self.name if self.name.endswith(" (backward)") else f"{self.name} (backward)"
+        return dataclasses.replace(self, where=self.backward, name=name)
+
+
+_region_p = core.Primitive("shunter_region")
+
+
+def region(placement: Placement, jaxpr: core.Jaxpr, *args: Any) -> Sequence[Any]:
+    return _region_p.bind(*args, call_jaxpr=jaxpr, placement=placement)
+
+
+def _transpose(cotangents: Any, *args: Any, call_jaxpr: core.Jaxpr, placement: Placement) -> Any:
+    return core.eval_jaxpr_transpose(
+        _region_p, cotangents, *args, call_jaxpr=call_jaxpr, placement=placement.transposed()
+    )
+
+
+def _run_eagerly(*args: Any, **params: Any) -> Sequence[Any]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_region_p.bind, **params))(*args)
+
+
+def _why_absent(where: str, platform: str) -> str | None:
+    if where.startswith("stream:") and platform not in ("cuda", "rocm"):
+        return f"only a GPU has streams, and this program is for a {platform.upper()}"
+    if where == "sparsecore" and platform != "tpu":
+        return (
+            f"only a TPU has SparseCores, and this program is for a {'CPU' if platform == 'cpu' else 'GPU'}"
+        )
+    return None
+
+
+def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placement: Placement) -> Any:
+    where, absent = placement.where, _why_absent(placement.where, platform)
+    if absent:
+        message = f"{placement.name} runs inline and not on {where}: {absent}."
+        report_fallback(message, Hardware(platform, platform), placement.strict)
+
+    def body(*args: Any) -> list[Any]:
+        return equations.evaluate(call_jaxpr, args)
+
+    is_inline = absent or platform == "cpu" or (where == "device" and placement.compiler_options is None)
+    if equations.contains(call_jaxpr, _is_region if is_inline else functools.partial(_stays_outside, where)):
+        return mlir.lower_fun(functools.partial(_in_pieces, placement, bool(is_inline), call_jaxpr))(
+            ctx, *args
+        )
+
+    if not is_inline:
+        # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
+        # stream region of its own, which XLA cannot nest.
+        body = compute_on(
+            body,
+            compute_type={"host": "device_host", "sparsecore": "tpu_sparsecore"}.get(where)
+            or where.replace("stream", "gpu_stream"),
+            out_memory_spaces=[result.memory_space for result in call_jaxpr.out_avals],
+            compiler_options=json.loads(placement.compiler_options or "null"),
+        )
+    if where == "host" and platform != "cpu":
+        # The CPU's lowering rules, and none of the functions that were lowered for the accelerator.
+        ctx = ctx.replace(
+            platforms=("cpu",), module_context=ctx.module_context.replace(cached_primitive_lowerings={})
+        )
+
+    def marked(*args: Any) -> list[Any]:
+        with mark(Region(where=where, name=placement.name, reason=absent)):
+            return body(*args)
+
+    return mlir.lower_fun(marked)(ctx, *args)
+
+
+def _is_region(equation: core.JaxprEqn) -> bool:
+    return equation.primitive is _region_p
+
+
+def _stays_outside(where: str, equation: core.JaxprEqn) -> bool:
+    """Whether the equation itself cannot be inside `compute_on`."""
+    if _is_region(equation) or equation.primitive.name == "compute_on":
+        return True
+    if where.startswith("stream:"):
+        # A transfer has a stream of its own.
+        return equation.primitive.name == "device_put" and any(
+            before.aval.memory_space != after.aval.memory_space
+            for before, after in zip(equation.invars, equation.outvars, strict=True)
+        )
+    return False
+
+
+def _in_pieces(placement: Placement, is_inline: bool, jaxpr: core.Jaxpr, *args: Any) -> list[Any]:
+    """Runs each stretch of plain equations as a region, and what lies between them outside."""
+    outside = _is_region if is_inline else functools.partial(_stays_outside, placement.where)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+    last_use = {
+        value: at for at, equation in enumerate(jaxpr.eqns) for value in equations.variables(equation.invars)
+    }
+    last_use |= dict.fromkeys(equations.variables(jaxpr.outvars), len(jaxpr.eqns))
+
+    end = 0
+    for apart, group in itertools.groupby(jaxpr.eqns, lambda eqn: equations.equation_contains(eqn, outside)):
+        stretch = list(group)
+        end += len(stretch)
+        if apart:
+            for equation in stretch:
+                # A loop or a call around an inner region stays outside, and its body is placed in turn.
+                changes = {} if outside(equation) else _placed_bodies(placement, equation)
+                equations.run(equation, values, **changes)
+            continue
+        made = [value for equation in stretch for value in equation.outvars]
+        used = equations.variables([atom for equation in stretch for atom in equation.invars])
+        inputs = [value for value in dict.fromkeys(used) if value in values]
+        outputs = [value for value in made if last_use.get(value, -1) >= end]
+        effects = frozenset().union(*(equation.effects for equation in stretch))
+        piece = jaxpr.replace(constvars=(), invars=inputs, outvars=outputs, eqns=stretch, effects=effects)
+        values.update(zip(outputs, region(placement, piece, *map(values.get, inputs)), strict=True))
+    return [equations.read(values, atom) for atom in jaxpr.outvars]
+
+
+def _placed_bodies(placement: Placement, equation: core.JaxprEqn) -> dict[str, Any]:
+    def placed(body: Any) -> Any:
+        if not isinstance(body, core.Jaxpr) or not body.eqns:
+            return body
+        inputs = [*body.constvars, *body.invars]
+        results = [core.Var(atom.aval) for atom in body.outvars]
+        params = {"call_jaxpr": body.replace(constvars=(), invars=inputs), "placement": placement}
+        call = core.new_jaxpr_eqn(inputs, results, _region_p, params, body.effects, ctx=body.eqns[0].ctx)
+        return body.replace(eqns=[call], outvars=results)
+
+    return {
+        name: tuple(map(placed, value)) if type(value) is tuple else placed(value)
+        for name, value in equation.params.items()
+    }
+
+
+core.register_call_primitive_rules(_region_p, transpose_rule=_transpose)
+_region_p.def_impl(_run_eagerly)
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(_region_p, functools.partial(_lower, _platform), _platform, cacheable=False)

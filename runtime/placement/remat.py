@@ -1,0 +1,116 @@
+"""`shunter.remat`: recomputation for functions and modules, with what is saved parked on the host."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from shunter.runtime.placement import equations
+from shunter.runtime.placement.memory import DEVICE, HOST, parking
+from shunter.runtime.placement.wrapping import wrapped
+
+
+def remat[T](
+    fn_or_module: T,
+    *,
+    policy: Callable[..., Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    offload: bool = False,
+    only: str | Iterable[str] | None = None,
+) -> T:
+    """Recomputes in the backward pass what would have been saved in the forward pass.
+
+    Args:
+        fn_or_module: A function, a method, or an NNX or Linen module. A module keeps its parameter paths.
+        policy: What to save even so, as for `jax.checkpoint`.
+        static_argnums: Array arguments that are not to be traced. Other arguments never are.
+        offload: Whether what is saved waits in pinned host memory: the array arguments, and what `policy`
+            saves. Arrays in a module or a mapping are taken for parameters, and stay where they are.
+        only: Globs over module paths. The outermost submodules that match are wrapped, each by itself.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, shunter
+        >>> float(jax.grad(shunter.remat(jnp.sin, offload=True))(0.0))
+        1.0
+    """
+    if policy is not None and not callable(policy):
+        raise TypeError(
+            f"`policy` is a function, such as jax.checkpoint_policies.dots_saveable, not {policy!r}."
+        )
+    positions = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+    return wrapped(fn_or_module, _Remat(policy, positions, offload), only)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Remat:
+    policy: Callable[..., Any] | None
+    static_argnums: tuple[int, ...]
+    offload: bool
+
+    def finish(self, result: Any) -> Any:
+        return result
+
+    def __call__(
+        self, fn: Callable[..., list[Any]], arrays: list[Any], *, name: str, activations: list[bool]
+    ) -> Sequence[Any]:
+        if not self.offload:
+            return jax.checkpoint(fn, policy=self.policy)(*arrays)
+        # What `fn` closes over becomes an argument, since a custom gradient cannot reach it otherwise.
+        jaxpr, constants = equations.traced(fn, *arrays)
+        recomputed = jax.checkpoint(lambda *args: equations.evaluate(jaxpr, args), policy=self.policy)
+        parked = _with_parked_residuals(recomputed, name, [False] * len(constants) + activations)
+        return parked(*constants, *arrays)
+
+
+def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[bool]) -> Callable[..., Any]:
+    def forward(*args: Any) -> Any:
+        def of_perturbed(perturbed: list[Any]) -> Any:
+            return fn(*(arg.value if new is None else new for arg, new in zip(args, perturbed, strict=True)))
+
+        results, pull_back = jax.vjp(of_perturbed, [arg.value if arg.perturbed else None for arg in args])
+        # An argument without a gradient, such as a table of rotary angles, is usually shared by all layers.
+        resident = {
+            id(arg.value)
+            for arg, is_activation in zip(args, activations, strict=True)
+            if not (is_activation and arg.perturbed)
+        }
+
+        saved, tree = jax.tree.flatten(pull_back)
+        with parking(name):
+            parked = [
+                jax.device_put(x, HOST) if id(x) not in resident and _can_park(x) else None for x in saved
+            ]
+        kept = [here if away is None else None for here, away in zip(saved, parked, strict=True)]
+        # Otherwise XLA sends them just before it fetches them back.
+        results, parked = jax.lax.optimization_barrier((results, parked))
+        return results, (jax.tree_util.Partial(tree.unflatten), kept, parked)
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+        rebuild, kept, parked = residuals
+        # These wait for no cotangent, unlike the recomputation, so XLA starts them during the layer before.
+        fetched = [
+            here if away is None else jax.device_put(away, DEVICE)
+            for here, away in zip(kept, parked, strict=True)
+        ]
+        dense = [
+            jax.interpreters.ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
+            for ct in cotangents
+        ]
+        return tuple(*rebuild(fetched)(dense))
+
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(forward, backward, symbolic_zeros=True)
+    return custom
+
+
+def _can_park(residual: Any) -> bool:
+    kind = jax.typeof(residual)
+    return (
+        kind.ndim > 0
+        and kind.size > 0
+        and kind.memory_space == DEVICE
+        and not jnp.issubdtype(kind.dtype, jax.dtypes.extended)
+    )
