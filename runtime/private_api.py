@@ -1,5 +1,8 @@
 """Every use of a private JAX or Flax name. Each has a test, so that an upgrade fails there first."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,3 +39,84 @@ def bind_cpu_collectives(host: str) -> None:
 
     if jax.config.jax_cpu_collectives_implementation == "gloo":
         xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def call_linen_lifted(transform: Any, fn: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fn(module, *args, **kwargs)` as `transform(pure, variables, args, kwargs)`.
+
+    `pure(variables, *args, **kwargs)` returns `fn`'s result and the Linen module's mutable variables.
+    """
+    from flax.core import lift
+    from flax.linen import transforms
+
+    def on_scopes(core_fn: Any, scopes: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def packed(make_scopes: Any, repack: Any, *variables: Any) -> Any:
+            def pure(variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+                scopes = make_scopes(*variables)
+                return core_fn(scopes, *args, **kwargs), repack(scopes)
+
+            return transform(pure, variables, args, kwargs)
+
+        return lift.pack(packed, (True,), (True,), (True,))(scopes)
+
+    return transforms.decorator_lift_transform(lambda core_fn: functools.partial(on_scopes, core_fn), fn)(
+        module, *args, **kwargs
+    )
+
+
+def cache_by_trace_context[F: Callable[..., Any]](function: F) -> F:
+    """Caches by the arguments and by every setting that `jax.jit` keys on. `jax.clear_caches` empties it."""
+    from jax._src import util
+
+    return util.cache()(function)
+
+
+def varying_axes_unchecked() -> contextlib.AbstractContextManager[Any]:
+    """Traces the block as `shard_map(check_vma=False)` would."""
+    from jax._src import config
+
+    return config._check_vma(False)
+
+
+def lower_with_devices(primitive: Any) -> None:
+    """Has the lowering of `primitive` told which devices the program is for."""
+    from jax._src import dispatch
+
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def legacy_mesh() -> jax.sharding.Mesh:
+    """The mesh of `with mesh:`, which may be empty."""
+    from jax._src import mesh
+
+    return mesh.thread_resources.env.physical_mesh
+
+
+def is_eager() -> bool:
+    from jax._src import core
+
+    return core.trace_state_clean()
+
+
+def pallas_is_interpreting() -> bool:
+    from jax._src import config
+
+    return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def partition_spec_of(sharding: Any, mesh: jax.sharding.Mesh) -> jax.sharding.PartitionSpec | None:
+    """A sharding that the compiler chose, in the axes of `mesh`. None if they cannot express it."""
+    from jax._src import sharding_impls
+
+    try:
+        return sharding_impls.parse_flatten_op_sharding(sharding._hlo_sharding, mesh)[0]
+    except (AssertionError, NotImplementedError, StopIteration, ValueError):
+        return None
+
+
+def cudnn_attention_with_dropout(query: Any, key: Any, value: Any, lengths: Any, rate: float) -> jax.Array:
+    """cuDNN on padded rows, as a benchmark's peer. `jax.nn` has no dropout, and this one has a fixed seed."""
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    settings = {"scale": query.shape[-1] ** -0.5, "mask_type": MaskType.PADDING, "dropout_rate": rate}
+    return dot_product_attention(query, key, value, q_seqlen=lengths, kv_seqlen=lengths, **settings)  # type: ignore[arg-type]

@@ -21,23 +21,31 @@ if TYPE_CHECKING:
     from shunter.layers.verify.api import verify as verify
     from shunter.runtime.batch_sharding import local_rows as local_rows
     from shunter.runtime.batch_sharding import shard_batch as shard_batch
+    from shunter.runtime.kernel import kernel as kernel
     from shunter.runtime.meshes import mesh as mesh
     from shunter.runtime.model_sharding import shard as shard
+    from shunter.runtime.options import options as options
     from shunter.runtime.placement.offload import offload as offload
     from shunter.runtime.placement.place import place as place
     from shunter.runtime.placement.remat import remat as remat
+    from shunter.runtime.records import FallbackError as FallbackError
+    from shunter.runtime.records import FallbackWarning as FallbackWarning
 
 _MODULES = ("host", "linen", "nnx", "ops")
 
 # The module that defines each public name. The imports above repeat it for type checkers.
 _HOMES: dict[str, str] = {
     "Checkpoints": "launch.checkpoints.folder",
+    "FallbackError": "runtime.records",
+    "FallbackWarning": "runtime.records",
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
     "init": "launch.startup",
+    "kernel": "runtime.kernel",
     "local_rows": "runtime.batch_sharding",
     "mesh": "runtime.meshes",
     "offload": "runtime.placement.offload",
+    "options": "runtime.options",
     "place": "runtime.placement.place",
     "remat": "runtime.placement.remat",
     "progress": "launch.lifeline",
@@ -50,15 +58,19 @@ _HOMES: dict[str, str] = {
 
 __all__ = [
     "Checkpoints",
+    "FallbackError",
+    "FallbackWarning",
     "Llama",
     "LlamaConfig",
     "init",
+    "kernel",
     "linen",
     "local_rows",
     "mesh",
     "nnx",
     "offload",
     "ops",
+    "options",
     "place",
     "progress",
     "remat",

@@ -1,0 +1,16 @@
+"""Makes an op from a reference, a sharding rule and backends.
+
+A call passes through these files in order:
+
+    op            the public object: checks the arguments and builds a request
+    rule          names every dimension of the operands and results
+    routes        decides from the mesh how to reach a shard: directly, by `shard_map` or by `partitioning`
+    layout        gives mesh axes to dimensions
+    choice        picks a backend for the shard
+    passes        the forward and backward passes of that backend
+    stage         the JAX primitive that carries a pass through `jit`, `grad` and `vmap`
+"""
+
+from shunter.runtime.kernel.op import Kernel, kernel
+
+__all__ = ["Kernel", "kernel"]

@@ -1,0 +1,364 @@
+"""The stages of one call: forward, forward with residuals, and backward.
+
+The backend is chosen while tracing, since the residuals depend on it. Two things can overrule that choice
+later: the program is lowered for another platform, or the compiler hands over a shard that the backend
+refuses. So the backward stage is always given the operands too. If the choice stands, XLA drops them unused;
+if not, the residuals are placeholders that XLA drops, and the pass starts again from the operands.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+
+from shunter.runtime import private_api, records
+from shunter.runtime.hardware import HOST, Hardware
+from shunter.runtime.kernel import shard_code
+from shunter.runtime.kernel.backend import XLA, interpreter_mode
+from shunter.runtime.kernel.choice import Choice, choose
+from shunter.runtime.kernel.layout import Arrival
+from shunter.runtime.kernel.partitioning import Partition, ShardProgram
+from shunter.runtime.kernel.request import flatten, shape_of, spread
+from shunter.runtime.kernel.rule import ANY, ELLIPSIS, Dims, Shape, parse_term
+from shunter.runtime.kernel.stage import Arrays, Function, Stage, Tangents, is_float
+
+_FORMED_GRADIENT = re.compile(r"\s*grad\((\d+)\)\s*")
+
+
+def saveable(op: str, arrays: Arrays) -> list[jax.Array]:
+    return [checkpoint_name(array, f"shunter.{op}") for array in arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Residuals:
+    """Where each leaf of a backend's residuals is found in `[*operands, *results, *extra]`."""
+
+    tree: Any = None
+    sources: tuple[int | None, ...] = ()
+    extra: tuple[Dims, ...] = ()  # Those that are neither an operand nor a result.
+    extra_leaves: tuple[int, ...] = ()
+    formed: tuple[tuple[int, int], ...] = ()  # (Index in `extra`, the operand whose partial gradient it is.)
+
+
+class Call:
+    """One call on fixed shapes. With `partitioned` they are global, and the compiler decides the shards."""
+
+    def __init__(
+        self,
+        choice: Choice,
+        *,
+        partitioned: bool = False,
+        surely_split: bool = False,
+        redo: Callable[..., Any],
+    ) -> None:
+        """`redo` calls the op again on other operands, for `vmap`."""
+        self.choice, self.request, self.partitioned, self.redo = choice, choice.request, partitioned, redo
+        layout, code = choice.layout, choice.backend.code
+        self.operands = [layout.shard(dims) for dims in self.request.operands]
+        self.results = [layout.shard(dims) for dims in self.request.results]
+        self.complete = [
+            frozenset(layout.absent(dims)) & frozenset(layout.used(choice.own))
+            for dims in self.request.results
+        ]
+        self.saves = code.vjp is not None and (code.residuals is not None or not surely_split)
+        self.has_placeholders = False
+        self.forward = _Forward(self)
+
+    @functools.cached_property
+    def saving(self) -> "_Saving":
+        return _Saving(self)
+
+    @functools.cached_property
+    def backward(self) -> "_Backward":
+        return _Backward(self)
+
+    @contextlib.contextmanager
+    def context(self, choice: Choice | None = None) -> Iterator[None]:
+        interpreter = (choice or self.choice).interpreter
+        with self.request.context(), private_api.varying_axes_unchecked(), interpreter_mode(interpreter):
+            yield
+
+    def trace(self, function: Callable[..., Any], shapes: Sequence[Shape]) -> tuple[Any, Any]:
+        with self.context():
+            return jax.make_jaxpr(function, return_shape=True)(*shapes)
+
+    @functools.cached_property
+    def traced_saving(self) -> tuple[Any, Any]:
+        return self.trace(lambda *operands: shard_code.forward_saving(self.choice, operands), self.operands)
+
+    @functools.cached_property
+    def residuals(self) -> _Residuals:
+        if not self.saves:
+            return _Residuals()
+        jaxpr, (_, shapes) = self.traced_saving
+        leaves, tree = flatten(shapes)
+        known = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.outvars[: len(self.results)]]
+        sources: list[int | None] = []
+        extra_leaves = []
+        for number, variable in enumerate(spread(jaxpr.jaxpr.outvars[len(self.results) :], leaves)):
+            if variable is not None and not any(variable is other for other in known):
+                known.append(variable)
+                extra_leaves.append(number)
+            sources.append(next((i for i, other in enumerate(known) if other is variable), None))
+        dims, formed = self._declared([None if leaf is None else shape_of(leaf) for leaf in leaves])
+        return _Residuals(
+            tree,
+            tuple(sources),
+            tuple(dims[number] for number in extra_leaves),
+            tuple(extra_leaves),
+            tuple((i, formed[number]) for i, number in enumerate(extra_leaves) if number in formed),
+        )
+
+    def _declared(self, leaves: list[Shape | None]) -> tuple[list[Dims], dict[int, int]]:
+        request, text = self.request, self.choice.backend.code.residuals
+        if text is None or self.choice.layout.axes:
+            return [leaf and Dims((ANY,) * leaf.ndim, leaf) for leaf in leaves], {}  # type: ignore[misc]
+        terms, formed = [], {}
+        for number, term in enumerate((text(**request.keywords) if callable(text) else text).split(",")):
+            if match := _FORMED_GRADIENT.fullmatch(term):
+                formed[number] = sum(shape is not None for shape in request.shapes[: int(match[1])])
+            terms.append(request.rule.operands[int(match[1])] if match else parse_term(term))
+        return spread(request.sizes().match("residual", terms, leaves), leaves), formed
+
+    def settle(self, platform: str, arrival: Arrival | None = None) -> Choice:
+        """The choice that holds, now that the platform, and perhaps the shards, are known."""
+        request = self.request
+        moved = platform != request.hardware.platform and not request.options.on_host
+        if moved:
+            request = dataclasses.replace(
+                request, hardware=HOST if platform == "cpu" else Hardware(platform, platform)
+            )
+        choice = choose(request, arrival or self.choice.arrival) if moved or arrival else self.choice
+        if moved and not arrival and choice.layout.axes != self.choice.layout.axes:
+            choice = shard_code.plain_twin(self.choice)
+        if moved or self.partitioned:
+            choice.announce()
+        return choice
+
+    def keeps_residuals(self, choice: Choice) -> bool:
+        """Whether `choice` makes and takes the residuals that were laid out while tracing."""
+        if choice is self.choice or not self.saves:
+            return self.saves
+        declared = choice.backend.code.residuals is not None
+        return self.partitioned and declared and choice.backend is self.choice.backend
+
+    def portable(self, *operands: jax.Array) -> Arrays:
+        backend = self.choice.backend
+        if backend.name != XLA and backend.code.vjp is not None:
+            raise NotImplementedError(
+                f"{self.request.op}'s backend {backend.name!r} has only a first derivative, in reverse mode. "
+                "For jvp or a second derivative, pass implementation='xla'."
+            )
+        twin = shard_code.plain_twin(self.choice)
+        with self.request.context(), records.mark(self.choice.record()):
+            return shard_code.forward(twin, operands)
+
+
+class _Pass(Stage):
+    """What the three stages share. Each gives `run`, from shards to shards, for whichever choice holds."""
+
+    def __init__(
+        self, call: Call, name: str, inputs: Sequence[Dims], outputs: Sequence[Dims], **kw: Any
+    ) -> None:
+        self.call, self._input_dims, self._output_dims = call, inputs, outputs
+        shard = call.choice.layout.shard
+        label = f"{call.request.op}.{call.choice.backend.name}.{name}"
+        super().__init__(label, [shard(d) for d in inputs], [shard(d) for d in outputs], **kw)
+        self.can_vmap = all(backend.name == XLA for backend in call.request.backends) or (
+            call.choice.backend.name == XLA and not call.partitioned
+        )
+        if call.partitioned:
+            split = call.request.rule.split | call.choice.own
+            self.partition = Partition(tuple(inputs), tuple(outputs), split, self._plan, lambda: self.jaxpr)
+
+    def run(self, choice: Choice, *args: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def across_devices(self, choice: Choice, *args: jax.Array) -> Arrays:
+        """`run`, with the sums over devices that `shard_map` and its transpose would otherwise supply."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        choice = self.call.choice
+        return None if choice.error else self.call.trace(functools.partial(self.run, choice), self.inputs)[0]
+
+    def effects(self) -> core.Effects:
+        return core.no_effects if self.jaxpr is None else self.jaxpr.effects
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.call.context()
+
+    def code(self, platform: str) -> Function:
+        choice = self.call.settle(platform)
+        traced = choice is self.call.choice
+
+        def marked(*args: jax.Array) -> Arrays:
+            with records.mark(choice.record()):
+                return core.jaxpr_as_fun(self.jaxpr)(*args) if traced else self.run(choice, *args)
+
+        return marked
+
+    def _plan(self, platform: str, arrival: Arrival) -> ShardProgram:
+        call = self.call
+        choice = call.settle(platform, dataclasses.replace(arrival, operands=len(call.operands)))
+        again = choice.backend.code.vjp is not None and choice.backend.code.residuals is None
+        notes = ["a backward pass runs fwd again, since residuals= is not declared"] if again else []
+
+        def marked(*args: jax.Array) -> Arrays:
+            with call.context(choice), records.mark(choice.record(*notes)):
+                taken = [choice.layout.take(d, x) for d, x in zip(self._input_dims, args, strict=True)]
+                return self.across_devices(choice, *taken)
+
+        spec = choice.layout.spec
+        return ShardProgram([spec(d) for d in self._input_dims], [spec(d) for d in self._output_dims], marked)
+
+
+def sum_results(choice: Choice, results: Arrays) -> list[jax.Array]:
+    """Sums each result over the devices that split a dimension which it lacks."""
+    layout, summed = choice.layout, []
+    for dims, result in zip(choice.request.results, results, strict=True):
+        axes = tuple(axis for axis in layout.absent(dims) if axis not in layout.used(choice.own))
+        summed.append(jax.lax.psum(result, axes) if axes else result)
+    return summed
+
+
+def _sum_gradient(choice: Choice, dims: Dims, gradient: jax.Array) -> jax.Array:
+    gradient, axes = choice.layout.put_back(dims, gradient), choice.layout.absent(dims)
+    return jax.lax.psum(gradient, axes) if axes else gradient
+
+
+class _Forward(_Pass):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, "forward", call.request.operands, call.request.results, complete=call.complete)
+
+    def run(self, choice: Choice, *args: jax.Array) -> Arrays:
+        return shard_code.forward(choice, args)
+
+    def across_devices(self, choice: Choice, *args: jax.Array) -> Arrays:
+        return sum_results(choice, self.run(choice, *args))
+
+    def portable(self, *args: jax.Array) -> Arrays:
+        return self.call.portable(*args)
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        outputs, moved = self.call.saving.jvp(primals, tangents)
+        return outputs[: len(self.outputs)], moved[: len(self.outputs)]
+
+    def pull_back(self, primals: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
+        return self.call.backward(*primals, *saved, *cotangents)
+
+    def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
+        """One larger call, if the new dimension can join `...`."""
+        call, request = self.call, self.call.request
+        terms = [term for term, shape in zip(request.rule.operands, request.shapes, strict=True) if shape]
+        leads = [term[:1] == (ELLIPSIS,) for term in terms]
+        joins = (
+            not call.choice.sees_axes
+            and any(backend.is_reference for backend in request.backends)
+            and all(term[:1] == (ELLIPSIS,) for term in request.rule.results)
+            and all(
+                lead or not (b or ELLIPSIS in t) for lead, b, t in zip(leads, batched, terms, strict=True)
+            )
+        )
+        if not joins:
+            return super().vmap(args, batched, size)
+        grown = [
+            jnp.broadcast_to(x, (size, *x.shape)) if lead and not b else x
+            for x, lead, b in zip(args, leads, batched, strict=True)
+        ]
+        return call.redo(request, grown)
+
+
+class _Saving(_Pass):
+    def __init__(self, call: Call) -> None:
+        outputs = (*call.request.results, *call.residuals.extra)
+        super().__init__(call, "fwd", call.request.operands, outputs, complete=call.complete)
+
+    def run(self, choice: Choice, *args: jax.Array) -> Arrays:
+        call, residuals = self.call, self.call.residuals
+        if choice is call.choice and call.saves:
+            jaxpr, shapes = call.traced_saving
+            results, saved = jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)(*args))
+        else:
+            results, saved = shard_code.forward_saving(choice, args)
+        if call.keeps_residuals(choice):
+            leaves = flatten(saved)[0]
+            return [*results, *(leaves[number] for number in residuals.extra_leaves)]
+        call.has_placeholders |= call.partitioned and call.saves
+        # NaN, so that a placeholder can never pass for a residual.
+        shards = [choice.layout.shard(dims) for dims in residuals.extra]
+        return [*results, *(jax.lax.full(s.shape, jnp.nan if is_float(s) else 0, s.dtype) for s in shards)]
+
+    def across_devices(self, choice: Choice, *args: jax.Array) -> Arrays:
+        call, outputs = self.call, self.run(choice, *args)
+        results, extra = outputs[: len(call.results)], list(outputs[len(call.results) :])
+        formed = dict(call.residuals.formed)
+        for index, dims in enumerate(call.residuals.extra):
+            put_back = choice.layout.put_back(dims, extra[index])
+            shared = index in formed or put_back.shape != extra[index].shape
+            extra[index] = _sum_gradient(choice, dims, extra[index]) if index in formed else put_back
+            if shared and index not in formed:
+                call.has_placeholders = True  # Devices hold different entries of it, which no spec can say.
+        return [*sum_results(choice, results), *extra]
+
+    def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        # Residuals get no tangent: a second derivative starts again from the operands.
+        call = self.call
+        outputs = saveable(call.request.op, self(*primals))
+        saved = [outputs[index] for index in call.backward.saved]
+        return outputs, [
+            *call.forward.tangents(primals, saved, tangents),
+            *[None] * len(call.residuals.extra),
+        ]
+
+
+class _Backward(_Pass):
+    def __init__(self, call: Call) -> None:
+        request, count = call.request, len(call.operands)
+        # The outputs of `_Saving` that the backend reads.
+        self.saved = sorted({i - count for i in call.residuals.sources if i is not None and i >= count})
+        outputs = (*request.results, *call.residuals.extra)
+        cotangents = [dims for dims in request.results if is_float(dims.shape)]
+        inputs = (*request.operands, *(outputs[index] for index in self.saved), *cotangents)
+        super().__init__(call, "bwd", inputs, [dims for dims in request.operands if is_float(dims.shape)])
+
+    def _parts(self, args: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        count = len(self.call.operands)
+        return args[:count], args[count : count + len(self.saved)], args[count + len(self.saved) :]
+
+    def _uses_residuals(self, choice: Choice) -> bool:
+        # The compiler partitions a forward pass before its backward pass, so the flag is set by now.
+        stale = self.call.has_placeholders and choice is not self.call.choice
+        return self.call.keeps_residuals(choice) and not stale
+
+    def run(self, choice: Choice, *args: jax.Array) -> Arrays:
+        operands, saved, cotangents = self._parts(args)
+        if not self._uses_residuals(choice):
+            return shard_code.backward_afresh(choice, operands, cotangents)
+        found: dict[int | None, jax.Array] = dict(enumerate(operands))
+        found |= {index + len(operands): array for index, array in zip(self.saved, saved, strict=True)}
+        residuals = self.call.residuals
+        return shard_code.backward(
+            choice, residuals.tree.unflatten(map(found.get, residuals.sources)), cotangents
+        )
+
+    def across_devices(self, choice: Choice, *args: jax.Array) -> Arrays:
+        call = self.call
+        summed = {operand for _, operand in call.residuals.formed} if self._uses_residuals(choice) else set()
+        floats = [(i, dims) for i, dims in enumerate(call.request.operands) if is_float(dims.shape)]
+        return [
+            gradient if operand in summed else _sum_gradient(choice, dims, gradient)
+            for (operand, dims), gradient in zip(floats, self.run(choice, *args), strict=True)
+        ]
+
+    def portable(self, *args: jax.Array) -> Arrays:
+        operands, _, cotangents = self._parts(args)
+        return self.call.forward.portable_pullback(*operands, *cotangents)

@@ -1,0 +1,95 @@
+"""Everything about one call of an op except the values of its operands."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from shunter.runtime import options
+from shunter.runtime.hardware import Hardware
+from shunter.runtime.kernel.backend import Backend
+from shunter.runtime.kernel.layout import Arrival
+from shunter.runtime.kernel.rule import Dims, Rule, Shape, Sizes
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Flattens with None as a leaf, since a rule has a term for an operand or a result that is None."""
+    return jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
+
+
+def shape_of(array: Any) -> Shape:
+    return Shape(array.shape, array.dtype)
+
+
+def describe(shape: Shape | None) -> str:
+    return "None" if shape is None else f"{shape.dtype}[{','.join(map(str, shape.shape))}]"
+
+
+def spread(present: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """Puts None back wherever `like` has it."""
+    values = iter(present)
+    return [None if entry is None else next(values) for entry in like]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    rule: Rule
+    backends: tuple[Backend, ...]  # In the order of registration: the reference, if any, is first.
+    result_shapes: Callable[..., Any]
+    shapes: tuple[Shape | None, ...]
+    static: tuple[tuple[str, Any, type], ...]  # With the type, since 1 == 1.0 == True.
+    implementation: str | None
+    options: options.Options
+    hardware: Hardware
+    precision: str | None
+
+    @property
+    def op(self) -> str:
+        return self.rule.op
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value, _ in self.static}
+
+    @functools.cached_property
+    def operands(self) -> tuple[Dims, ...]:
+        """The operands that are not None. Likewise `results`."""
+        return Sizes(self.rule).match("operand", self.rule.operands, self.shapes)
+
+    @functools.cached_property
+    def results(self) -> tuple[Dims, ...]:
+        return self.sizes().match("result", self.rule.results, self._flat_results[0])
+
+    def sizes(self) -> Sizes:
+        sizes = Sizes(self.rule)
+        sizes.match("operand", self.rule.operands, self.shapes)
+        return sizes
+
+    @property
+    def result_slots(self) -> list[Shape | None]:
+        return self._flat_results[0]
+
+    def pack(self, results: Sequence[Any]) -> Any:
+        """From the results that are not None to what the op returns."""
+        slots, tree = self._flat_results
+        return tree.unflatten(spread(results, slots))
+
+    @functools.cached_property
+    def _flat_results(self) -> tuple[list[Shape | None], Any]:
+        with self.context():
+            leaves, tree = flatten(self.result_shapes(*self.shapes, **self.keywords))
+        return [None if leaf is None else shape_of(leaf) for leaf in leaves], tree
+
+    @functools.cached_property
+    def unsplit(self) -> Arrival:
+        specs = tuple(((),) * len(dims.names) for dims in self.operands)
+        return Arrival(self.operands, specs, (), len(self.operands))
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """The settings of the call, for a pass that is traced after the caller's blocks have ended."""
+        with options.restored(self.options), jax.default_matmul_precision(self.precision):
+            yield

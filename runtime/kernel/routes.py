@@ -1,0 +1,229 @@
+"""Decides from the mesh how a call reaches its shards.
+
+    One device, or inside `shard_map`    directly
+    Explicit axes                        `shard_map`, with the splits in the operands' types
+    Auto axes, `options(axes=)` set      `shard_map`, with those splits
+    Auto axes, arrays at hand            `shard_map`, with the arrays' own splits
+    Auto axes                            `custom_partitioning`; where that cannot work, `shard_map` by convention
+    Explicit and Auto                    as Auto
+
+The reference needs none of this: it is plain JAX, and XLA partitions it.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.sharding import AbstractMesh
+
+from shunter.runtime import private_api, records
+from shunter.runtime.kernel import shard_code
+from shunter.runtime.kernel.choice import Choice, choose
+from shunter.runtime.kernel.layout import (
+    Arrival,
+    Axes,
+    Spec,
+    named_spec,
+    possible_arrivals,
+    to_partition_spec,
+    to_spec,
+)
+from shunter.runtime.kernel.passes import Call, saveable, sum_results
+from shunter.runtime.kernel.request import Request, shape_of, spread
+from shunter.runtime.kernel.stage import Arrays, Function
+
+_CONVENTION = {
+    "batch": ("data", "fsdp"),
+    "length": ("context",),
+    "heads": ("tensor",),
+    "hidden": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def mesh_of(arrays: Arrays) -> AbstractMesh:
+    """The mesh that is set, or else that of an operand, or else that of `with mesh:`. It may be empty."""
+    if not (mesh := jax.sharding.get_abstract_mesh()).empty:
+        return mesh
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), private_api.legacy_mesh().abstract_mesh)
+
+
+def run(request: Request, arrays: Arrays) -> Arrays:
+    """From the operands that are not None to the results that are not None."""
+    mesh = mesh_of(arrays)
+    at_hand = not any(isinstance(array, jax.core.Tracer) for array in arrays)
+    specs = None
+    if mesh.explicit_axes:
+        specs = tuple(to_spec(jax.typeof(array).sharding.spec, array.ndim) for array in arrays)
+    elif at_hand and not mesh.manual_axes and private_api.is_eager():
+        specs = tuple(_own_spec(array, mesh) for array in arrays)
+    return _route(request, mesh, specs)(*arrays)
+
+
+def _own_spec(array: jax.Array, mesh: AbstractMesh) -> Spec:
+    sharding = array.sharding
+    named = isinstance(sharding, jax.NamedSharding) and sharding.mesh.shape_tuple == mesh.shape_tuple
+    return to_spec(sharding.spec if named else (), array.ndim)  # type: ignore[attr-defined]
+
+
+def _redo(request: Request, arrays: Arrays) -> Arrays:
+    shapes = tuple(spread([shape_of(array) for array in arrays], request.shapes))
+    # `vmap` has put a dimension before those that `options(axes=)` names, and the shards are reached already.
+    settings = dataclasses.replace(request.options, axes=None)
+    return run(dataclasses.replace(request, shapes=shapes, options=settings), arrays)
+
+
+@private_api.cache_by_trace_context
+def _route(request: Request, mesh: AbstractMesh, specs: tuple[Spec, ...] | None) -> Function:
+    request.results  # noqa: B018  Checks the rule before any backend is asked.
+    auto = {axis: mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1}
+    if mesh.explicit_axes:
+        assert specs is not None
+        return _explicit(request, mesh, _arrival(request, mesh, specs), has_auto=bool(auto))
+    if not auto and (not mesh.empty or specs is not None or jax.device_count() == 1):
+        return _fixed(choose(request, request.unsplit), mesh)
+    if specs is not None:
+        return _fixed(choose(request, _arrival(request, mesh, specs)), mesh)
+    if request.options.axes is not None and auto:
+        return _fixed(choose(request, _named_arrival(request, mesh, dict(request.options.axes))), mesh)
+    return _left_to_compiler(request, mesh)
+
+
+def _arrival(request: Request, mesh: AbstractMesh, specs: Sequence[Spec], note: str | None = None) -> Arrival:
+    return Arrival(request.operands, tuple(specs), mesh.shape_tuple, len(specs), note)
+
+
+def _named_arrival(
+    request: Request, mesh: AbstractMesh, axes: Mapping[str, Axes], note: str | None = None
+) -> Arrival:
+    for dim, names in axes.items():
+        if unknown := [name for name in names if name not in mesh.axis_names]:
+            raise ValueError(
+                f"shunter.options(axes=...) splits {dim!r} over {unknown[0]!r}, and the mesh has only the "
+                f"axes {mesh.axis_names}."
+            )
+    usable = {
+        dim: tuple(a for a in names if a in mesh.auto_axes and mesh.shape[a] > 1)
+        for dim, names in axes.items()
+    }
+    return _arrival(request, mesh, [named_spec(dims, usable) for dims in request.operands], note)
+
+
+def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
+    """For a call whose shards are known while tracing."""
+    choice.announce()
+    if choice.backend.is_reference:
+        return _reference(choice)
+    call, request, layout = Call(choice, redo=_redo), choice.request, choice.layout
+    open_axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in open_axes):
+        return lambda *arrays: saveable(request.op, call.forward(*arrays))
+
+    def on_shards(*arrays: jax.Array) -> Arrays:
+        taken = [layout.take(dims, x) for dims, x in zip(request.operands, arrays, strict=True)]
+        return sum_results(choice, saveable(request.op, call.forward(*taken)))
+
+    input_specs = tuple(to_partition_spec(layout.spec(dims)) for dims in request.operands)
+    mapped = jax.shard_map(
+        on_shards,
+        mesh=mesh,
+        in_specs=input_specs,
+        out_specs=[to_partition_spec(layout.spec(dims)) for dims in request.results],
+        axis_names=open_axes,
+    )
+
+    def kernel(*arrays: jax.Array) -> Arrays:
+        if mesh.explicit_axes:
+            arrays = jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in input_specs))
+        return mapped(*arrays)
+
+    return jax.jit(kernel, inline=True)
+
+
+def _reference(choice: Choice) -> Function:
+    request = choice.request
+    record = choice.record(partitioned_by_xla=True)
+    whole = dataclasses.replace(choice, arrival=request.unsplit)
+
+    def reference(*arrays: jax.Array) -> Arrays:
+        with request.context(), records.mark(record):
+            return saveable(request.op, shard_code.forward(whole, arrays))
+
+    return jax.jit(reference, inline=True)
+
+
+def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: bool) -> Function:
+    # Whichever backend serves, the results are split as their dimensions are in the operands.
+    natural = arrival.layout(frozenset(dim for dims in request.operands for dim in dims.names))
+    shardings = []
+    for dims in request.results:
+        shardings.append(jax.NamedSharding(mesh, to_partition_spec(natural.spec(dims))))
+
+    def as_auto(function: Function) -> Function:
+        inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+
+        def kernel(*arrays: jax.Array) -> Arrays:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return inner(*arrays)
+
+        return jax.jit(kernel, inline=True)
+
+    if has_auto:
+        return as_auto(lambda *arrays: list(run(request, arrays)))
+    choice = choose(request, arrival)
+    function = _fixed(choice, mesh)
+    if choice.backend.is_reference:
+        return as_auto(function)
+    return jax.jit(lambda *arrays: jax.reshard(function(*arrays), shardings), inline=True)
+
+
+def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
+    """For a call under `jit` whose operands may turn out to be split. With an empty mesh, they may not."""
+    devices = jax.device_count() if mesh.empty else mesh.size
+    whole = choose(request, request.unsplit)
+    choices = (
+        choose(request, arrival)
+        for arrival in possible_arrivals(request.operands, request.rule.split, devices)
+    )
+    if _is_settled(whole) and (_ignores_shapes(request) or all(map(_is_settled, choices))):
+        whole.announce()
+        if whole.backend.is_reference:
+            return _reference(whole)
+
+    call = Call(whole, partitioned=True, surely_split=not mesh.empty, redo=_redo)
+    if obstacle := _obstacle(call, mesh):
+        return _by_convention(request, mesh, obstacle)
+    return lambda *arrays: saveable(request.op, call.forward(*arrays))
+
+
+def _is_settled(choice: Choice) -> bool:
+    """Whether no kernel serves. If that holds for every shard, it is announced now and not by the compiler."""
+    return choice.backend.is_reference or choice.fallback
+
+
+def _ignores_shapes(request: Request) -> bool:
+    hardware, interpret = request.hardware, request.options.interpret
+    return all(backend.is_reference or backend.unfit_for(hardware, interpret) for backend in request.backends)
+
+
+def _obstacle(call: Call, mesh: AbstractMesh) -> str | None:
+    """Why `custom_partitioning` cannot be used."""
+    if call.request.hardware.platform == "tpu":
+        return "on a TPU"
+    if mesh.manual_axes:
+        return "inside a shard_map over only some axes"
+    if call.choice.interpreter or call.forward.effects():
+        return "for a kernel with side effects"
+    return None
+
+
+def _by_convention(request: Request, mesh: AbstractMesh, obstacle: str) -> Function:
+    known = {dim: tuple(a for a in axes if a in mesh.auto_axes) for dim, axes in _CONVENTION.items()}
+    named = {axis for axes in known.values() for axis in axes}
+    known["batch"] += tuple(axis for axis in mesh.auto_axes if axis not in named)
+    note = (
+        f"the split is a guess, since the compiler cannot be asked {obstacle}: set shunter.options(axes=...)"
+    )
+    arrival = request.unsplit if mesh.empty else _named_arrival(request, mesh, known, note)
+    return _fixed(choose(request, arrival), mesh)

@@ -1,0 +1,100 @@
+"""Preferences that hold for a block of code, and are part of `jax.jit`'s cache key."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from shunter.runtime.hardware import Hardware
+
+_EVERY_OP = "*"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    implementations: tuple[tuple[str, str], ...] = ()
+    strict: bool = False
+    interpret: bool = False
+    axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
+    on_host: bool = False
+    target: Hardware | None = None  # Set while compiling for hardware that is absent.
+
+    def preferred(self, op: str) -> str | None:
+        names = dict(self.implementations)
+        return names.get(op, names.get(_EVERY_OP))
+
+    def names_op(self, op: str) -> bool:
+        return op in dict(self.implementations)
+
+
+_context = jax.make_user_context(Options())
+
+
+def current() -> Options:
+    return _context.value
+
+
+@contextlib.contextmanager
+def restored(saved: Options) -> Iterator[None]:
+    """Puts `saved` in force, for code that JAX traces after the caller's block has ended."""
+    with _context(saved):
+        yield
+
+
+@contextlib.contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    with _context(dataclasses.replace(current(), **fields)):
+        yield
+
+
+def on_host(inside: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Ops traced in this block take CPU backends."""
+    return changed(on_host=inside)
+
+
+@contextlib.contextmanager
+def options(
+    implementation: str | Mapping[str, str] | None = None,
+    strict: bool | None = None,
+    interpret: bool | None = None,
+    *,
+    axes: Mapping[str, str | Sequence[str] | None] | None = None,
+) -> Iterator[None]:
+    """Sets preferences for the ops that are traced in a block. What is left out is inherited.
+
+    Args:
+        implementation: The backend to prefer: one name for every op that has it, or `{op: name}`.
+            One that cannot serve is a fallback.
+        strict: Raise at a fallback, or at a placement that cannot be honoured.
+        interpret: On a CPU, run Mosaic kernels in their interpreters.
+        axes: The mesh axes that split each named dimension on an Auto mesh, such as
+            `{"batch": ("data", "fsdp"), "heads": "tensor"}`. Kernels then run under `shard_map` with
+            these, and the program can be cached and exported. The dimensions of `...` are named
+            `batch` and `length`.
+
+    Example:
+        >>> with options(implementation={"attention": "cudnn"}, strict=True):
+        ...     current().preferred("attention")
+        'cudnn'
+    """
+    outer = current()
+    fields: dict[str, Any] = {}
+    if isinstance(implementation, str):
+        fields["implementations"] = ((_EVERY_OP, implementation),)
+    elif isinstance(implementation, Mapping) and all(isinstance(v, str) for v in implementation.values()):
+        fields["implementations"] = tuple(sorted({**dict(outer.implementations), **implementation}.items()))
+    elif implementation is not None:
+        raise TypeError(
+            f"implementation must be a backend's name, such as 'xla', or {{op: name}}; got {implementation!r}."
+        )
+    if strict is not None:
+        fields["strict"] = bool(strict)
+    if interpret is not None:
+        fields["interpret"] = bool(interpret)
+    if axes is not None:
+        given = {dim: (on,) if isinstance(on, str) else tuple(on or ()) for dim, on in axes.items()}
+        fields["axes"] = tuple(sorted({**dict(outer.axes or ()), **given}.items()))
+    with changed(**fields):
+        yield

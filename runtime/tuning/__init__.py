@@ -1,0 +1,1 @@
+"""Choice by measurement: timing the backends, and keeping the results."""
