@@ -1,13 +1,15 @@
 """The rules that put the plain model on fused kernels. They use what a user's rules can use, and no more."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+import shunter
 from shunter import ops
-from shunter.layers.llama.layout import pin
+from shunter.layers.llama.layout import BATCH, pin, shards
 from shunter.layers.llama.model import (
     IGNORED_LABEL,
     MLP,
@@ -28,29 +30,49 @@ def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
     return jnp.take(_table(vocabulary), tokens, axis=0).astype(vocabulary.dtype)
 
 
+def _layout(**projection: str) -> contextlib.AbstractContextManager[Any]:
+    """Tells the ops how their operands are split, so that they need nothing but `shard_map`."""
+    wanted = {"batch": BATCH, "length": ("context",)} | dict.fromkeys(
+        ("heads", "hidden", "vocab"), ("tensor",)
+    )
+    wanted |= {dimension: (axis,) for dimension, axis in projection.items()}
+    axes = {
+        dimension: tuple(axis for axis in names if shards(axis) > 1) for dimension, names in wanted.items()
+    }
+    axes = {dimension: names for dimension, names in axes.items() if names}
+    return shunter.options(axes=axes) if axes else contextlib.nullcontext()
+
+
 def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) -> Any:
-    if update is None:
-        return ops.rms_norm(stream, norm.scale[...], epsilon=norm.epsilon), stream
-    return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
+    with _layout():
+        if update is None:
+            return ops.rms_norm(stream, norm.scale[...], epsilon=norm.epsilon), stream
+        return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
 
 
 def attend(
     attention: Attention, x: jax.Array, rotation: Rotation, segment_ids: jax.Array | None
 ) -> jax.Array:
-    query, key, value = attention.heads(x)
-    query, key = ops.rotary(query, *rotation), ops.rotary(key, *rotation)
-    return attention.output(ops.attention(query, key, value, is_causal=True, segment_ids=segment_ids))
+    with _layout(out="tensor"):
+        query, key, value = attention.heads(x)
+    with _layout():
+        query, key = ops.rotary(query, *rotation), ops.rotary(key, *rotation)
+        attended = ops.attention(query, key, value, is_causal=True, segment_ids=segment_ids)
+    with _layout(**{"in": "tensor"}):
+        return attention.output(attended)
 
 
 def gated_mlp(mlp: MLP, x: jax.Array) -> jax.Array:
     kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    return ops.gated_mlp(x, *kernels, quantize=getattr(mlp.gate_proj, "quantize", None))
+    with _layout():
+        return ops.gated_mlp(x, *kernels, quantize=getattr(mlp.gate_proj, "quantize", None))
 
 
 def head_loss(_: HeadLoss, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> Any:
-    return ops.linear_cross_entropy(
-        hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction
-    )
+    with _layout():
+        return ops.linear_cross_entropy(
+            hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction
+        )
 
 
 RULES: dict[type, Callable[..., Any]] = {

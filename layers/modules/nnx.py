@@ -1,0 +1,172 @@
+"""The NNX modules. Each is its Flax twin with another `__call__`, so it is built just as the twin is."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+from shunter import ops
+from shunter.layers.modules import attention, linear, norm
+from shunter.runtime.records import stock_path
+
+
+class SwappedClass(type(nnx.Module)):  # type: ignore[misc]
+    def __repr__(cls) -> str:
+        # JAX quotes this when a swapped model meets an optimizer state that was made for the stock one.
+        return f"<class '{cls.__module__}.{cls.__qualname__}' (call shunter.swap before tx.init)>"
+
+
+def _with_settings[M: nnx.Module](module: M, **settings: Any) -> M:
+    """A view of the module that shares its variables, and differs in some settings."""
+    view = copy.copy(module)
+    vars(view).update(settings)
+    return view
+
+
+def _normalize(op: str, twin: Any, module: Any, x: Any, bias: nnx.Param | None, mask: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    parameters = [None if vector is None else vector[...] for vector in (module.scale, bias)]
+    if module.promote_dtype is dtypes.promote_dtype:
+        # The kernel casts as it loads, which saves a pass over `x`.
+        operands, dtype = (x, *parameters), dtypes.canonicalize_dtype(x, *parameters, dtype=module.dtype)
+    else:
+        given = (x, *parameters) if op == "layer_norm" else (x, parameters[0])
+        operands = (*module.promote_dtype(given, dtype=module.dtype), None)[:3]
+        dtype = dtypes.canonicalize_dtype(*operands, dtype=module.dtype)
+    if reason := norm.call_refusal(module, x, mask, dtype):
+        with stock_path(op, reason):
+            return twin.__call__(module, x, mask=mask)
+    return norm.normalize(op, module, *operands, dtype=dtype)
+
+
+def _project(twin: Any, module: Any, inputs: jax.Array, out_sharding: Any) -> jax.Array:
+    if reason := linear.refusal(module):
+        with stock_path("linear", reason):
+            return twin.__call__(module, inputs, out_sharding)
+    return twin.__call__(
+        _with_settings(module, **linear.hooks(module, module.quantize)), inputs, out_sharding
+    )
+
+
+class RMSNorm(nnx.RMSNorm, metaclass=SwappedClass):
+    """`flax.nnx.RMSNorm` on `ops.rms_norm`."""
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        return _normalize("rms_norm", nnx.RMSNorm, self, x, None, mask)
+
+
+class LayerNorm(nnx.LayerNorm, metaclass=SwappedClass):
+    """`flax.nnx.LayerNorm` on `ops.layer_norm`."""
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        return _normalize("layer_norm", nnx.LayerNorm, self, x, self.bias, mask)
+
+
+class _Quantizable(nnx.Module, metaclass=SwappedClass):
+    quantize: str | None = None
+
+    def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
+        linear.check_quantize(quantize)
+        super().__init__(*args, **kwargs)
+        if quantize is not None:  # Otherwise it is left off, as it is on a layer that `swap` made.
+            self.quantize = quantize
+
+
+class Linear(_Quantizable, nnx.Linear):
+    """`flax.nnx.Linear` on `ops.linear`. It also takes `quantize="fp8"`."""
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _project(nnx.Linear, self, inputs, out_sharding)
+
+
+class LinearGeneral(_Quantizable, nnx.LinearGeneral):
+    """`flax.nnx.LinearGeneral` on `ops.linear`. It also takes `quantize="fp8"`."""
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _project(nnx.LinearGeneral, self, inputs, out_sharding)
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention, metaclass=SwappedClass):
+    """`flax.nnx.MultiHeadAttention` on `ops.attention`. Dropout has Flax's distribution, and not its bits."""
+
+    @functools.wraps(nnx.MultiHeadAttention.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for part in vars(self).values():
+            if type(part) in (nnx.LinearGeneral, nnx.LayerNorm):
+                object.__setattr__(part, "__class__", TWINS[type(part)])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:  # type: ignore[override]
+        if reason := attention.unknown_function(self):
+            with stock_path("attention", reason):
+                return nnx.MultiHeadAttention.__call__(self, *args, **kwargs)
+        fused = attention.fused(self.attention_fn)
+
+        def attend(*operands: jax.Array, module: nnx.Module | None, **options: Any) -> jax.Array:
+            # Weights are to be sown on this module, and not on the view of it.
+            return fused(*operands, module=None if module is None else self, **options)  # type: ignore[misc]
+
+        return nnx.MultiHeadAttention.__call__(_with_settings(self, attention_fn=attend), *args, **kwargs)
+
+
+class GatedMLP(nnx.Module):
+    """`(activation(x @ gate) * (x @ up)) @ down`, on `ops.gated_mlp`.
+
+    Its parameters are those of three `Linear` layers with no bias, named `gate`, `up` and `down`.
+
+    Args:
+        out_features: By default, `in_features`.
+        activation: A name that `ops.gated_mlp` takes.
+        dtype: The dtype to compute in. By default it is promoted from the input's and the parameters'.
+        down_kernel_init: For `down`, in place of `kernel_init`. Likewise `down_kernel_metadata`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        *,
+        activation: str = "silu",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
+        down_kernel_init: nnx.Initializer | None = None,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        down_kernel_metadata: Mapping[str, Any] | None = None,
+        quantize: str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        linear.check_quantize(quantize)
+        layer = functools.partial(Linear, use_bias=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        metadata = kernel_metadata or {}
+        self.gate = layer(in_features, hidden_features, kernel_init=kernel_init, kernel_metadata=metadata)
+        self.up = layer(in_features, hidden_features, kernel_init=kernel_init, kernel_metadata=metadata)
+        self.down = layer(
+            hidden_features,
+            out_features or in_features,
+            kernel_init=down_kernel_init or kernel_init,
+            kernel_metadata=down_kernel_metadata or metadata,
+        )
+        self.activation = activation
+        self.dtype = dtype
+        self.quantize = quantize
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernels = [layer.kernel[...] for layer in (self.gate, self.up, self.down)]
+        x = jnp.asarray(x, dtypes.canonicalize_dtype(x, *kernels, dtype=self.dtype))
+        return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)
+
+
+TWINS: dict[type, type] = {
+    nnx.RMSNorm: RMSNorm,
+    nnx.LayerNorm: LayerNorm,
+    nnx.Linear: Linear,
+    nnx.LinearGeneral: LinearGeneral,
+    nnx.MultiHeadAttention: MultiHeadAttention,
+}

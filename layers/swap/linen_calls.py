@@ -1,0 +1,142 @@
+"""Swaps a Linen model. Its submodules exist only while it runs, so their calls are intercepted."""
+
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import linen, traverse_util
+
+from shunter.layers.modules import linen as our_linen
+from shunter.layers.swap.plan import QUANTIZABLE, Kind, Plan, Rule, call_of, kind_of
+from shunter.runtime import module_calls
+from shunter.runtime.module_paths import joined
+from shunter.runtime.records import module_scope, stock_path
+
+type Path = tuple[str, ...]
+
+_SWAPS: weakref.WeakKeyDictionary[type, "Swap"] = weakref.WeakKeyDictionary()
+# The module whose rule is running. If the rule calls the class's own method, that must not loop.
+_in_rule: contextvars.ContextVar[linen.Module | None] = contextvars.ContextVar("in_rule", default=None)
+_paths_seen: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("paths_seen", default=None)
+
+
+def swap[M: linen.Module](model: M, plan: Plan) -> M:
+    earlier = swap_of(model).plans
+    if plan in earlier:
+        return model.clone(parent=model.scope)
+    interceptor = Swap((*earlier, plan))
+    swapped = module_calls.intercepted(model, interceptor)
+    _SWAPS[type(swapped)] = interceptor
+    return swapped
+
+
+def swap_of(model: linen.Module) -> "Swap":
+    """What has been done to the model so far."""
+    return next((_SWAPS[cls] for cls in type(model).__mro__ if cls in _SWAPS), Swap(()))
+
+
+def is_own_call(context: Any) -> bool:
+    """Whether this is the module's `__call__`, and neither another method nor a `super().__call__`."""
+    return inspect.unwrap(context.orig_method.func) is call_of(type(context.module))
+
+
+def with_variables(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns `args` as `apply` takes them. If the variables are not the first, it makes them from a seed."""
+    if args and isinstance(args[0], Mapping) and (not args[0] or "params" in args[0]):
+        return args
+    rngs = kwargs.get("rngs", {})
+    rngs = {"params": jax.random.key(0), **rngs} if isinstance(rngs, Mapping) else rngs
+    options = {name: value for name, value in kwargs.items() if name not in ("rngs", "mutable")}
+    return jax.jit(lambda: model.init(rngs, *args, **options))(), *args
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    selected: bool
+    rule: Rule | None
+    quantize: str | None
+
+    @property
+    def changes(self) -> bool:
+        quantized = self.kind.ours and self.quantize is not None
+        return self.selected and (self.rule is not None or self.kind.swappable or quantized)
+
+
+@dataclasses.dataclass(frozen=True)
+class Swap:
+    """The interceptor. Where the plans of several swaps differ, the later one wins."""
+
+    plans: tuple[Plan, ...]
+
+    def verdict(self, module: linen.Module, path: Path) -> Verdict:
+        kind = kind_of(module, type(module))
+        plans = [plan for plan in reversed(self.plans) if plan.selects(path)]
+        rule = next(filter(None, (plan.rule_for(type(module)) for plan in plans)), None)
+        quantize = next(filter(None, (plan.quantize for plan in plans)), None)
+        return Verdict(kind, bool(plans), rule, quantize if kind.op in QUANTIZABLE else None)
+
+    def __call__(
+        self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any, path: Path
+    ) -> Any:
+        with self._checking_globs(context, path):
+            if not is_own_call(context) or _in_rule.get() is context.module:
+                return call(*args, **kwargs)
+            verdict = self.verdict(context.module, path)
+            if verdict.changes:
+                with module_scope(joined(path)):
+                    return _serve(verdict, context.module, context.orig_method, args, kwargs)
+            if verdict.selected and verdict.kind.op and verdict.kind.obstacle:
+                reason = f"{verdict.kind.obstacle}. Give {type(context.module).__name__} a rule, or skip it"
+                with module_scope(joined(path)), stock_path(verdict.kind.op, reason):
+                    return call(*args, **kwargs)
+            return call(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _checking_globs(self, context: Any, path: Path) -> Iterator[None]:
+        """Checks the globs when the model's outermost call ends, by which time its parts are known."""
+        seen, model = _paths_seen.get(), context.module
+        if seen is not None:
+            seen.add(path)
+        # Another method may initialise just one part of the model, and a glob may be for another.
+        partial = context.method_name != "__call__" and model.is_initializing()
+        if seen is not None or path or partial or context.method_name == "setup":
+            yield
+            return
+        seen = set()
+        with _holding(_paths_seen, seen):
+            yield
+        for collection in model.variables.values():
+            seen.update(leaf[:-1] for leaf in traverse_util.flatten_dict(collection))
+        for plan in self.plans:
+            plan.require_matches(seen | {()})
+
+
+def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs: Any) -> Any:
+    if verdict.rule is not None:
+        with _holding(_in_rule, module):
+            return verdict.rule(module, *args, **kwargs)
+    if verdict.kind.ours:
+        with our_linen.changed(module, quantize=verdict.quantize):
+            return stock(*args, **kwargs)
+    match verdict.kind.op:
+        case "attention":
+            return our_linen.serve_attention(module, stock, *args, **kwargs)
+        case "linear":
+            return our_linen.serve_dense(module, stock, *args, **kwargs, quantize=verdict.quantize)
+        case op:
+            return our_linen.serve_norm(str(op), module, stock, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _holding[T](variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,120 @@
+"""`shunter.swap_summary`: what was swapped, what was not, and why."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import linen, nnx
+
+from shunter.layers.swap import linen_calls, nnx_graph
+from shunter.layers.swap.api import module_api
+from shunter.layers.swap.plan import Kind, Rule, kind_of, refusal
+from shunter.layers.tables import table
+from shunter.runtime import module_calls
+from shunter.runtime.module_paths import joined
+from shunter.runtime.options import options
+
+_CONTAINERS = (nnx.List, nnx.Dict, nnx.Sequential, linen.Sequential)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One module. `served_by` names its op or rule. If it has neither, `reason` says why."""
+
+    path: str
+    module: str
+    served_by: str | None
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Prints as a table, in which layers that differ only in their number share a line."""
+
+    entries: tuple[Entry, ...]
+
+    @property
+    def swapped(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry.served_by)
+
+    @property
+    def left(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if not entry.served_by)
+
+    def __repr__(self) -> str:
+        groups = collections.defaultdict(list)
+        for entry in (*self.swapped, *self.left):
+            groups[dataclasses.replace(entry, path=re.sub(r"(?<=[/_])\d+\b", "*", entry.path))].append(entry)
+        rows = (
+            (
+                (shared.path if len(members) > 1 else members[0].path) or "(the model)",
+                str(len(members)),
+                shared.module,
+                shared.served_by or f"left: {shared.reason}",
+            )
+            for shared, members in groups.items()
+        )
+        count = f"{len(self.swapped)} of {len(self.entries)} modules are swapped."
+        return f"{table(('path', 'count', 'class', 'served by'), rows)}\n{count}"
+
+
+def swap_summary(model: nnx.Module | linen.Module, /, *args: Any, **kwargs: Any) -> Summary:
+    """Lists the modules of a swapped model, each with the op or rule that serves it, or why none does.
+
+    `shunter.explain` goes further: it shows each call's backend, and the calls that take Flax's path.
+
+    Args:
+        model: What `swap` returned.
+        *args: For a Linen model, which has no submodules until it runs, the arguments of `apply`. The
+            variables may be left out. The model is traced, and nothing is computed.
+    """
+    module_api(model, "swap_summary")
+    if isinstance(model, nnx.Module):
+        return Summary(tuple(_nnx_entries(model)))
+    if not args and not kwargs:
+        raise TypeError(
+            "A Linen module has no submodules until it runs. Pass its inputs too: swap_summary(model, x)."
+        )
+    return Summary(tuple(_linen_entries(model, args, kwargs)))
+
+
+def _nnx_entries(model: nnx.Module) -> Iterator[Entry]:
+    for path, module in nnx_graph.modules(model):
+        kind = kind_of(module, module_calls.original_class(type(module)))
+        yield from _entry(path, module, kind, nnx_graph.rule_of(module), served=kind.ours)
+
+
+def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Entry]:
+    swap, entries = linen_calls.swap_of(model), dict[Entry, None]()
+
+    def watch(call: Any, args: Any, kwargs: Any, context: Any, path: tuple[str, ...]) -> Any:
+        if linen_calls.is_own_call(context):
+            verdict = swap.verdict(context.module, path)
+            served = verdict.changes or verdict.kind.ours
+            entries.update(dict.fromkeys(_entry(path, context.module, verdict.kind, verdict.rule, served)))
+        return call(*args, **kwargs)
+
+    watched = module_calls.intercepted(model, watch, wraps=True)
+    with options(strict=False):
+        jax.eval_shape(lambda: watched.apply(*linen_calls.with_variables(model, args, kwargs), **kwargs))
+    return iter(entries)
+
+
+def _entry(
+    path: tuple[Any, ...], module: Any, kind: Kind, rule: Rule | None, served: bool
+) -> Iterator[Entry]:
+    names = joined(path), type(module).__name__
+    if rule is not None:
+        yield Entry(*names, f"rule {getattr(rule, '__name__', type(rule).__name__)}")
+    elif kind.op is None:
+        if not isinstance(module, _CONTAINERS):
+            yield Entry(*names, None, "no op or rule for this class")
+    elif not served:
+        yield Entry(*names, None, kind.obstacle or "not selected")
+    elif reason := refusal(module, kind.op):
+        yield Entry(*names, None, reason)
+    else:
+        yield Entry(*names, f"ops.{kind.op}")

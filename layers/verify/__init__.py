@@ -1,0 +1,1 @@
+"""Compares a swapped model with the stock one, layer by layer."""

@@ -1,0 +1,189 @@
+"""Compares two functions' results and gradients at one point, inside whatever trace is running.
+
+A layer is compared where the stock model calls it, on the inputs that it gets there. So one layer's error
+does not reach the next, and a layer under `scan`, `vmap` or `remat` is compared like any other.
+
+What counts as equal: each array may be off, in relative norm, by the tolerance of the narrowest dtype
+that the stock function computes in, or by a few times its own rounding noise if that is more. The noise
+is measured, by running the stock function again with its parameters moved by one rounding error.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+from shunter.layers.verify.report import Check
+
+type Function = Callable[[Any, Any], Any]  # Of the parameters and the inputs.
+
+# The spacing of the numbers near 1, and the tolerance.
+_PRECISIONS = {
+    "float32": (1e-6, 1e-4),
+    "tensorfloat32": (2.0**-10, 5e-3),
+    "float16": (2.0**-10, 5e-3),
+    "bfloat16": (2.0**-7, 2e-2),
+}
+_FLOAT32_MATMULS = {"gpu": "tensorfloat32", "tpu": "bfloat16"}
+_FP8_TOLERANCE = 0.2  # Gradients pass through two mantissa bits.
+_NOISE_MARGIN = 4.0
+
+# True while a comparison runs a layer, whose parts must then start none of their own. A part of jit's key.
+comparing = jax.make_user_context(False)
+
+
+def compare(
+    check: Check,
+    stock: Function,
+    swapped: Function,
+    parameters: dict[str, Any],
+    inputs: Any,
+    *,
+    quantized: bool,
+    tolerance: float | None,
+) -> None:
+    """Adds the differences to `check` when the program runs. `parameters` is flat; `inputs` is any tree."""
+    leaves, structure = jax.tree.flatten(inputs)
+    varied = {f"input {i}": leaf for i, leaf in enumerate(filter(_is_float, leaves))}
+
+    def of_floats(function: Function) -> Callable[[Any, Any], dict[str, jax.Array]]:
+        def run(parameters: Any, varied: dict[str, Any]) -> dict[str, jax.Array]:
+            floats = (varied[f"input {i}"] for i in range(len(varied)))
+            result = function(
+                parameters, structure.unflatten(next(floats) if _is_float(x) else x for x in leaves)
+            )
+            named = jax.tree.leaves_with_path(result)
+            return {f"result{jax.tree_util.keystr(path)}": x for path, x in named if _is_number(x)}
+
+        return run
+
+    with comparing(True):
+        plain, fused = jax.jit(of_floats(stock)), jax.jit(of_floats(swapped))
+        traced = plain.trace(parameters, varied)
+        if mismatch := _mismatch(traced.out_info, fused.eval_shape(parameters, varied)):
+            check.fail(mismatch)
+            return
+        spacing, fitting = _precision(traced.jaxpr.jaxpr)
+        expected = _with_gradients(plain, parameters, varied)
+        nudged = _with_gradients(plain, _nudged(parameters, spacing), varied)
+        actual = _with_gradients(fused, parameters, varied)
+    if tolerance is None:
+        tolerance = _FP8_TOLERANCE if quantized else fitting
+    errors = [_errors(*arrays, tolerance) for arrays in zip(actual, expected, nudged, strict=True)]
+    jax.debug.callback(check.add, *errors)
+
+
+def run_compiled(run: Callable[[Any, Any], None], variables: Any, inputs: Any) -> None:
+    """Runs `run(variables, inputs)` as one program, and waits for the comparisons in it.
+
+    Inputs that are not arrays, such as `train=False`, stay Python values.
+    """
+    leaves, structure = jax.tree.flatten(inputs)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
+
+    @jax.jit
+    def program(variables: Any, arrays: dict[int, jax.Array]) -> None:
+        run(variables, structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    program(variables, arrays)
+    jax.effects_barrier()
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
+
+
+def _is_float(x: Any) -> bool:
+    return _is_number(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _mismatch(expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
+    def describe(x: Any) -> str:
+        return "missing" if x is None else f"{x.dtype.name}{list(x.shape)}"
+
+    for name in sorted(expected | actual):
+        if (found := describe(actual.get(name))) != (wanted := describe(expected.get(name))):
+            return f"{name} is {found}, and should be {wanted}"
+    return None
+
+
+def _dtypes(jaxpr: jax.extend.core.Jaxpr) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield from (str(getattr(result.aval, "dtype", "")) for result in equation.outvars)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from _dtypes(inner)
+
+
+def _precision(jaxpr: jax.extend.core.Jaxpr) -> tuple[float, float]:
+    names = {*_dtypes(jaxpr), _FLOAT32_MATMULS.get(jax.default_backend(), "float32")}
+    return max(precision for name, precision in _PRECISIONS.items() if name in names)
+
+
+def _noise(like: jax.Array, seed: int) -> jax.Array:
+    """Values in [-1, 1) that look random. A hash compiles far faster than `jax.random` does."""
+    axes = (jax.lax.broadcasted_iota(jnp.uint32, like.shape, axis) for axis in range(like.ndim))
+    bits = functools.reduce(_mix, axes, _mix(jnp.uint32(seed), jnp.uint32(1)))
+    return (bits >> 8).astype(jnp.float32) / 2**23 - 1
+
+
+def _mix(bits: jax.Array, index: jax.Array) -> jax.Array:
+    bits = (bits + index) * np.uint32(0x9E3779B1)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
+    return bits ^ (bits >> 13)
+
+
+@jax.jit(static_argnums=1)
+def _nudged(parameters: dict[str, jax.Array], spacing: float) -> dict[str, jax.Array]:
+    return {
+        name: (x * (1 + _noise(x, -seed % 2**32) * spacing / 2)).astype(x.dtype)
+        for seed, (name, x) in enumerate(parameters.items(), 1)
+    }
+
+
+@jax.jit
+def _cotangents(results: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    # Adding to the result's zeros gives a cotangent the sharding and varying axes that it has to have.
+    return {
+        name: jnp.zeros_like(x) + _noise(x, seed).astype(x.dtype)
+        for seed, (name, x) in enumerate(results.items())
+    }
+
+
+def _with_gradients(function: Any, parameters: Any, varied: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def differentiable(parameters: Any, varied: Any) -> tuple[Any, Any]:
+        results = function(parameters, varied)
+        return {name: x for name, x in results.items() if _is_float(x)}, results
+
+    floats, pull_back, results = jax.vjp(differentiable, parameters, varied, has_aux=True)
+    of_parameters, of_inputs = pull_back(_cotangents(floats))
+    return results, of_parameters | of_inputs
+
+
+@jax.jit
+def _errors(actual: Any, expected: Any, nudged: Any, tolerance: float) -> dict[str, jax.Array]:
+    """For each array, its error and the error that is allowed."""
+
+    def size(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.sum(jnp.square(jnp.abs(x))) / max(x.size, 1))
+
+    def distance(x: jax.Array, y: jax.Array) -> jax.Array:
+        return size(jnp.where(x == y, 0, x - y))  # Infinities may be equal. NaN never is.
+
+    actual, expected, nudged = jax.tree.map(lambda x: x * jnp.float32(1), (actual, expected, nudged))
+    # Masked logits are left out of the scale, which they would swamp.
+    sizes = {name: size(jnp.where(jnp.abs(x) < 1e18, x, 0)) for name, x in expected.items()}
+    largest = functools.reduce(jnp.maximum, sizes.values(), jnp.float32(np.finfo(np.float32).tiny))
+    errors = {}
+    for name, wanted in expected.items():
+        noise = distance(nudged[name], wanted)
+        # An array that is zero but for rounding, such as a key bias's gradient, has no scale of its own.
+        scale = jnp.where(2 * noise >= sizes[name], largest, sizes[name])
+        allowed = jnp.where(
+            2 * noise >= sizes[name], tolerance, jnp.fmax(tolerance, _NOISE_MARGIN * noise / scale)
+        )
+        errors[name] = jnp.stack([distance(actual[name], wanted) / scale, allowed])
+    return errors
