@@ -19,7 +19,8 @@ _MOST_HELD_OUT = 1 << 18
 
 def _random(*key: int) -> int:
     # A hash, since NumPy does not promise that its generators stay the same.
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
+    text = repr(tuple(map(int, key)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def shuffled(index: int, count: int, *key: int) -> int:
@@ -50,7 +51,7 @@ class Batches:
         rows_in_epoch = math.ceil(self.training_tokens / self._seq)
         firsts = []
         for row in rows:
-            epoch, index = divmod((step - 1) * self._batch + row, rows_in_epoch)
+            epoch, index = divmod((step - 1) * self._batch + int(row), rows_in_epoch)
             turn = _random(self._seed, epoch) % self.training_tokens
             firsts.append(turn + self._seq * shuffled(index, rows_in_epoch, self._seed, epoch))
         return rows_at(self._corpus, self._spans(firsts) % self.training_tokens, pack=self._pack)

@@ -70,7 +70,7 @@ class Reader:
         return field
 
     def _json_lines(self, path: Path, stream: IO[bytes]) -> Iterator[Document]:
-        field = None
+        field, guessed = None, False
         for number, line in decoding.lines(stream, str(path)):
             # Files that were joined with `cat` keep their byte-order marks, and `copy` ends one with Ctrl-Z.
             if not (line := line.strip().strip("\ufeff\x1a")):
@@ -82,6 +82,12 @@ class Reader:
                 nested = any(isinstance(value, list | tuple) for _, value in pairs)
                 strings = [name for name, value in pairs if isinstance(value, str) and not nested]
                 field = self._choose_field(where, [name for name, _ in pairs], strings)
+                guessed = self._field is None and not _is_usual(field)
+            elif guessed and (usual := [name for name, _ in pairs if _is_usual(name)]):
+                raise UsageError(
+                    f"{where}: it has {usual[0]!r}, which the first line lacks, so that {field!r} was taken "
+                    "for the text. Name the field with --text-field."
+                )
             values = [value for name, value in pairs if name == field]
             if len(values) != 1:
                 raise UsageError(
@@ -143,6 +149,10 @@ class Reader:
             yield parts(row * shape[-1], shape[-1])
         if stream.read(1):
             raise UsageError(f"{path} holds more than one array. Save each in a file of its own.")
+
+
+def _is_usual(field: str) -> bool:
+    return field.strip().lower() in _USUAL_FIELDS
 
 
 def _kind(path: Path, head: bytes) -> str:

@@ -33,6 +33,7 @@ def suffix(path: Path) -> str:
 def find(patterns: Sequence[str], say: Callable[[str], None]) -> list[Path]:
     """Returns the files in the order named, each once. Those of a folder or a glob are sorted."""
     found: dict[Path, Path] = {}
+    repeated: list[Path] = []
     for pattern in patterns:
         for path in _matches(pattern):
             for file in _inside(path, say) if path.is_dir() else [path]:
@@ -41,8 +42,10 @@ def find(patterns: Sequence[str], say: Callable[[str], None]) -> list[Path]:
                         f"--data {file} is a pipe, a device or a broken link. Write the data to a file first."
                     )
                 if file.resolve() in found:
-                    say(f"data: {file} is named more than once, and is read once")
+                    repeated.append(file)
                 found.setdefault(file.resolve(), file)
+    if repeated:
+        say(f"data: named more than once, and read once: {_few(repeated)}")
     return list(found.values())
 
 
@@ -80,9 +83,12 @@ def _inside(folder: Path, say: Callable[[str], None]) -> list[Path]:
             f"--data {folder} holds no {', '.join(KINDS)} file. Name other text files singly, or by a glob."
         )
     if left:
-        names = [path.name for path in sorted(left)[:5]] + ["..."] * (len(left) > 5)
-        say(f"data: left out {len(left)} of the files in {folder}, as not data: {', '.join(names)}")
+        say(f"data: left out {len(left)} of the files in {folder}, as not data: {_few(left)}")
     return sorted(taken)
+
+
+def _few(paths: Sequence[Path]) -> str:
+    return ", ".join([path.name for path in sorted(paths)[:5]] + ["..."] * (len(paths) > 5))
 
 
 class _Zstd(io.RawIOBase):

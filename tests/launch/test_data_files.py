@@ -1,0 +1,191 @@
+"""A file as people save it gives the tokens of a clean one, or a message that names it."""
+
+import gzip
+import io
+import json
+import os
+import random
+import sys
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from shunter.launch import decoding
+from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch.errors import UsageError
+from tests.launch.corpora import json_lines, load, private_cache, random_text, texts, token_lists  # noqa: F401
+
+DOCUMENTS = [random_text(seed, 30) for seed in range(5)]
+COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".ZST": zstandard.compress}
+
+
+def parquet(**columns):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer, row_group_size=2)
+    return buffer.getvalue()
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        path = tmp_path / "données d'été [1]" / name
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.TXT", DOCUMENTS[0].encode(), DOCUMENTS[:1]),
+        ("a.JSONL", json_lines(DOCUMENTS).encode(), DOCUMENTS),
+        ("no extension", json_lines(DOCUMENTS).encode(), DOCUMENTS),
+        ("a.parquet", parquet(id=range(5), text=DOCUMENTS), DOCUMENTS),
+        ("a.npy", npy(np.array([[104, 105], [121, 111]], ">i4")), ["hi", "yo"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_format_compressed_or_not(saved, name, content, expected, compression):
+    assert texts(saved(name + compression, COMPRESSIONS[compression](content))) == expected
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_however_it_was_saved_a_file_gives_the_same_tokens(saved, monkeypatch, seed):
+    choose = random.Random(seed).choice
+    monkeypatch.setattr(decoding, "_BLOCK", choose([128, 131, 1 << 16]))
+    documents = [random_text(seed * 10 + number, choose([0, 5, 300])) for number in range(4)]
+
+    def as_saved(name, text):
+        text = choose(["", "\n", " \n\n"]) + text + choose(["", "\n", "\n \n", "\n\x1a"])
+        text = text.replace("\n", choose(["\n", "\r\n", "\r"]))
+        content = text.encode(choose(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        return saved(name, choose(list(COMPRESSIONS.values()))(content))
+
+    rows = [
+        json.dumps({"id": 1, "text": text, "meta": {"text": "no"}}, ensure_ascii=choose([True, False]))
+        for text in documents
+    ]
+    assert texts(as_saved("a.jsonl", choose(["\n", "\n\n", " \n\ufeff"]).join(rows))) == documents
+    assert texts(as_saved("a.txt", documents[0])) == documents[:1]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_compressed_files_joined_with_cat_are_read_whole(saved, compress):
+    joined = b"".join(compress(json_lines([document]).encode()) for document in DOCUMENTS)
+    assert texts(saved("a.jsonl.gz", joined)) == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl.gz", gzip.compress(json_lines(DOCUMENTS).encode())),
+        ("a.txt.zst", zstandard.compress(DOCUMENTS[0].encode())),
+        ("a.parquet", parquet(text=DOCUMENTS)),
+        ("a.npy", npy(np.arange(200))),
+    ],
+    ids=["gzip", "zstd", "parquet", "npy"],
+)
+def test_a_truncated_file_is_never_taken_for_a_shorter_one(saved, name, content):
+    for length in random.Random(0).sample(range(1, len(content)), 20):
+        with pytest.raises(UsageError, match=name):
+            load(saved(name, content[:length]))
+
+
+@pytest.mark.parametrize(
+    ("row", "field"),
+    [
+        ({"url": "no", "Content ": "yes"}, None),
+        ({"id": 3, "story": "yes"}, None),
+        ({"text": "no", "question": "yes"}, "question"),
+    ],
+)
+def test_the_text_field_is_found_or_named(saved, capsys, row, field):
+    assert texts(saved("a.jsonl", json.dumps(row)), field=field) == ["yes"]
+    assert texts(saved("a.parquet", parquet(**{k: [v] for k, v in row.items()})), field=field) == ["yes"]
+    assert f"field {list(row)[1]!r}" in capsys.readouterr().out
+
+
+REFUSED = {
+    "empty": ("a.txt", " \n", "the corpus is empty"),
+    "cp1252": ("a.txt", "one\ncafé au lait".encode("cp1252"), "line 2: byte 0xe9 .* iconv"),
+    "broken line": ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: it is not JSON .* column 10"),
+    "array": ("a.json", '[{"text": "a"}]', "line 1: .* jq"),
+    "missing": ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: the field 'text' is missing.*'txt'"),
+    "twice": ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: the field 'text' is there twice"),
+    "ambiguous": ("a.jsonl", '{"q": "a", "a": "b"}', "line 1: cannot tell .* 'q', 'a'.* --text-field"),
+    "chat": ("a.jsonl", '{"id": "7", "messages": [{"content": "a"}]}', "cannot tell which field"),
+    "late text": ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: it has 'text'"),
+    "number": ("a.jsonl", '{"text": 12}', "line 1: the field 'text' is of type int"),
+    "surrogate": ("a.jsonl", '{"text": "a\\ud83d"}', "line 1: .* half of a character"),
+    "deep": ("a.jsonl", '{"text": ' + "[" * 200_000, "line 1: it is not JSON"),
+    "list column": ("a.parquet", parquet(text=[[1], [2]]), "row 1: the field 'text' is of type list"),
+    "floats": ("a.npy", npy(np.ones(4)), "holds float64"),
+    "pickle": ("a.npy", npy(np.array([{}, {}])), "holds object"),
+    "vocabulary": ("a.npy", npy(np.array([1, 2, 256])), "token 256, at index 2"),
+    "negative": ("a.npy", npy(np.array([1, -100])), "token -100, at index 1"),
+    "two arrays": ("a.npy", npy(np.arange(4)) * 2, "more than one array"),
+    "zip": ("a.txt", b"PK\x03\x04....", "a zip archive"),
+    "csv": ("a.CSV", "text\na\n", "is a table"),
+    "lfs": ("a.parquet", "version https://git-lfs.example/spec/v1\n", "Git LFS pointer"),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), REFUSED.values(), ids=REFUSED)
+def test_a_broken_or_ambiguous_file_is_named_with_the_cause(saved, name, content, cause):
+    path = saved(name, content)
+    with pytest.raises(UsageError, match=cause) as refusal:
+        load(path)
+    assert str(path) in str(refusal.value)
+
+
+def test_parquet_without_pyarrow_says_what_to_install(saved, monkeypatch):
+    path = saved("a.parquet", parquet(text=DOCUMENTS))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UsageError, match="pip install pyarrow"):
+        load(path)
+
+
+def test_empty_documents_are_counted(saved, capsys):
+    assert texts(saved("a.jsonl", json_lines(["one", "", None, "two"]))) == ["one", "two"]
+    assert "left out 2 empty documents" in capsys.readouterr().out
+
+
+def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(saved, capsys):
+    for name in ("b.txt", "a.md", "deep/c.txt", ".hidden/d.txt", "README.md", "picture.png"):
+        folder = saved(name, name).parents[name.count("/")]
+    (folder / "deep" / "up").symlink_to(folder)
+    assert texts(folder) == ["a.md", "b.txt", "deep/c.txt"]
+    assert "as not data: README.md, picture.png" in capsys.readouterr().out
+
+
+def test_globs_keep_the_order_named_and_read_a_file_once(saved, capsys, monkeypatch):
+    monkeypatch.chdir([saved(name, name) for name in ("deep/b.txt", "z.log", "a.txt")][-1].parent)
+    assert texts("z.log", "**/*.txt", "a.txt") == ["z.log", "a.txt", "deep/b.txt"]
+    assert "read once: a.txt" in capsys.readouterr().out
+
+
+def test_what_is_no_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "bare").mkdir()
+    causes = {"none.txt": "does not exist", "*.txt": "matches no file", "pipe": "a pipe", "bare": "holds no"}
+    for name, cause in causes.items():
+        with pytest.raises(UsageError, match=cause):
+            load(tmp_path / name)
+
+
+def test_ready_made_tokens_are_split_after_each_end_token(saved):
+    loaded = load(
+        saved("a.npy", npy(np.array([5, 70000, 2, 6, 2, 7]))), tokenizer=Tokenizer(70001, end_token=2)
+    )
+    assert token_lists(loaded) == [[5, 70000, 2], [6, 2], [7]]
