@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from shunter.layers.ops.attention import context
 from shunter.layers.ops.attention.masking import Band, Masks, Settings
-from shunter.layers.ops.attention.op import op
 
 
 def attention(
@@ -28,12 +28,14 @@ def attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     deterministic_gradient: bool = False,
+    context_axis: str | tuple[str, ...] | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`jax.nn.dot_product_attention`, with packed documents, a soft cap and dropout.
 
     A query that sees no key gets the mean of the values, as in `jax.nn`; dropout leaves that row alone.
+    A sequence that is split over devices stays split: they exchange heads around the kernel.
 
     Args:
         query: `[batch, queries, heads, size]`. The batch dimension may be left out of all three.
@@ -52,6 +54,8 @@ def attention(
         dropout_rng: A PRNG key, needed if `dropout_rate` is not 0.
         broadcast_dropout: Shares one dropout mask among batch and heads, as Flax does by default.
         deterministic_gradient: Makes gradients bit-equal from run to run on a GPU, at some cost in speed.
+        context_axis: Inside `shard_map`, the axis along which `query`, `key`, `value` and `segment_ids` are
+            pieces of one sequence. The other arguments then describe the whole sequence.
         dtype: The dtype to compute in. The default is the query's.
         implementation: A backend's name. One that cannot serve these arguments raises.
 
@@ -71,7 +75,8 @@ def attention(
         for name, x in {"query": query, "key": key, "value": value}.items()
     )
     _check_shapes(q, k, v)
-    scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    pieces = context.Pieces.along(context_axis)
+    scores = (q.shape[0], q.shape[2], q.shape[1] * pieces.count, k.shape[1] * pieces.count)
     if soft_cap is not None and not soft_cap > 0:
         raise ValueError(f"soft_cap must be positive, not {soft_cap}. Pass None for no cap.")
     if isinstance(scale, jax.core.Tracer):  # A learnt temperature: kernels take only a constant.
@@ -82,7 +87,7 @@ def attention(
         raise ValueError(
             f"mask must be boolean, not {dense.dtype}. Pass `mask != 0`, or an additive mask as `bias`."
         )
-    segments = _segments(segment_ids, scores)
+    segments = _segments(pieces.joined(segment_ids), scores)
     masks = Masks(
         dense,
         _lengths(query_seq_lengths, scores[0], "query_seq_lengths"),
@@ -98,11 +103,10 @@ def attention(
         dropout_rate=0.0 if dropout_rate == 1 else float(dropout_rate),
         deterministic_gradient=deterministic_gradient,
     )
-    out = op(
-        q, k, v, _over_scores(bias, scores, "bias"), *masks, settings=settings, implementation=implementation
-    )
+    operands = (q, k, v, _over_scores(bias, scores, "bias"), *masks)
+    out = context.attend(operands, pieces, settings=settings, implementation=implementation)
     if masks.query_lengths is not None:
-        out = out * (jnp.arange(scores[2]) < masks.query_lengths[:, None])[..., None, None]
+        out = out * (pieces.positions(q.shape[1]) < masks.query_lengths[:, None])[..., None, None]
     if dropout_rate == 1:
         out = out * 0
     return out[(0,) * (4 - len(shape))]

@@ -11,10 +11,11 @@ MASKS = (
     f"{SCORES}, batch, batch, batch q_length, batch kv_length, "
     "batch? heads? q_length, batch? heads? kv_length"
 )
+OPERANDS = f"{QUERIES}, {KEYS}, {KEYS}, {SCORES}, {MASKS}"
 
 op = kernel(
     reference.attention,
-    rule=f"{QUERIES}, {KEYS}, {KEYS}, {SCORES}, {MASKS} -> {QUERIES}",
+    rule=f"{OPERANDS} -> {QUERIES}",
     split="batch heads",
 )
 op.register("xla", xla.forward, supports=xla.supports)

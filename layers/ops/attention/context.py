@@ -1,0 +1,177 @@
+"""Context parallelism: attention over a sequence that is split among devices.
+
+An all-to-all trades each device's piece of the sequence, for all heads, for the whole sequence, for some of
+the heads. The backend runs on that unchanged, and a second all-to-all trades back. Every device so meets the
+same mask, which balances causal and packed work exactly.
+
+Key heads that do not go round are copied, or else rows are traded in place of heads. If the query heads do
+not go round either, the last is repeated until they do, and that work is wasted.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from shunter.layers.ops.attention.op import OPERANDS, op
+from shunter.runtime import options
+from shunter.runtime.kernel.layout import Axes, to_spec
+from shunter.runtime.kernel.routes import mesh_of
+
+type Operands = Sequence[Any]  # The op's: query, key and value, then arrays or None.
+
+_DIMENSIONS = [term.replace("?", "").split() for term in OPERANDS.split(",")]
+# Under `jit` an Auto mesh does not tell how an array is split, so this stands in for `options(axes=)`.
+_CONVENTION = {"batch": ("data", "fsdp"), "length": ("context",), "heads": ("tensor",)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """How the caller's own `shard_map` has cut the sequence. With no axes, it has not."""
+
+    axes: Axes
+    count: int
+
+    @classmethod
+    def along(cls, context_axis: str | Axes | None) -> "Pieces":
+        (axes,) = to_spec([context_axis], 1)
+        mesh = jax.sharding.get_abstract_mesh()
+        if outside := [axis for axis in axes if axis not in mesh.manual_axes]:
+            raise ValueError(
+                f"context_axis names {outside[0]!r}, and this call is in no shard_map over that axis. "
+                "Leave it out: on whole arrays, attention finds the split from the mesh."
+            )
+        return cls(axes, math.prod(mesh.shape[axis] for axis in axes))
+
+    def joined(self, ids: ArrayLike | None) -> ArrayLike | None:
+        if ids is None or self.count == 1:
+            return ids
+        return lax.all_gather(jnp.atleast_2d(ids), self.axes, axis=1, tiled=True)
+
+    def positions(self, length: int) -> jax.Array:
+        """Where this device's piece lies in the sequence."""
+        return jnp.arange(length) + (lax.axis_index(self.axes) * length if self.count > 1 else 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """The mesh axes that split the query."""
+
+    mesh: AbstractMesh
+    batch: Axes
+    length: Axes
+    heads: Axes
+
+    def count(self, axes: Axes) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def spec(self, number: int, shape: tuple[int, ...]) -> list[Axes]:
+        """How an operand enters the exchange. Of the masks, only one for each head is worth trading."""
+        wanted = {"batch": self.batch, "heads": self.heads}
+        if number < 3:
+            wanted |= {"q_length": self.length, "kv_length": self.length}
+        elif len(shape) == 4 and shape[1] > 1:
+            wanted["q_length"] = self.length
+        axes = [wanted.get(dimension, ()) for dimension in _DIMENSIONS[number]]
+        return [on if size % self.count(on) == 0 else () for on, size in zip(axes, shape, strict=True)]
+
+
+def attend(operands: Operands, pieces: Pieces, **static: Any) -> jax.Array:
+    """The op, with an exchange around it if the queries are split along the sequence."""
+    if pieces.count > 1:
+        return _exchanged(operands, [1, 1, 1, *[None] * (len(operands) - 3)], pieces.axes, static)
+    split = _split_of(operands[0], mesh_of([x for x in operands if x is not None]))
+    if split.count(split.length) == 1 or not operands[0].size:
+        return op(*operands, **static)
+    return _on_mesh(operands, split, tuple(static.items()))
+
+
+def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
+    named, sharding = options.current().axes, None if isinstance(query, jax.core.Tracer) else query.sharding
+    if named is not None:
+        on_auto = dict(named)
+        on_auto["length"] = on_auto.get("q_length", on_auto.get("length", ()))
+    elif isinstance(sharding, NamedSharding):
+        on_auto = dict(zip(_CONVENTION, to_spec(sharding.spec, 4), strict=False))
+    else:
+        known = {axis for axes in _CONVENTION.values() for axis in axes}
+        others = tuple(axis for axis in mesh.auto_axes if axis not in known)
+        on_auto = _CONVENTION | {"batch": _CONVENTION["batch"] + others}
+
+    found: dict[str, Axes] = {}
+    explicit = to_spec(jax.typeof(query).sharding.spec, 4)
+    for dimension, size, axes in zip(_CONVENTION, query.shape, explicit, strict=False):
+        for axis in on_auto.get(dimension, ()):
+            free = axis in mesh.auto_axes and not any(axis in taken for taken in found.values())
+            if free and size % math.prod(mesh.shape[name] for name in (*axes, axis)) == 0:
+                axes += (axis,)
+        found[dimension] = axes
+    return _Split(mesh, **found)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], ...]) -> jax.Array:
+    mesh = split.mesh
+    specs = [[] if x is None else split.spec(number, x.shape) for number, x in enumerate(operands)]
+    cuts = [spec.index(split.length) if split.length in spec else None for spec in specs]
+
+    def typed(x: jax.Array | None, spec: list[Axes]) -> jax.Array | None:
+        explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in spec)
+        if x is None or to_spec(jax.typeof(x).sharding.spec, x.ndim) == explicit:
+            return x
+        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*explicit)))
+
+    def on_shards(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> jax.Array:
+        if specs[1][2] != split.heads:  # Too few key heads to split: they came whole.
+            heads = math.lcm(key.shape[2], split.count(split.heads))
+            key, value = (_own_part(_repeated(x, heads), 2, split.heads) for x in (key, value))
+        return _exchanged((query, key, value, *rest), cuts, split.length, dict(static))
+
+    return jax.shard_map(
+        on_shards,
+        mesh=mesh,
+        in_specs=tuple(PartitionSpec(*spec) for spec in specs),
+        out_specs=PartitionSpec(*specs[0]),
+        axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+    )(*map(typed, operands, specs))
+
+
+def _exchanged(
+    operands: Operands, cuts: Sequence[int | None], axes: Axes, static: dict[str, Any]
+) -> jax.Array:
+    """`cuts` gives the dimension along which each operand is a piece of the sequence, if there is one."""
+    query, key, value, *rest = operands
+    devices, (rows, _, heads, _), key_heads = lax.axis_size(axes), query.shape, key.shape[2]
+    traded = "batch" if key_heads % devices and rows % devices == 0 else "heads"
+    if traded == "heads":
+        enough = heads if heads % devices else math.lcm(key_heads, devices)
+        key, value = _repeated(key, enough), _repeated(value, enough)
+
+    def trade(number: int, x: jax.Array | None, cut: int | None) -> jax.Array | None:
+        if x is None:
+            return None
+        at = _DIMENSIONS[number].index(traded) if traded in _DIMENSIONS[number] else None
+        if at is None or (number >= 3 and x.shape[at] == 1):
+            return x if cut is None else lax.all_gather(x, axes, axis=cut, tiled=True)
+        if missing := -x.shape[at] % devices:
+            x = jnp.pad(x, [(0, missing * (i == at)) for i in range(x.ndim)], mode="edge")
+        return _own_part(x, at, axes) if cut is None else lax.all_to_all(x, axes, at, cut, tiled=True)
+
+    out = op(*map(trade, range(len(operands)), (query, key, value, *rest), cuts), **static)
+    return lax.all_to_all(out, axes, 1, _DIMENSIONS[0].index(traded), tiled=True)[:, :, :heads]
+
+
+def _repeated(x: jax.Array, heads: int) -> jax.Array:
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
+
+
+def _own_part(x: jax.Array, dimension: int, axes: Axes) -> jax.Array:
+    size = x.shape[dimension] // lax.axis_size(axes)
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * size, size, dimension)
