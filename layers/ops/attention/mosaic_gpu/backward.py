@@ -11,6 +11,8 @@
 #           for each span of columns. Fusing dQ needs two consumers and a dQ tile of 128 x 64 or 64 x 128.
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -73,14 +75,6 @@ def differentiate(
     tile_shape, sum_shape = (WARPGROUP_ROWS, tiling.queries), (WARPGROUP_ROWS, len(columns))
     padding = ((0, 0), (0, 0), (0, grid.padded[1] - grid.columns))
     lse, delta = jnp.pad(lse, padding), jnp.pad(delta, padding)
-    # Laid out so that each consumer's share of a step is one contiguous piece of memory.
-    dq_ref = (
-        jax.new_ref(
-            jnp.zeros((batch, heads, grid.shape[1], 2, _DQ_SHAPE[0] * _DQ_SHAPE[1] // 256, 256), jnp.float32)
-        )
-        if fused
-        else None
-    )
 
     def locate(plan: Schedule, task: Task, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         # Last tile first: under a causal mask, tasks that start together then read the same tiles together.
@@ -116,6 +110,7 @@ def differentiate(
             ring.drain()
 
     def consume(
+        dq_ref: Ref,
         me: hopper.Consumer,
         inputs: tuple[Ref, ...],
         plan: Schedule,
@@ -267,37 +262,42 @@ def differentiate(
             plgpu.barrier_wait(ds_ready)
         plgpu.wait_smem_to_gmem(0)
 
-    gradient_type = jax.ShapeDtypeStruct(key.shape, dtype)
-    dk, dv = hopper.launch(
-        "attention_backward",
-        produce,
-        consume,
-        blocks=plan.counts.shape[0],
-        consumers=consumers,
-        dtype=dtype,
-        out_type=(gradient_type, gradient_type),
-        scratch={
-            "held": (hopper.swizzled((tiling.key_stages, grid.tile_rows, size), dtype),) * 2,
-            "streamed": (hopper.swizzled((tiling.stages, tiling.queries, size), dtype),) * 2
-            + (plgpu.SMEM((tiling.stages, tiling.queries), jnp.float32),) * 2,
-            "rings": (
-                Ring.of(tiling.key_stages, copies=2, consumers=consumers),
-                Ring.of(tiling.stages, copies=4, consumers=consumers),
-            ),
-            "exchange": (
-                hopper.swizzled((tiling.ds_slots, grid.tile_rows, tiling.queries), dtype),
-                plgpu.SMEM((consumers, *_DQ_STRIPS), jnp.float32),
-                plgpu.Barrier(num_arrivals=consumers),
-            )
-            if fused
-            else (None,) * 3,
-            "turn": plgpu.Barrier(num_barriers=consumers),
-        },
-    )((query, key, value, cotangent, lse, delta, value_offset), plan, oriented)
+    exchange = (
+        hopper.swizzled((tiling.ds_slots, grid.tile_rows, tiling.queries), dtype),
+        plgpu.SMEM((consumers, *_DQ_STRIPS), jnp.float32),
+        plgpu.Barrier(num_arrivals=consumers),
+    )
+    scratch = {
+        "held": (hopper.swizzled((tiling.key_stages, grid.tile_rows, size), dtype),) * 2,
+        "streamed": (hopper.swizzled((tiling.stages, tiling.queries, size), dtype),) * 2
+        + (plgpu.SMEM((tiling.stages, tiling.queries), jnp.float32),) * 2,
+        "rings": (
+            Ring.of(tiling.key_stages, copies=2, consumers=consumers),
+            Ring.of(tiling.stages, copies=4, consumers=consumers),
+        ),
+        "exchange": exchange if fused else (None,) * 3,
+        "turn": plgpu.Barrier(num_barriers=consumers),
+    }
+
+    def run(refs: tuple[Ref, Ref, Ref]) -> None:
+        dq_ref, dk_ref, dv_ref = refs
+        dk_ref[...], dv_ref[...] = hopper.launch(
+            "attention_backward",
+            produce,
+            functools.partial(consume, dq_ref),
+            blocks=plan.counts.shape[0],
+            consumers=consumers,
+            dtype=dtype,
+            out_type=(jax.ShapeDtypeStruct(key.shape, dtype),) * 2,
+            scratch=scratch,
+        )((query, key, value, cotangent, lse, delta, value_offset), plan, oriented)
+
+    # Laid out so that each consumer's share of a step is one contiguous piece of memory.
+    zeros = jnp.zeros((batch, heads, grid.shape[1], 2, math.prod(_DQ_SHAPE) // 256, 256), jnp.float32)
+    strips, dk, dv = pl.run_state(run)((zeros if fused else None, key, value))
     dk, dv = (x[..., columns.start : columns.stop] for x in (dk, dv))
-    if dq_ref is None:
+    if strips is None:
         return None, dk, dv
-    strips = jax.freeze(dq_ref).reshape(batch, heads, -1, size // 8, WARPGROUP_ROWS, 8)
-    by_query = strips.swapaxes(3, 4)
+    by_query = strips.reshape(batch, heads, -1, size // 8, WARPGROUP_ROWS, 8).swapaxes(3, 4)
     dq = by_query.reshape(batch, heads, -1, size)[:, :, : query.shape[1]].swapaxes(1, 2)
     return (dq * scores.gradient_scale(settings)).astype(dtype), dk, dv

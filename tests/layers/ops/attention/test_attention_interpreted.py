@@ -1,0 +1,29 @@
+"""The Mosaic GPU kernels in the interpreter, with its race detector on."""
+
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import shunter
+from tests.layers.ops.attention.cases import CASES, assert_documents_are_independent
+
+QUICK = ("causal", "packed")
+
+
+@pytest.fixture(autouse=True)
+def interpreter_finds_no_race(capfd):
+    detecting = plgpu.InterpretGPUParams(detect_races=True)
+    with shunter.options(interpret=True), plgpu.force_gpu_interpret_mode(detecting):
+        yield
+    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CASES]
+)
+def test_is_as_accurate_as_stock(name):
+    CASES[name].assert_right("mosaic_gpu")
+
+
+@pytest.mark.slow
+def test_documents_are_independent():
+    assert_documents_are_independent("mosaic_gpu", 140)
