@@ -68,10 +68,11 @@ def gated_mlp(mlp: MLP, x: jax.Array) -> jax.Array:
         return ops.gated_mlp(x, *kernels, quantize=getattr(mlp.gate_proj, "quantize", None))
 
 
-def head_loss(_: HeadLoss, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> Any:
+def head_loss(loss: HeadLoss, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> Any:
+    quantize = getattr(loss, "quantize", None)
     with _layout():
         return ops.linear_cross_entropy(
-            hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction
+            hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction, quantize=quantize
         )
 
 

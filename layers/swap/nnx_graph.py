@@ -57,7 +57,7 @@ def _swap_in_place(path: tuple[Any, ...], module: nnx.Module, plan: Plan) -> Non
         cls = _fused_class(cls, kind.base)
     # Wrappers such as `remat` stay round the new class.
     object.__setattr__(module, "__class__", module_calls.rebased(dressed, cls))
-    if plan.quantize and kind.op in QUANTIZABLE:
+    if plan.quantize and (rule or kind.op in QUANTIZABLE):  # A rule may pass it on to its op.
         module.quantize = plan.quantize  # type: ignore[attr-defined]
 
 

@@ -119,7 +119,7 @@ class Call:
     def _declared(self, leaves: list[Shape | None]) -> tuple[list[Dims], dict[int, int]]:
         request, text = self.request, self.choice.backend.code.residuals
         if text is None or self.choice.layout.axes:
-            return [leaf and Dims((ANY,) * leaf.ndim, leaf) for leaf in leaves], {}  # type: ignore[misc]
+            return [None if leaf is None else Dims((ANY,) * leaf.ndim, leaf) for leaf in leaves], {}
         terms, formed = [], {}
         for number, term in enumerate((text(**request.keywords) if callable(text) else text).split(",")):
             if match := _FORMED_GRADIENT.fullmatch(term):

@@ -1,13 +1,16 @@
-"""Makes FP8 operands with the CuTe kernel. Importing this file imports the CuTe DSL."""
+"""Makes FP8 operands with the CuTe kernel. This file imports without the DSL."""
+
+import math
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from shunter.layers.ops import cute_call
-from shunter.layers.ops.fp8 import cast_kernel, reference
-from shunter.layers.ops.fp8.reference import Operand
+from shunter.layers.ops.fp8 import reference
+from shunter.layers.ops.fp8.reference import ALIGNMENT, Operand
 
-ALIGNMENT = 16
+PROCESSORS = 132
 
 
 def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str | None:
@@ -19,12 +22,24 @@ def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str 
     return cute_call.unsupported(x, *weights)
 
 
-def quantize(matrix: jax.Array, dtype: DTypeLike, peak: jax.Array | None = None) -> tuple[Operand, Operand]:
-    """The matrix and its transpose in FP8. `peak`, if given, bounds the matrix's magnitudes.
+def quantize(
+    matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None, each: int = 4
+) -> tuple[Operand, Operand]:
+    """The matrix and its transpose in FP8. `bound`, if given, bounds the matrix's magnitudes.
 
     XLA merges equal calls, so layers that read one input, as queries, keys and values do, share its rounding.
     """
-    scale = reference.scale_for(reference.peak(matrix) if peak is None else peak, dtype)
-    shapes = (jax.ShapeDtypeStruct(matrix.shape, dtype), jax.ShapeDtypeStruct(matrix.shape[::-1], dtype))
-    plain, transposed = cute_call.call(cast_kernel.cast, shapes, matrix, scale[None])
+    from shunter.layers.ops.fp8 import cast_kernel
+
+    tiles = math.prod(-(-size // cast_kernel.TILE) for size in matrix.shape)
+    shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (matrix.shape, matrix.shape[::-1])]
+    if bound is None:
+        blocks = min(tiles, each * PROCESSORS)
+        shapes += [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (1, blocks * cast_kernel.WARPS + 1)]
+        plain, transposed, (scale,), _ = cute_call.call(
+            cast_kernel.scale_and_cast, shapes, matrix, blocks=blocks
+        )
+    else:
+        scale = reference.scale_for(bound, dtype)
+        plain, transposed = cute_call.call(cast_kernel.cast, shapes, matrix, scale[None], blocks=tiles)
     return Operand(plain, scale), Operand(transposed, scale)

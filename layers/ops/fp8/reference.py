@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 VALUES = jnp.float8_e4m3fn  # Activations and weights need precision,
 GRADIENTS = jnp.float8_e5m2  # and gradients need range.
+ALIGNMENT = 16  # cuBLAS needs every size of an FP8 product to be a multiple of this.
 
 # What `explain` looks for in the compiled program: a call to cuBLAS, or a product that XLA generates.
 EXPECTED = {"FP8 matmul": r"__cublas\$lt\$matmul\$f8|f8e(4m3fn|5m2)\[.*\bdot\("}
@@ -39,9 +40,9 @@ def peak(matrix: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def quantize(matrix: jax.Array, dtype: DTypeLike) -> tuple[Operand, Operand]:
-    """The matrix and its transpose in FP8."""
-    scale = scale_for(peak(matrix), dtype)
+def quantize(matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None) -> tuple[Operand, Operand]:
+    """The matrix and its transpose in FP8. `bound`, if given, is no less than any magnitude in it."""
+    scale = scale_for(peak(matrix) if bound is None else bound, dtype)
     values = (matrix.astype(jnp.float32) * (1 / scale)).astype(dtype)
     return Operand(values, scale), Operand(values.T, scale)
 
@@ -54,15 +55,18 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
     )
 
 
-def matmul(left: Operand, right: Operand, dtype: DTypeLike) -> jax.Array:
-    """`left @ right.T`: Hopper multiplies FP8 only along the contiguous dimension of both operands."""
+def matmul(left: Operand, right: Operand, dtype: DTypeLike, *, long_sums: bool = False) -> jax.Array:
+    """`left @ right.T`: Hopper multiplies FP8 only along the contiguous dimension of both operands.
+
+    Its tensor cores keep about 14 bits of a running sum. `long_sums` moves that into float32 as it goes.
+    """
     # float16 could hold neither the unscaled sums nor the scale.
     wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
     total = lax.dot_general(
         left.values,
         right.values,
         (((1,), (1,)), ((), ())),
-        lax.Precision.DEFAULT,
+        lax.Precision.HIGHEST if long_sums else lax.Precision.DEFAULT,
         preferred_element_type=wide,
     )
     # XLA folds this scaling into the FP8 call. Scaled operands can silently be multiplied in bfloat16.

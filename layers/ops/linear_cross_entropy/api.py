@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from shunter.layers.ops.fp8.reference import EXPECTED
 from shunter.layers.ops.linear_cross_entropy import cutlass, reference, xla
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
+from shunter.layers.ops.matrices import check_quantize
 from shunter.runtime.kernel import kernel
 
 _OPERANDS = "... features, vocab features, ..."
@@ -18,6 +20,7 @@ _summed = kernel(reference.summed, rule=f"{_OPERANDS}, ... -> ", name="linear_cr
 
 
 def _register(name: str, backend: Chunked, **where: Any) -> None:
+    where["expects"] = lambda *_, quantize, **unused: EXPECTED if quantize else {}
     vjp = (backend.each_and_save, backend.each_backward)
     _each.register(name, backend.each, vjp=vjp, residuals=f"{_OPERANDS}, ...", collectives="vocab", **where)
     vjp = (backend.summed_and_save, backend.summed_backward)
@@ -42,6 +45,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
+    quantize: str | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -59,6 +63,7 @@ def linear_cross_entropy(
         z_loss: Adds `z_loss * logsumexp(logits)**2` to each token's loss.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         chunk_size: Tokens in a chunk, on each device. By default its logits take at most 1 GiB.
+        quantize: `"fp8"` runs the logits' matmul and both gradients' in FP8.
         dtype: That of the matmuls' operands and of the logits. Defaults to that of `hidden`.
         implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
 
@@ -75,11 +80,13 @@ def linear_cross_entropy(
     _check_operands(hidden, table, labels, weights)
     _check_settings(reduction, soft_cap, label_smoothing, chunk_size)
     dtype = jnp.result_type(hidden, float) if dtype is None else jnp.dtype(dtype)
+    check_quantize("linear_cross_entropy", quantize, dtype)
     objective = Objective(len(table), soft_cap and float(soft_cap), float(z_loss), float(label_smoothing))
     static = {
         "objective": objective,
         "dtype": dtype,
         "chunk_size": chunk_size,
+        "quantize": quantize,
         "implementation": implementation,
     }
 

@@ -7,12 +7,16 @@ so it keeps the log-sums and makes the logits again.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
+from shunter.layers.ops.linear_cross_entropy.products import FP8Products, Products
+from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
 
 _ALIGNMENT = 128  # cuBLAS is several times slower on a size like 50257, and the kernel reads whole vectors.
 
@@ -40,6 +44,7 @@ class Chunked:
 
     softmax_pass: SoftmaxPass
     chunk_bytes: int
+    quantize: Callable[..., tuple[fp8.Operand, fp8.Operand]] = fp8.quantize
 
     def each(self, *operands: jax.Array, **static: Any) -> jax.Array:
         return self.each_and_save(*operands, **static)[0]
@@ -47,7 +52,7 @@ class Chunked:
     def each_and_save(self, *operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         shard = _Shard(self, *operands, **static)
         statistics = shard.statistics()
-        return shard.complete(shard.losses(statistics)), (*operands, statistics.log_sum)
+        return shard.part.complete(shard.losses(statistics)), (*operands, statistics.log_sum)
 
     def each_backward(
         self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **static: Any
@@ -63,7 +68,7 @@ class Chunked:
         shard, weights = _Shard(self, *operands[:-1], **static), operands[-1]
         d_hidden, d_table, statistics = shard.gradients(weights, None)
         losses = shard.losses(statistics)
-        return shard.complete(jnp.sum(losses * weights)), (d_hidden, d_table, losses)
+        return shard.part.complete(jnp.sum(losses * weights)), (d_hidden, d_table, losses)
 
     def summed_backward(
         self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **unused: Any
@@ -96,20 +101,20 @@ class _Shard:
         dtype: jnp.dtype,
         chunk_size: int | None,
         axes: dict[str, tuple[str, ...]],
+        quantize: str | None = None,
     ) -> None:
-        self.backend, self.objective, self.vocabulary_axes = backend, objective, axes["vocab"]
+        self.backend, self.objective, self.part = backend, objective, Part(axes["vocab"], len(table))
         self.token_shape, self.tokens, self.columns = labels.shape, labels.size, len(table)
         self.wide = jnp.promote_types(dtype, jnp.float32)
-        self.table = jnp.pad(table.astype(dtype), ((0, -self.columns % _ALIGNMENT), (0, 0)))
+        self.table = table = jnp.pad(table, ((0, -self.columns % _ALIGNMENT), (0, 0)))
+        self.products = (
+            FP8Products(table, self.wide, backend.quantize) if quantize else Products(table, dtype, self.wide)
+        )
         size = chunk_size or _default_chunk_size(
             self.tokens, len(self.table) * dtype.itemsize, backend.chunk_bytes
         )
-        self.chunk_size = max(min(size, self.tokens), 1)
-        self.index = jax.lax.axis_index(self.vocabulary_axes) if self.vocabulary_axes else 0
-        self.hidden, self.labels = (
-            self._cut(hidden.astype(dtype)),
-            self._cut(labels - self.index * self.columns),
-        )
+        self.chunk_size = _round_up(max(min(size, self.tokens), 1), fp8.ALIGNMENT if quantize else 1)
+        self.hidden, self.labels = self._cut(hidden.astype(dtype)), self._cut(self.part.columns(labels))
 
     def _cut(self, array: jax.Array) -> jax.Array:
         """`[*token_shape, ...]` to `[chunks, chunk_size, ...]`. The padding is zero, and so is its weight."""
@@ -124,31 +129,18 @@ class _Shard:
             self.token_shape + rest
         )
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        return jnp.einsum("tf,vf->tv", hidden, self.table)
-
     def _pass(self, *operands: Any) -> tuple[Any, Any]:
         return self.backend.softmax_pass(*operands, columns=self.columns, objective=self.objective)
 
     def _chunk_statistics(self, logits: jax.Array, labels: jax.Array) -> Statistics:
-        """The log-sum is over the whole vocabulary. The other two stay this shard's part."""
-        statistics = self._pass(logits, labels, None, None)[1]
-        if not self.vocabulary_axes:
-            return statistics
-        peak = jax.lax.pmax(jax.lax.stop_gradient(statistics.log_sum), self.vocabulary_axes)
-        return statistics._replace(log_sum=peak + jnp.log(self.complete(jnp.exp(statistics.log_sum - peak))))
-
-    def complete(self, part: jax.Array) -> jax.Array:
-        return jax.lax.psum(part, self.vocabulary_axes) if self.vocabulary_axes else part
+        return self.part.with_whole_log_sum(self._pass(logits, labels, None, None)[1])
 
     def losses(self, statistics: Statistics) -> jax.Array:
-        """This shard's part of each token's loss."""
-        normaliser = jnp.where(self.index == 0, self.objective.normaliser_term(statistics.log_sum), 0)
-        return normaliser - self.objective.target_term(statistics)
+        return self.part.losses(self.objective, statistics)
 
     def statistics(self) -> Statistics:
         def chunk(operands: tuple[jax.Array, jax.Array]) -> Statistics:
-            return self._chunk_statistics(self._logits(operands[0]), operands[1])
+            return self._chunk_statistics(self.products.logits(operands[0]), operands[1])
 
         return jax.tree.map(self._join, jax.lax.map(chunk, (self.hidden, self.labels)))
 
@@ -157,15 +149,15 @@ class _Shard:
 
         def chunk(d_table: jax.Array, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
             hidden, labels, weights, log_sums = operands
-            logits = self._logits(hidden)
-            if self.vocabulary_axes and log_sums is None:
+            logits = self.products.logits(hidden)
+            if self.part.axes and log_sums is None:
                 statistics = self._chunk_statistics(logits, labels)
                 d_logits, _ = self._pass(logits, labels, weights, statistics.log_sum)
             else:
                 d_logits, statistics = self._pass(logits, labels, weights, log_sums)
-            d_hidden = jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide)
-            d_table += jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide)
-            return d_table, (d_hidden, statistics)
+            bound = None if self.objective.z_loss else fp8.peak(weights)
+            d_hidden, d_table_part = self.products.gradients(hidden, d_logits, bound)
+            return d_table + d_table_part, (d_hidden, statistics)
 
         chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
         d_table, stacked = jax.lax.scan(chunk, jnp.zeros(self.table.shape, self.wide), chunks)

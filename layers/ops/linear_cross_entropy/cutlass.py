@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops import cute_call
+from shunter.layers.ops.fp8 import cutlass as fp8
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 
@@ -17,6 +18,8 @@ def supports(
 ) -> str | None:
     if table.shape[0] > _MAX_COLUMNS:
         return f"it takes at most {_MAX_COLUMNS} words of the vocabulary on a device, not {table.shape[0]}"
+    if unused.get("quantize") and table.shape[1] % fp8.ALIGNMENT:
+        return f"FP8 needs features that are a multiple of {fp8.ALIGNMENT}, not {table.shape[1]}"
     return cute_call.unsupported(jax.ShapeDtypeStruct(hidden.shape, dtype))
 
 
@@ -52,4 +55,4 @@ def softmax_pass(
     return gradient, None if statistics is None else Statistics(*statistics)
 
 
-backend = Chunked(softmax_pass, chunk_bytes=1 << 30)
+backend = Chunked(softmax_pass, chunk_bytes=1 << 30, quantize=fp8.quantize)

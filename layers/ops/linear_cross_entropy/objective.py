@@ -41,6 +41,12 @@ class Objective:
         total = capped.sum(-1) if self.label_smoothing else jnp.zeros_like(log_sum)
         return Statistics(log_sum, jnp.where(is_label, capped, 0).sum(-1), total)
 
+    def gradient(self, capped: jax.Array, is_label: jax.Array, log_sum: jax.Array) -> jax.Array:
+        """The derivative of a token's loss by each logit before the cap. `log_sum` broadcasts to them."""
+        target = jnp.where(is_label, self.on_label + self.on_each, self.on_each)
+        gradient = jnp.exp(capped - log_sum) * (1 + 2 * self.z_loss * log_sum) - target
+        return gradient if self.soft_cap is None else gradient * (1 - jnp.square(capped / self.soft_cap))
+
     def normaliser_term(self, log_sum: jax.Array) -> jax.Array:
         return log_sum + self.z_loss * log_sum**2 if self.z_loss else log_sum
 

@@ -23,13 +23,8 @@ def softmax_pass(
         log_sums = statistics.log_sum
     if weights is None:
         return None, statistics
-    target = objective.on_label * jax.nn.one_hot(labels, columns, dtype=capped.dtype) + objective.on_each
-    log_sums = log_sums[:, None]
-    gradient = (jnp.exp(capped - log_sums) * (1 + 2 * objective.z_loss * log_sums) - target) * weights[
-        :, None
-    ]
-    if objective.soft_cap is not None:
-        gradient *= 1 - jnp.square(capped / objective.soft_cap)
+    is_label = jax.nn.one_hot(labels, columns, dtype=bool)
+    gradient = objective.gradient(capped, is_label, log_sums[:, None]) * weights[:, None]
     return jnp.pad(gradient.astype(logits.dtype), ((0, 0), (0, logits.shape[1] - columns))), statistics
 
 

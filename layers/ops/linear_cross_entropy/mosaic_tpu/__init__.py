@@ -1,0 +1,1 @@
+"""The loss for TPUs, in Pallas: the logits never leave VMEM."""
