@@ -30,3 +30,14 @@ def test_bind_cpu_collectives(monkeypatch):
     # tests/launch/test_jobs.py checks, on real ranks, the addresses that gloo then listens on.
     assert list(factories) == ["cpu"]
     assert "hostname" in _jax.make_gloo_tcp_collectives.__doc__
+
+
+def test_cudnn_attention_with_dropout(monkeypatch):
+    import inspect
+
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    # Only a GPU can run it, so here the call is only bound to the real signature.
+    monkeypatch.setattr(cudnn, "dot_product_attention", inspect.signature(cudnn.dot_product_attention).bind)
+    x = jax.ShapeDtypeStruct((1, 8, 1, 16), "bfloat16")
+    assert private_api.cudnn_attention_with_dropout(x, x, x, None, 0.1).arguments["dropout_rate"] == 0.1
