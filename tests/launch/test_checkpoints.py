@@ -1,0 +1,204 @@
+import errno
+import json
+import os
+import resource
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shunter
+from shunter.launch.checkpoints import manifest
+
+
+def saved(folder, *steps, keep=3):
+    with shunter.Checkpoints(folder, keep=keep) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, {"w": jnp.full(4096, float(step))})
+    return checkpoints
+
+
+def restored(folder, **options):
+    step, tree = shunter.Checkpoints(folder).restore({"w": jnp.zeros(4096)}, **options)
+    return step, set(tree["w"].tolist())
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert type(ours) is type(theirs)
+        if isinstance(ours, jax.Array) and jax.dtypes.issubdtype(ours.dtype, jax.dtypes.prng_key):
+            ours, theirs = jax.random.key_data(ours), jax.random.key_data(theirs)
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_every_kind_of_leaf_comes_back_and_nothing_is_pickled(tmp_path):
+    def tree(n):
+        dtypes = (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int8, jnp.bool_)
+        return {
+            "arrays": [jnp.full((2, 3), n, dtype) for dtype in dtypes],
+            "odd/name é": (jnp.float32(n), jnp.zeros((0, 2)), None, jax.random.key(n)),
+            "numpy": (np.arange(3) + 2**40 * n, np.float64(n / 3)),
+            "plain": {1: n, 2: n / 7, 3: f"shard-{n}", 4: bool(n), 5: 2**80 * n},
+        }
+
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tree(3))
+        assert_same(checkpoints.restore(tree(0))[1], tree(3))
+        with pytest.raises(ValueError, match="Cannot store loader, a object: a checkpoint holds no pickle"):
+            checkpoints.save(2, {"loader": object()})
+
+
+@pytest.mark.parametrize(("devices", "spec"), [(2, P(None, "data")), (1, P()), (8, P("data"))])
+@pytest.mark.parametrize(("saved_in", "restored_in"), [("device", "pinned_host"), ("pinned_host", "device")])
+def test_saved_on_four_devices_it_restores_onto_any_mesh_and_memory(
+    tmp_path, devices, spec, saved_in, restored_in
+):
+    values = np.arange(64, dtype=np.float32).reshape(8, 8)
+    before = NamedSharding(
+        shunter.mesh(devices=jax.devices()[4:], data=2, fsdp=2), P("fsdp"), memory_kind=saved_in
+    )
+    after = NamedSharding(shunter.mesh(devices=jax.devices()[:devices]), spec, memory_kind=restored_in)
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, jax.device_put(values, before))
+        _, array = checkpoints.restore(jax.ShapeDtypeStruct((8, 8), jnp.float32, sharding=after))
+    assert array.sharding == after
+    np.testing.assert_array_equal(array, values)
+
+
+def test_a_users_nnx_loop_carries_on_exactly_even_onto_a_swapped_model(tmp_path):
+    def start(seed, prepare=lambda model: model):
+        rngs = nnx.Rngs(seed)
+        model = prepare(nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.square(model(jnp.ones((8, 4)))).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    state = start(0)
+    step(*state)
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        expected = [float(step(*state)) for _ in range(2)]
+        for like in (start(1), nnx.eval_shape(lambda: start(1))):
+            _, resumed = checkpoints.restore(like)
+            assert [float(step(*resumed)) for _ in range(2)] == expected
+        _, swapped = checkpoints.restore(start(1, shunter.swap))
+        assert [float(step(*swapped)) for _ in range(2)] == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_linen_train_state_restores_into_a_fresh_one(tmp_path):
+    model, tx = linen.Dense(3), optax.adam(0.1)
+
+    def fresh(seed):
+        return TrainState.create(apply_fn=None, params=model.init(jax.random.key(seed), jnp.ones(2)), tx=tx)
+
+    state = jax.jit(lambda state: state.apply_gradients(grads=state.params))(fresh(0))
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(state.step, state)
+        step, resumed = checkpoints.restore(fresh(1))
+    assert step == resumed.step == 1
+    assert_same((resumed.params, resumed.opt_state), (state.params, state.opt_state))
+
+
+def test_the_next_step_may_overwrite_what_is_being_saved_and_nothing_shows_until_the_commit(
+    tmp_path, monkeypatch
+):
+    go, describe = threading.Event(), manifest.describe
+    monkeypatch.setattr(manifest, "describe", lambda *arguments: go.wait(400) and describe(*arguments))
+    tree = {"device": jnp.ones(1 << 20), "numpy": np.ones(1 << 20)}
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tree)
+        tree["numpy"] += 1
+        tree["device"] = jax.jit(lambda x: x + 1, donate_argnums=0)(tree["device"]).block_until_ready()
+        assert (checkpoints.wait(timeout=0), checkpoints.steps()) == (False, [])
+        go.set()
+        _, tree = checkpoints.restore(tree)
+    assert (tree["device"] == 1).all()
+    assert (tree["numpy"] == 1).all()
+
+
+def test_the_newest_few_are_kept_and_what_a_kill_left_is_cleared(tmp_path):
+    (tmp_path / "00000003.partial" / "state").mkdir(parents=True)
+    (tmp_path / "notes.txt").touch()
+    assert restored(tmp_path) == (0, {0})
+    saved(tmp_path, 1, 2, 3, keep=2)
+    assert sorted(os.listdir(tmp_path)) == ["00000002", "00000003", "notes.txt"]
+    assert (restored(tmp_path), restored(tmp_path, step=2)) == ((3, {3}), (2, {2}))
+    with pytest.raises(ValueError, match=r"no checkpoint of step 1. It has \[2, 3\]"):
+        restored(tmp_path, step=1)
+    with pytest.raises(ValueError, match="Cannot save step 3: it must be at least 4"):
+        saved(tmp_path, 3)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "harm", [flip_a_bit, os.remove, lambda path: os.truncate(path, path.stat().st_size // 2)]
+)
+def test_harm_to_any_file_is_named_and_the_checkpoint_before_is_used(tmp_path, caplog, harm):
+    saved(tmp_path, 1, 2)
+    newest, aside = tmp_path / "00000002", tmp_path / "00000002.damaged"
+    files = [path for path in newest.rglob("*") if path.is_file()]
+    assert len(files) > 3
+    for path in files:
+        content = path.read_bytes()
+        harm(path)
+        with pytest.raises(ValueError, match="is damaged"):
+            restored(tmp_path, step=2)
+        assert restored(tmp_path) == (1, {1})
+        assert f"00000002 is damaged: {path.relative_to(newest)} " in caplog.text
+        aside.rename(newest)
+        path.write_bytes(content)
+
+
+def test_a_save_that_runs_out_of_room_says_so_and_leaves_the_one_before(tmp_path):
+    checkpoints, limits = saved(tmp_path, 1, keep=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 25, limits[1]))  # Above anything else that is written.
+    try:
+        with pytest.raises(OSError, match=r"Cannot save step 2 .* Earlier checkpoints are whole") as failure:
+            checkpoints.save(2, {"w": np.ones(1 << 24, np.float32)})
+            checkpoints.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failure.value.errno == errno.EFBIG
+    assert os.listdir(tmp_path) == ["00000001"]
+    assert restored(tmp_path) == (1, {1})
+    checkpoints.save(2, {"w": jnp.full(4096, 2.0)})
+    checkpoints.wait()
+    assert restored(tmp_path) == (2, {2})
+
+
+def test_another_tree_is_refused_with_the_difference(tmp_path):
+    checkpoints = saved(tmp_path, 1)
+    for like, difference in [
+        ({"w": jnp.zeros(5)}, r"w is float32\[4096\] there, and float32\[5\] here"),
+        ({"w": jnp.zeros(4096, jnp.bfloat16)}, r"and bfloat16\[4096\] here"),
+        ({"v": jnp.zeros(4096)}, "v is not in it; it also has w"),
+    ]:
+        with pytest.raises(ValueError, match=difference):
+            checkpoints.restore(like)
+    assert checkpoints.steps() == [1]
+
+
+def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
+    checkpoints = saved(tmp_path, 1)
+    content = json.loads((tmp_path / "00000001" / manifest.NAME).read_text())
+    manifest.write(tmp_path / "00000001", **content | {"format": 2})
+    with pytest.raises(ValueError, match=r"has format 2.* Upgrade"):
+        restored(tmp_path)
+    assert checkpoints.steps() == [1]
