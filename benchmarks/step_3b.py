@@ -1,0 +1,17 @@
+"""The trainer's step at a shape that nothing was tuned for: llama-3b, one row of 8192 tokens."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness import Row, race
+from benchmarks.trainer_steps import prepare
+from shunter.launch.train.settings import Settings
+
+
+def run() -> Iterator[Row]:
+    base = Settings.for_model("llama-3b", batch=1, seq=8192, pack=False)
+    steps = prepare(base, {"stock": {"stock": True}, "bf16": {}, "fp8": {"precision": "fp8"}})
+    times = race({name: step.call for name, step in steps.items()}, rounds=3, milliseconds=800)
+    yield Row("llama-3b step, bf16", times["bf16"], times["stock"], "stock", flops=steps["bf16"].flops)
+    yield Row("llama-3b step, FP8", times["fp8"], times["stock"], "stock in bf16")
+    ours, stock = steps["bf16"].temporary_gib, steps["stock"].temporary_gib
+    yield Row("llama-3b step's temporary memory", ours, stock, "stock", "GiB", at_most=True)

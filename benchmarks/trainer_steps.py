@@ -1,0 +1,55 @@
+"""Races variants of the trainer's own step, on one shared state."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import check
+from shunter.launch.train.settings import Settings
+from shunter.launch.train.step import Step
+
+GIB = 2**30
+REFERENCE = Settings.for_model("llama-1b", batch=4, seq=4096, pack=False)
+DOCUMENTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    call: Callable[[], Any]
+    temporary_gib: float
+    flops: float
+
+
+def prepare(base: Settings, variants: Mapping[str, dict[str, Any]]) -> dict[str, Contender]:
+    """Compiles each variant of `base`, and checks its loss and gradient norm against any stock one's."""
+    steps = {name: Step(dataclasses.replace(base, **changes)) for name, changes in variants.items()}
+    with ThreadPoolExecutor(len(steps)) as pool:
+        compiling = {}
+        for name, step in steps.items():
+            with step.scope():
+                compiling[name] = pool.submit(step.jitted.lower(*step.abstract_arguments).compile)
+    state = next(iter(steps.values())).first_state()
+
+    def contender(step: Step, compiled: Any) -> Contender:
+        documents = DOCUMENTS if step.settings.pack else 1
+        batch = step.random_batch(documents)
+
+        def call() -> Any:
+            nonlocal state
+            # At a learning rate of 0 the optimizer does all its work, and the weights stay as they are.
+            state, metrics = compiled(state, batch, np.float32(0))
+            return {name: metrics[name] for name in ("loss", "grad_norm")}
+
+        flops = base.batch * base.seq * step.source.config.flops_per_token(base.seq // documents)
+        return Contender(call, compiled.memory_analysis().temp_size_in_bytes / GIB, flops)
+
+    contenders = {name: contender(step, compiling[name].result()) for name, step in steps.items()}
+    results = {name: one.call() for name, one in contenders.items()}
+    stock = {step.settings.pack: results[name] for name, step in steps.items() if step.settings.stock}
+    for name, step in steps.items():
+        if step.settings.pack in stock:
+            check(results[name], stock[step.settings.pack], 5e-2 if step.precision == "fp8" else 1e-2)
+    return contenders
