@@ -1,0 +1,33 @@
+"""Lowers and compiles for Hopper cards that are not present.
+
+Arguments are arrays or `jax.ShapeDtypeStruct`s. For several cards, shard them over a mesh of the CPU devices.
+"""
+
+import importlib.util
+
+import jax
+import pytest
+
+from shunter.runtime import options
+from shunter.runtime.explain.compiling import compile_program
+from shunter.runtime.explain.targets import CHIPS, Target
+from shunter.runtime.hardware import Hardware
+
+H100 = Hardware("cuda", CHIPS["h100"].kind, (9, 0))
+
+needs_gpu_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda13_plugin") is None, reason="needs the gpu-compiler extra"
+)
+
+
+def lower_for_hopper(fn, *args, hardware=H100):
+    """The StableHLO text. Mosaic and CuTe kernels are built, and XLA's CUDA plugin is not needed."""
+    with options.changed(target=hardware):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def compile_for_hopper(fn, *args, cards=None):
+    """The compiled program, with `as_text()` and `memory_analysis()`. `fn` may be jitted, to donate."""
+    program = compile_program(fn, args, {}, Target("h100", cards))
+    assert cards in (None, program.devices)
+    return program.executable
