@@ -1,0 +1,75 @@
+"""Imports run one way, private names stay in one file, and `import shunter` loads nothing heavy."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shunter
+
+ROOT = Path(__file__).parents[1]
+ORDER = ["runtime", "layers", "launch"]
+
+
+def imports_of(folder):
+    """Each file with every dotted name that it imports, inside functions too."""
+    for path in sorted(ROOT.glob(f"{folder}/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((str(path.relative_to(ROOT)), prefix + alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", ORDER[:-1])
+def test_no_folder_imports_one_above_it(folder):
+    above = tuple(f"shunter.{name}" for name in ORDER[ORDER.index(folder) + 1 :])
+    if folder == "runtime":
+        above += ("shunter.ops", "shunter.nnx", "shunter.linen")
+    assert [found for found in imports_of(folder) if found[1].startswith(above)] == []
+
+
+@pytest.mark.parametrize("folder", ["launch/train", "launch/data"])
+def test_the_trainer_uses_public_names_alone(folder):
+    inner = ("shunter.runtime", "shunter.layers")
+    assert [found for found in imports_of(folder) if found[1].startswith(inner)] == []
+
+
+def test_private_names_of_jax_and_flax_stay_in_one_file():
+    files = {
+        path
+        for folder in ORDER
+        for path, name in imports_of(folder)
+        if name.startswith(("jax", "flax", "optax", "orbax")) and "._" in name
+    }
+    assert files == {"runtime/private_api.py"}
+
+
+def loaded_by(code):
+    script = f"{code}\nimport sys; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return set(result.stdout.split())
+
+
+def test_importing_shunter_and_its_help_load_nothing_heavy():
+    code = (
+        "import contextlib, shunter.launch.cli\n"
+        "with contextlib.suppress(SystemExit), contextlib.redirect_stdout(None):\n"
+        "    shunter.launch.cli.main(['--help'])"
+    )
+    assert loaded_by(code) & {"jax", "flax", "numpy", "torch", "cutlass"} == set()
+
+
+def test_no_public_name_starts_a_backend_or_needs_an_extra():
+    code = (
+        "from shunter import *\n"
+        "from shunter.runtime.private_api import backends_have_started\n"
+        "assert not backends_have_started()"
+    )
+    assert loaded_by(code) & {"torch", "cutlass", "libtpu"} == set()
+
+
+def test_all_lists_every_lazy_name():
+    assert sorted(shunter.__all__) == sorted([*shunter._HOMES, *shunter._MODULES])
