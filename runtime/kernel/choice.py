@@ -131,6 +131,9 @@ class _Contest:
             b: b.priority(*shards, **request.keywords) if callable(b.priority) else b.priority
             for b in request.backends
         }
+        # Nobody on a TPU misses a GPU's kernel, nor the reverse: that is no fallback.
+        on_tpu = request.hardware.platform == "tpu"
+        self.priority |= {b: 0 for b in request.backends if b.platform and (b.platform == "tpu") != on_tpu}
         # At equal priority "xla" comes first, so that 0 means "only if named or measured".
         self.order = sorted(reversed(request.backends), key=lambda b: (-self.priority[b], b.name != XLA))
         self.refused: dict[str, str] = {}

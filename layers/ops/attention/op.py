@@ -28,3 +28,11 @@ op.register(
     priority=2,
     residuals=f"{QUERIES}, {KEYS}, {KEYS}, {QUERIES}, batch heads q_length, {MASKS}",
 )
+op.register(
+    "mosaic_tpu",
+    "shunter.layers.ops.attention.mosaic_tpu.backend",
+    platform="tpu",
+    # Not timed on a chip, so it is the default only where a block of scores is less than all of them.
+    priority=lambda query, key, *_, **unused: int(query.shape[1] * key.shape[1] >= 1024**2),
+    residuals=f"{QUERIES}, {KEYS}, {KEYS}, {QUERIES}, batch heads q_length, {MASKS}",
+)

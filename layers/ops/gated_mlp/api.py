@@ -13,6 +13,7 @@ _RULE = "... in, in hidden, in hidden, hidden out -> ... out"
 
 _plain = kernel(reference.gated_mlp, rule=_RULE, split="hidden", name="gated_mlp")
 _plain.register("cutlass", "shunter.layers.ops.gated_mlp.cutlass", platform="cuda", capability="9.0")
+_plain.register("mosaic_tpu", "shunter.layers.ops.gated_mlp.mosaic_tpu", platform="tpu", priority=0)
 
 _rounded = fp8.straight_through(fp8_reference.result, reference.gated_mlp)
 _fp8 = kernel(_rounded, rule=_RULE, split="hidden", name="gated_mlp")
@@ -44,7 +45,7 @@ def gated_mlp(
             elementwise function. Functions other than those three of `jax.nn` have no fused kernel.
         quantize: `"fp8"` runs every product of both passes in FP8.
         dtype: The dtype to compute in. By default that of `x`. Gradients keep their operands' dtypes.
-        implementation: `"cutlass"` or `"xla"`. By default the fastest that can serve.
+        implementation: `"cutlass"`, `"mosaic_tpu"` or `"xla"`. By default the fastest that can serve.
 
     Returns:
         `[..., out]` in `dtype`.

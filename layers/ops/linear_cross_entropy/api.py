@@ -31,6 +31,8 @@ def _register(name: str, backend: Chunked, **where: Any) -> None:
 
 _register("xla", xla.backend)
 _register("cutlass", cutlass.backend, platform="cuda", capability="9.0", supports=cutlass.supports)
+_each.register("mosaic_tpu", "shunter.layers.ops.linear_cross_entropy.mosaic_tpu.each", platform="tpu")
+_summed.register("mosaic_tpu", "shunter.layers.ops.linear_cross_entropy.mosaic_tpu.summed", platform="tpu")
 
 
 def linear_cross_entropy(
@@ -65,7 +67,7 @@ def linear_cross_entropy(
         chunk_size: Tokens in a chunk, on each device. By default its logits take at most 1 GiB.
         quantize: `"fp8"` runs the logits' matmul and both gradients' in FP8.
         dtype: That of the matmuls' operands and of the logits. Defaults to that of `hidden`.
-        implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+        implementation: `"cutlass"`, `"mosaic_tpu"` or `"xla"`. By default the runtime chooses.
 
     Returns:
         A scalar, or `[...]` with `reduction="none"`, in float32 or wider.

@@ -7,7 +7,6 @@ so it keeps the log-sums and makes the logits again.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -44,7 +43,7 @@ class Chunked:
 
     softmax_pass: SoftmaxPass
     chunk_bytes: int
-    quantize: Callable[..., tuple[fp8.Operand, fp8.Operand]] = fp8.quantize
+    arithmetic: fp8.Arithmetic = fp8.ARITHMETIC
 
     def each(self, *operands: jax.Array, **static: Any) -> jax.Array:
         return self.each_and_save(*operands, **static)[0]
@@ -108,7 +107,9 @@ class _Shard:
         self.wide = jnp.promote_types(dtype, jnp.float32)
         self.table = table = jnp.pad(table, ((0, -self.columns % _ALIGNMENT), (0, 0)))
         self.products = (
-            FP8Products(table, self.wide, backend.quantize) if quantize else Products(table, dtype, self.wide)
+            FP8Products(table, self.wide, backend.arithmetic)
+            if quantize
+            else Products(table, dtype, self.wide)
         )
         size = chunk_size or _default_chunk_size(
             self.tokens, len(self.table) * dtype.itemsize, backend.chunk_bytes
@@ -156,8 +157,8 @@ class _Shard:
             else:
                 d_logits, statistics = self._pass(logits, labels, weights, log_sums)
             bound = None if self.objective.z_loss else fp8.peak(weights)
-            d_hidden, d_table_part = self.products.gradients(hidden, d_logits, bound)
-            return d_table + d_table_part, (d_hidden, statistics)
+            d_hidden, d_table = self.products.gradients(hidden, d_logits, bound, d_table)
+            return d_table, (d_hidden, statistics)
 
         chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
         d_table, stacked = jax.lax.scan(chunk, jnp.zeros(self.table.shape, self.wide), chunks)

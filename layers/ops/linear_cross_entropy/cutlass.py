@@ -55,4 +55,4 @@ def softmax_pass(
     return gradient, None if statistics is None else Statistics(*statistics)
 
 
-backend = Chunked(softmax_pass, chunk_bytes=1 << 30, quantize=fp8.quantize)
+backend = Chunked(softmax_pass, chunk_bytes=1 << 30, arithmetic=fp8.ARITHMETIC)

@@ -1,7 +1,5 @@
 """The three matmuls of a chunk, in the dtype of their operands or in FP8."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
@@ -17,32 +15,32 @@ class Products:
     def logits(self, hidden: jax.Array) -> jax.Array:
         return jnp.einsum("tf,vf->tv", hidden, self.table)
 
-    def gradients(self, hidden: jax.Array, d_logits: jax.Array, _: object) -> tuple[jax.Array, jax.Array]:
+    def gradients(
+        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The gradient of `hidden`, and `d_table` with this chunk's added. `bound` is that of `d_logits`."""
         return (
             jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide),
-            jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide),
+            d_table + jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide),
         )
 
 
 class FP8Products:
     """The same in FP8. The table is rounded once, for all the chunks."""
 
-    def __init__(
-        self, table: jax.Array, wide: jnp.dtype, quantize: Callable[..., tuple[fp8.Operand, fp8.Operand]]
-    ) -> None:
-        self.quantize, self.wide = quantize, wide
-        self.table, self.table_t = quantize(table, fp8.VALUES)
+    def __init__(self, table: jax.Array, wide: jnp.dtype, arithmetic: fp8.Arithmetic) -> None:
+        self.quantize, self.matmul, self.wide = arithmetic.quantize, arithmetic.matmul, wide
+        self.table, self.table_t = self.quantize(table, fp8.VALUES)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return fp8.matmul(self.quantize(hidden, fp8.VALUES)[0], self.table, hidden.dtype)
+        return self.matmul((self.quantize(hidden, fp8.VALUES)[0], self.table), dtype=hidden.dtype)
 
     def gradients(
-        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None
+        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """No element of `d_logits` exceeds `bound`."""
         plain, transposed = self.quantize(d_logits, fp8.GRADIENTS, bound)
         return (
             # Beside the label's term, the tensor cores' short sums would drop every unlikely word.
-            fp8.matmul(plain, self.table_t, self.wide, long_sums=True),
-            fp8.matmul(transposed, self.quantize(hidden, fp8.VALUES)[1], self.wide),
+            self.matmul((plain, self.table_t), dtype=self.wide, long_sums=True),
+            self.matmul((transposed, self.quantize(hidden, fp8.VALUES)[1]), dtype=self.wide, onto=d_table),
         )

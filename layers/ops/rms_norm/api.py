@@ -12,6 +12,7 @@ from shunter.runtime.kernel import kernel
 
 _op = kernel(reference.rms_norm, rule="... features, features, ... features -> ... features, ... features")
 _op.register("cutlass", "shunter.layers.ops.rms_norm.cutlass", platform="cuda", capability="9.0")
+_op.register("mosaic_tpu", "shunter.layers.ops.rms_norm.mosaic_tpu", platform="tpu", priority=0)
 
 
 @overload
@@ -55,7 +56,7 @@ def rms_norm(
         epsilon: Added to the mean square.
         residual: Shaped like `x`, and added to it first in the same pass over memory.
         dtype: The norm's dtype. Defaults to that of `x`, or of `x + residual`.
-        implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+        implementation: `"cutlass"`, `"mosaic_tpu"` or `"xla"`. By default the runtime chooses.
 
     Returns:
         The norm, shaped like `x`. With `residual`, the pair `(norm(x + residual), x + residual)`.

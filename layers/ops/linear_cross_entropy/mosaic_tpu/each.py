@@ -1,4 +1,4 @@
-"""The `"mosaic_tpu"` backend of the loss for each token: pads operands to whole blocks, and joins the cores."""
+"""The `"mosaic_tpu"` backend of the loss for each token: pads to whole blocks, and joins the cores."""
 
 import math
 from typing import Any
@@ -27,7 +27,11 @@ def tilings(hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, **unused: Any) -
     return chip.fitting(blocks, lambda tiling: tiling.footprint(features, dtype.itemsize))
 
 
-def supports(hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, **unused: Any) -> str | None:
+def supports(
+    hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, quantize: str | None, **unused: Any
+) -> str | None:
+    if quantize:
+        return "it has no FP8 kernel"
     return tpu_chip.unsupported(jax.ShapeDtypeStruct(hidden.shape, dtype)) or (
         None
         if tilings(hidden, table, dtype=dtype)
@@ -40,9 +44,10 @@ def _run(
     hidden: jax.Array,
     table: jax.Array,
     *rows: jax.Array,
+    objective: Objective,
     dtype: jnp.dtype,
     tiling: Tiling,
-    **static: Any,
+    **unused: Any,
 ) -> Any:
     """A token of padding is zero, and so is its weight."""
     whole = padded(table.astype(dtype), tiling.words * tpu_chip.current().cores, LANES)
@@ -50,7 +55,7 @@ def _run(
         -1, tiling.tokens, whole.shape[1]
     )
     lanes = (padded(row.ravel(), tiling.tokens).reshape(-1, 1, tiling.tokens) for row in rows)
-    return kernel(whole, blocks, *lanes, columns=len(table), tiling=tiling, **static)
+    return kernel(whole, blocks, *lanes, columns=len(table), objective=objective, tiling=tiling)
 
 
 def terms(
@@ -60,7 +65,6 @@ def terms(
     *,
     objective: Objective,
     axes: dict[str, tuple[str, ...]],
-    chunk_size: int | None,
     **static: Any,
 ) -> tuple[Part, jax.Array, jax.Array]:
     """Returns this device's part of the vocabulary, its term of each token's loss, and the log-sums."""
@@ -86,7 +90,6 @@ def backward(
     cotangent: jax.Array,
     *,
     axes: dict[str, tuple[str, ...]],
-    chunk_size: int | None,
     **static: Any,
 ) -> tuple[jax.Array, jax.Array, None]:
     hidden, table, labels, log_sums = saved

@@ -1,11 +1,11 @@
 # The loss's two passes for TPUs, in Pallas, on a mesh of the chip's TensorCores.
 #
-# Tiling:   Each core owns an equal share of the table. For each block of tokens, it streams that share through
+# Tiling:   Each core owns an equal share of the table. For each block of tokens, it streams that through
 #           VMEM. A tile of logits is [words, tokens], so that a number for each token lies along the lanes.
-# Pipeline: Two buffers, each with a DMA semaphore: the next block of the table arrives while this one is used.
+# Pipeline: Two buffers, each with a DMA semaphore: the table's next block arrives while this one is used.
 # Forward:  Keeps a running maximum and sum of exponentials for each token. Each core writes its own.
-# Backward: Makes the tile again and turns it into its gradient. That of the tokens is summed in VMEM, for each
-#           core. That of the table is summed in HBM in float32: a block is read, added to and written back,
+# Backward: Makes the tile again and turns it into its gradient. That of the tokens is summed in VMEM, for
+#           each core. The table's is summed in HBM in float32: a block is read, added to and written back,
 #           through two more buffers, and only by its owner.
 # Limits:   Operands are padded to whole blocks. Only `columns` words count.
 
@@ -212,7 +212,7 @@ def statistics(table: jax.Array, hidden: jax.Array, labels: jax.Array, **static:
 
 
 def gradients(table: jax.Array, hidden: jax.Array, *rows: jax.Array, **static: Any) -> list[jax.Array]:
-    """Given labels, weights and log-sums, returns each core's term of `hidden`'s gradient, and the table's."""
+    """Given labels, weights and log-sums, returns `hidden`'s gradient by core, and the table's."""
     shapes = (tpu_chip.current().cores, *hidden.shape), table.shape
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     scratch = [_stream_scratch(static["tiling"], table.shape[1], jnp.float32)]

@@ -1,0 +1,59 @@
+"""The norms, rotary embedding and loss as a user would write them, with Flax, Optax and complex numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen
+
+from tests.numerics import normal
+
+
+def rms_norm(x, scale=None, residual=None, epsilon=1e-6):
+    summed = x if residual is None else x + residual
+    module = linen.RMSNorm(epsilon, dtype=summed.dtype, use_scale=scale is not None)
+    out = module.apply({"params": {"scale": scale}}, summed)
+    return out if residual is None else (out, summed)
+
+
+def layer_norm(x, scale=None, bias=None, epsilon=1e-6):
+    module = linen.LayerNorm(
+        epsilon,
+        dtype=x.dtype,
+        use_scale=scale is not None,
+        use_bias=bias is not None,
+        use_fast_variance=False,
+    )
+    return module.apply({"params": {"scale": scale, "bias": bias}}, x)
+
+
+def rotary(x, cos, sin, interleaved=False):
+    pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], *((-1, 2) if interleaved else (2, -1)))
+    axis = -1 if interleaved else -2
+    turned = jax.lax.complex(*jnp.unstack(pairs, axis=axis)) * jax.lax.complex(cos, sin)[..., None, :]
+    return jnp.stack([turned.real, turned.imag], axis).reshape(x.shape).astype(x.dtype)
+
+
+def cross_entropy(
+    hidden, table, labels, *, weights=1.0, reduction="mean", soft_cap=None, z_loss=0.0, label_smoothing=0.0
+):
+    logits = (hidden @ table.astype(hidden.dtype).T).astype(jnp.float32)
+    if soft_cap:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, len(table)), label_smoothing)
+    losses = optax.softmax_cross_entropy(logits, targets) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    weights = weights * (labels != -100)
+    losses *= weights
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
+
+
+def loss_inputs(tokens, features, vocabulary, dtype=jnp.float32):
+    """Labels include the first and the last word, and every fifth is ignored."""
+    labels = np.random.default_rng(2).integers(vocabulary, size=tokens, dtype=np.int32)
+    labels.flat[2::5], labels.flat[:2] = -100, (0, vocabulary - 1)
+    table = normal(1, (vocabulary, features), scale=2 / features**0.5)
+    return normal(0, (*tokens, features), dtype), table, labels
+
+
+def widened(tree):
+    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), tree)

@@ -1,0 +1,150 @@
+"""The CuTe kernels of the norms, rotary embedding and loss, on a card."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shunter
+from shunter import ops
+from tests.layers.ops import stock_passes as stock
+from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+EVERYTHING = {"soft_cap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}
+
+# Widths that reach each vector size, rows narrower than a warp, overhanging steps and the limit.
+NORM_CASES = [
+    ((3, 700, 2048), BF16),
+    ((1201, 3072), F16),
+    ((37, 1001), F32),
+    ((40001, 20), BF16),
+    ((300, 16384), BF16),
+    ((1, 578), BF16),
+]
+
+
+@pytest.fixture(autouse=True)
+def cutlass_and_true_float32():
+    with shunter.options(implementation="cutlass", strict=True), jax.default_matmul_precision("highest"):
+        yield
+
+
+def rms_norm(x, scale, residual):
+    return ops.rms_norm(x, scale, residual=residual)
+
+
+def assert_right(op, plain, *args):
+    ours, exact = with_gradients(op, *args), with_gradients(plain, *stock.widened(args))
+    if args[0].dtype == F32:
+        assert_close(ours, exact, 3e-6)
+    else:
+        assert_as_accurate(ours, with_gradients(plain, *args), exact)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES)
+def test_rms_norm(shape, dtype):
+    assert_right(
+        rms_norm, stock.rms_norm, normal(0, shape, dtype), normal(1, shape[-1:]), normal(2, shape, dtype)
+    )
+
+
+@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES)
+def test_layer_norm(shape, dtype):
+    args = normal(0, shape, dtype) + 2, normal(1, shape[-1:]), normal(2, shape[-1:])
+    assert_right(ops.layer_norm, stock.layer_norm, *args)
+
+
+def test_norms_with_operands_missing_or_of_mixed_dtypes():
+    x = normal(0, (65, 256), BF16)
+    assert_right(rms_norm, stock.rms_norm, x, None, None)
+    assert_right(rms_norm, stock.rms_norm, x, normal(1, (256,), BF16), normal(2, x.shape))
+    assert_right(ops.layer_norm, stock.layer_norm, x, None, normal(1, (256,)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 129, 8, 64), BF16), ((33, 3, 10), F32), ((1, 7, 5, 88), F16)]
+)
+def test_rotary(shape, dtype, interleaved):
+    angles = normal(1, (shape[-3], shape[-1] // 2), scale=3.0)
+    ours, plain = (functools.partial(fn, interleaved=interleaved) for fn in (ops.rotary, stock.rotary))
+    assert_right(ours, plain, normal(0, shape, dtype), np.cos(angles), np.sin(angles))
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype", "settings"),
+    [
+        (128256, BF16, {}),
+        (50257, BF16, EVERYTHING | {"reduction": "none"}),
+        (50257, F32, EVERYTHING | {"reduction": "sum"}),
+        (77, F16, {}),
+    ],
+)
+def test_loss(vocabulary, dtype, settings):
+    *args, labels = stock.loss_inputs((3, 43), 64, vocabulary, dtype)
+    ours = functools.partial(ops.linear_cross_entropy, labels=labels, chunk_size=48, **settings)
+    assert_right(ours, functools.partial(stock.cross_entropy, labels=labels, **settings), *args)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 30.0])
+def test_loss_with_huge_logits(soft_cap):
+    hidden, table, labels = stock.loss_inputs((48,), 64, 1000)
+    ours, plain = (
+        functools.partial(fn, labels=labels, soft_cap=soft_cap)
+        for fn in (ops.linear_cross_entropy, stock.cross_entropy)
+    )
+    assert_close(with_gradients(ours, 100 * hidden, table), with_gradients(plain, 100 * hidden, table), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "rotary", "loss"])
+def test_200_runs_are_bit_equal(name):
+    x, weight = normal(0, (2100, 2048), BF16), normal(1, (2048,))
+    *loss_args, labels = stock.loss_inputs((300,), 64, 128256, BF16)
+    fn, args = {
+        "rms_norm": (rms_norm, (x, weight, x[::-1])),
+        "layer_norm": (ops.layer_norm, (x, weight, weight)),
+        "rotary": (ops.rotary, (x.reshape(-1, 32, 64), weight[:32], weight[32:64])),
+        "loss": (functools.partial(ops.linear_cross_entropy, labels=labels), loss_args),
+    }[name]
+
+    @jax.jit
+    def run(*args):
+        out, pull_back = jax.vjp(fn, *args)
+        return jax.tree.leaves((out, pull_back(out)))
+
+    equal = jax.jit(lambda a, b: jnp.all(jnp.array(list(map(jnp.array_equal, a, b)))))
+    first = run(*args)
+    assert all(equal(run(*args), first) for _ in range(200))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "rotary"])
+def test_the_last_rows_of_over_2_to_the_31_elements(name):
+    """Needs 13 GiB of the card's memory."""
+    tail = normal(0, (16, 2048), BF16)
+
+    def rotary(x):
+        angles = jnp.full((len(x), 32), 0.7)
+        return ops.rotary(x.reshape(-1, 32, 64), angles, -angles).reshape(x.shape)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def last_rows(tail, padding):
+        x = jnp.pad(tail, ((padding, 0), (0, 0)))
+        out, pull_back = jax.vjp(rotary if name == "rotary" else getattr(ops, name), x)
+        return out[-16:], pull_back(out)[0][-16:]
+
+    np.testing.assert_equal(*(stock.widened(last_rows(tail, padding)) for padding in (2**20 - 8, 0)))
+
+
+def test_the_last_tokens_of_over_2_to_the_31_logits():
+    hidden, table, labels = stock.loss_inputs((16400,), 64, 2**17, BF16)
+
+    def last_rows(hidden, labels):
+        loss = functools.partial(ops.linear_cross_entropy, reduction="sum", chunk_size=len(labels))
+        return jax.jit(jax.grad(loss))(hidden, table, labels)[-16:]
+
+    assert_close(last_rows(hidden, labels), last_rows(hidden[-16:], labels[-16:]), 1e-2)
