@@ -206,3 +206,51 @@ def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -
             return executable
 
     return Unloaded()
+
+
+def allow_effect(kind: type, *, ordered: bool) -> None:
+    """Lets equations with this kind of effect be lowered, on any number of devices, under any transformation."""
+    from jax._src import effects
+
+    effects.lowerable_effects.add_type(kind)
+    effects.control_flow_allowed_effects.add_type(kind)
+    effects.remat_allowed_effects.add_type(kind)
+    effects.custom_derivatives_allowed_effects.add_type(kind)
+    effects.partial_eval_kept_effects.add_type(kind)
+    if ordered:
+        effects.ordered_effects.add_type(kind)
+        effects.shardable_ordered_effects.add_type(kind)
+
+
+def take_effect_tokens() -> list[Any]:
+    """What `jax.effects_barrier` would wait for. That stops at a failed token, and keeps it for ever."""
+    from jax._src.dispatch import runtime_tokens
+
+    tokens = [*runtime_tokens.current_tokens.values(), *runtime_tokens.output_runtime_tokens.values()]
+    runtime_tokens.clear()
+    return tokens
+
+
+def forget_effect_order() -> None:
+    """This thread's next program with ordered effects will not wait for its last."""
+    from jax._src.dispatch import runtime_tokens
+
+    runtime_tokens.current_tokens = {}
+
+
+def separate_cpu_device() -> Any:
+    """The device of a new CPU client, which runs its programs at once and waits for no other client."""
+    from jax._src.lib import xla_client
+
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+@contextlib.contextmanager
+def no_mesh() -> Any:
+    from jax._src import mesh, sharding_impls
+
+    with (
+        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
+    ):
+        yield

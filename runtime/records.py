@@ -55,6 +55,8 @@ class Callback:
     kind: str
     function: str
     note: str = ""
+    bytes_to_host: int = 0  # In one run, on one device.
+    bytes_to_device: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shunter import host as host
     from shunter import linen as linen
     from shunter import nnx as nnx
     from shunter import ops as ops
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from shunter.runtime.meshes import mesh as mesh
     from shunter.runtime.model_sharding import shard as shard
     from shunter.runtime.options import options as options
+    from shunter.runtime.placement.host_adamw import host_adamw as host_adamw
     from shunter.runtime.placement.offload import offload as offload
     from shunter.runtime.placement.place import place as place
     from shunter.runtime.placement.remat import remat as remat
@@ -40,6 +42,7 @@ _HOMES: dict[str, str] = {
     "FallbackWarning": "runtime.records",
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
+    "host_adamw": "runtime.placement.host_adamw",
     "init": "launch.startup",
     "kernel": "runtime.kernel",
     "local_rows": "runtime.batch_sharding",
@@ -62,6 +65,8 @@ __all__ = [
     "FallbackWarning",
     "Llama",
     "LlamaConfig",
+    "host_adamw",
+    "host",
     "init",
     "kernel",
     "linen",

@@ -1,0 +1,238 @@
+"""`call` and `fill`: host work that the device waits for."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shunter.runtime import options
+from shunter.runtime.host import failures, scope, values
+from shunter.runtime.host.device_buffer import Lease
+from shunter.runtime.host.peers import Peers
+from shunter.runtime.host.results import Results, promised
+from shunter.runtime.host.site import ORDERED, UNORDERED, Arrays, Function, Place, Site
+from shunter.runtime.host.values import Arguments, Shape
+from shunter.runtime.kernel.rule import Rule
+
+Effects = Literal["ordered", "unordered"] | None
+
+_EFFECTS = {None: None, "ordered": ORDERED, "unordered": UNORDERED}
+_VMAP_METHODS = ("sequential", "sequential_unrolled", "expand_dims", "broadcast_all")
+
+_log = logging.getLogger("shunter")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Call(Site):
+    is_tap = False
+
+    structure: Any = None
+    vmap_method: str = "sequential"
+
+    def native_function(self, place: Place) -> Callable[..., Any]:
+        return _Server(self, place).serve
+
+    def plain_function(self, place: Place) -> Callable[..., Any]:
+        return _Server(self, dataclasses.replace(place, peers=1)).serve_plainly
+
+    def jvp(self, primals: Arrays) -> None:
+        raise TypeError(
+            f"{self} has no gradient. Make it a backend of shunter.kernel, give it a jax.custom_vjp, or put "
+            "jax.lax.stop_gradient on its arguments."
+        )
+
+    def vmap(self, arrays: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
+        if self.vmap_method.startswith("sequential"):
+
+            def one(_: None, entries: Sequence[jax.Array | None]) -> tuple[None, Arrays]:
+                return None, self(
+                    *(x if entry is None else entry for x, entry in zip(arrays, entries, strict=True))
+                )
+
+            mapped = [x if b else None for x, b in zip(arrays, batched, strict=True)]
+            return jax.lax.scan(one, None, mapped, unroll=self.vmap_method == "sequential_unrolled")[1]
+        leading = size if self.vmap_method == "broadcast_all" else 1
+        arrays = [
+            x if b else jnp.broadcast_to(x, (leading, *x.shape)) for x, b in zip(arrays, batched, strict=True)
+        ]
+        results = tuple(Shape((size, *result.shape), result.dtype) for result in self.results)
+        return dataclasses.replace(self, results=results, rule=self.rule and _with_batch(self.rule))(*arrays)
+
+
+def _with_batch(rule: Rule) -> Rule:
+    name = f"vmap{len(rule.operands[0])}"
+    return dataclasses.replace(
+        rule,
+        operands=tuple((f"{name}?", *term) for term in rule.operands),
+        results=tuple((name, *term) for term in rule.results),
+        split=rule.split | {name},
+    )
+
+
+class _Server:
+    """The host's side of a call."""
+
+    def __init__(self, site: _Call, place: Place) -> None:
+        self._site, self._positioned = site, place.positioned
+        self._results = Results(repr(site), site.structure, site.results)
+        self._peers = Peers(place.peers) if place.peers > 1 else None
+        self._dtypes = [values.wire_shape(Shape((), dtype)).dtype for dtype in site.arguments.dtypes]
+
+    def serve(self, wires: list[Any], outputs: list[Any], stream: int | None, device: int, run: int) -> Any:
+        meeting = None if self._peers is None else self._peers.enter(run, device)
+        results, failure = [None] * len(outputs), None
+        try:
+            if not self._positioned or wires.pop() >= 0:
+                lease = None if stream is None else Lease(device, stream)
+                results = (
+                    scope.run(self._on_host, wires)
+                    if lease is None
+                    else scope.run(self._on_card, lease, wires, outputs)
+                )
+        except BaseException as error:
+            failure = error
+        if shared := failure if meeting is None else meeting.leave(failure):
+            return failures.as_text(shared, repr(self._site))
+        if failure is not None:
+            _log.error(
+                "%r raised on a device that cannot stop alone. Its results are NaN or 0, and host.flush() raises.",
+                self._site,
+                exc_info=failure,
+            )
+            failures.defer(failure)
+            return self._results.spoilt()
+        return results
+
+    def serve_plainly(self, *wires: Any) -> list[np.ndarray]:
+        dtypes = [
+            *map(values.host_dtype, self._site.arguments.dtypes),
+            *[np.dtype(np.int32)] * self._positioned,
+        ]
+        arrays = [np.array(wire).view(dtype) for wire, dtype in zip(wires, dtypes, strict=True)]
+        reply = self.serve(arrays, self._results.wires, None, 0, 0)
+        if isinstance(reply, str):
+            raise RuntimeError(reply)
+        pairs = zip(reply, self._results.wires, strict=True)
+        return [np.zeros(wire.shape, wire.dtype) if x is None else x.view(wire.dtype) for x, wire in pairs]
+
+    def _on_host(self, wires: list[np.ndarray]) -> list[Any]:
+        site = self._site
+        args, kwargs = site.arguments.join(wires)
+        if site.kind == "call":
+            return self._results.checked(site.function.call(*args, **kwargs))
+        outputs = self._results.empty()
+        if site.on_device:
+            kwargs["stream"] = None
+        returned = site.function.call(site.structure.unflatten(outputs), *args, **kwargs)
+        fresh = isinstance(returned, np.ndarray) and returned.size and outputs
+        if fresh and not any(np.may_share_memory(returned, output) for output in outputs):
+            raise TypeError(f"{site} returned a new array. Write into its first argument, or use host.call.")
+        return outputs
+
+    def _on_card(self, lease: Lease, places: list[Any], outputs: list[Any]) -> list[Any]:
+        site = self._site
+        try:
+            args, kwargs = site.arguments.join(lease.buffers(places, self._dtypes))
+            buffers = lease.buffers(outputs, [wire.dtype for wire in self._results.wires])
+            site.function.call(site.structure.unflatten(buffers), *args, **kwargs, stream=lease.stream)
+        finally:
+            lease.ended = True
+        lease.check_nothing_is_kept()
+        return [None] * len(outputs)
+
+
+def _run(
+    kind: str,
+    fn: Callable[..., Any],
+    result_shapes: Any,
+    tree: Any,
+    rule: str | None,
+    split: str,
+    effects: Effects,
+    vmap_method: str | None,
+    on_device: bool = False,
+) -> Any:
+    who = f"host.{kind}"
+    if effects not in _EFFECTS:
+        raise ValueError(f"effects of {who} must be None, 'ordered' or 'unordered'; got {effects!r}.")
+    if vmap_method not in (None, *_VMAP_METHODS):
+        raise ValueError(f"vmap_method of {who} must be one of {_VMAP_METHODS}; got {vmap_method!r}.")
+    if split and rule is None:
+        raise ValueError(f"split= of {who} names dimensions of a rule. Give rule= too.")
+    arguments, arrays = Arguments.split(tree, who)
+    structure, results = promised(result_shapes, who)
+    site = _Call(
+        kind,
+        Function(fn, who),
+        arguments,
+        _EFFECTS[effects],
+        results,
+        rule=None if rule is None else Rule.parse(who, rule, split),
+        axes=None if rule is None else options.current().axes,
+        on_device=on_device,
+        structure=structure,
+        vmap_method=vmap_method or "sequential",
+    )
+    return structure.unflatten(site(*arrays))
+
+
+def call(
+    fn: Callable[..., Any],
+    result_shapes: Any,
+    *args: Any,
+    rule: str | None = None,
+    split: str = "",
+    effects: Effects = None,
+    vmap_method: str | None = "sequential",
+    **kwargs: Any,
+) -> Any:
+    """Returns `fn(*args, **kwargs)`, computed on the host from NumPy arrays.
+
+    Args:
+        fn: It may keep its arguments. What it raises, the caller gets.
+        result_shapes: A tree of `jax.ShapeDtypeStruct`s or arrays, like the whole results.
+        *args: Trees of arrays, numbers and strings. Likewise `**kwargs`.
+        rule: Names the dimensions of each array among the arguments and results, as for `shunter.kernel`.
+            On a mesh, `fn` then runs on each shard. Without it, `fn` runs once, on gathered arrays.
+        split: The dimensions, besides `...`, that may be split. A result that lacks one is summed over it.
+        effects: None if `fn` is pure, and so may be skipped or repeated. "unordered" runs it exactly once,
+            and "ordered" also keeps it in the order of the program.
+        vmap_method: "sequential" or "sequential_unrolled" loop. With "expand_dims" or "broadcast_all", `fn` gets
+            the batch at once, and arguments that are not batched gain a dimension of 1 or of its size.
+
+    Example:
+        >>> x = jnp.array([3.0, 1.0, 2.0])
+        >>> jax.jit(lambda x: call(np.sort, x, x))(x).tolist()
+        [1.0, 2.0, 3.0]
+    """
+    return _run("call", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method)
+
+
+def fill(
+    fn: Callable[..., Any],
+    result_shapes: Any,
+    *args: Any,
+    on_device: bool = False,
+    rule: str | None = None,
+    split: str = "",
+    effects: Effects = None,
+    vmap_method: str | None = "sequential",
+    **kwargs: Any,
+) -> Any:
+    """Like `call`, but `fn(outputs, *args, **kwargs)` writes every element of `outputs`, a tree like the results.
+
+    Args:
+        on_device: On a GPU, hand over the device's own buffers, which speak DLPack and the CUDA array
+            interface, and pass `stream=`, the address of the CUDA stream on which to work. The buffers must
+            not be kept, nor the arguments changed. On a CPU they are NumPy arrays, and `stream` is None.
+
+    Example:
+        >>> x = jnp.array([1.0, 4.0])
+        >>> jax.jit(lambda x: fill(lambda out, x: np.sqrt(x, out=out), x, x))(x).tolist()
+        [1.0, 2.0]
+    """
+    return _run("fill", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method, on_device)

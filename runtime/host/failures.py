@@ -1,0 +1,105 @@
+"""Brings an exception from a callback to the caller.
+
+XLA carries only text, and jaxlib makes a `JaxRuntimeError` of it. So the text holds a number, and from the first
+failure on, making a `JaxRuntimeError` with that number gives the callback's own exception instead.
+"""
+
+import collections
+import dataclasses
+import itertools
+import re
+import threading
+import traceback
+from types import TracebackType
+from typing import Any
+
+import jax
+
+from shunter.runtime import private_api
+
+_NUMBER = re.compile(r"\[shunter failure (\d+)\]")
+_REMEMBERED = 16  # A traceback holds the callback's arrays.
+
+
+@dataclasses.dataclass
+class _Failure:
+    error: BaseException
+    frames: TracebackType | None
+    delivered: bool = False
+
+
+class _Thread(threading.local):
+    waiting = False
+    met: _Failure | None = None
+
+
+_thread = _Thread()
+_numbers = itertools.count()
+_recent: collections.OrderedDict[int, _Failure] = collections.OrderedDict()
+_deferred: list[BaseException] = []
+_lock = threading.Lock()
+_further = 0
+
+
+def as_text(error: BaseException, where: str) -> str:
+    """The message with which to stop the program."""
+    number = next(_numbers)
+    with _lock:
+        _recent[number] = _Failure(error, error.__traceback__)
+        if len(_recent) > _REMEMBERED:
+            _recent.popitem(last=False)
+    jax.errors.JaxRuntimeError.__new__ = staticmethod(_original_or_new)  # type: ignore[assignment]
+    text = f"[shunter failure {number}] {where} raised:\n{''.join(traceback.format_exception(error))}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _original_or_new(cls: type, *args: Any, **kwargs: Any) -> BaseException:
+    # jaxlib raises what it has made as a `JaxRuntimeError`, so Python tries to convert it.
+    if args and any(args[0] is failure.error for failure in list(_recent.values())):
+        return args[0]
+    if match := _NUMBER.search(args[0]) if args and isinstance(args[0], str) else None:
+        # Otherwise the failed token would fail every later program with ordered effects.
+        private_api.forget_effect_order()
+        if found := _recent.get(int(match[1])):
+            if _thread.waiting:
+                _thread.met = found
+            else:
+                found.delivered = True
+                return found.error.with_traceback(found.frames)
+    return RuntimeError.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
+
+
+def wait_for(token: Any) -> None:
+    """Waits for a program. If it failed, defers its exception, unless a caller has had it already."""
+    _thread.waiting, _thread.met = True, None
+    try:
+        token.block_until_ready()
+    except jax.errors.JaxRuntimeError as error:
+        if (failure := _thread.met) is None:
+            defer(error)
+        elif not failure.delivered:
+            failure.delivered = True
+            defer(failure.error)
+    finally:
+        _thread.waiting, _thread.met = False, None
+
+
+def defer(error: BaseException) -> None:
+    """Keeps an exception that has no caller, for `flush`. Of several, the first is kept."""
+    global _further
+    with _lock:
+        if _deferred:
+            _further += 1
+        else:
+            _deferred.append(error)
+
+
+def raise_deferred() -> None:
+    global _further
+    with _lock:
+        if not _deferred:
+            return
+        error, further, _further = _deferred.pop(), _further, 0
+    if further:
+        error.add_note(f"{further} later callback(s) raised too.")
+    raise error

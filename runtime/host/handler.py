@@ -1,0 +1,134 @@
+"""One device's part of a site: a custom call, or JAX's callback on a platform that has no handler."""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend import core
+from jax.interpreters import mlir
+
+from shunter.runtime import records
+from shunter.runtime.host import library, values
+from shunter.runtime.host.site import ORDERED, Arrays, Place, Site, effects_of
+
+TICKET = values.Shape((), jnp.int32)
+
+_registrations: weakref.WeakValueDictionary[Any, library.Registration] = weakref.WeakValueDictionary()
+
+# What is lowered for `custom_partitioning` has no program yet to keep it alive.
+_lowered_for_shards: collections.deque[library.Registration] = collections.deque(maxlen=4096)
+
+
+def platform_of(ctx: mlir.LoweringRuleContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def run(site: Site, place: Place, platform: str, wires: Arrays, ticket: jax.Array | None = None) -> Arrays:
+    """Returns the results' wires. Given a ticket, it runs after the ticket is made, and returns one last."""
+    results = tuple(map(values.wire_shape, site.results))
+    notes = [place.note] if place.note else []
+    if platform not in library.PLATFORMS:
+        notes.append(f"JAX's own callback, since there is no handler for {platform}")
+    elif site.on_device and platform == "cuda":
+        notes.append("on the device's own buffers")
+    crosses = not (site.on_device and platform == "cuda")
+    sizes = (values.size_in_bytes(x) * crosses for x in (wires[: len(site.arguments.dtypes)], results))
+    with records.mark(records.Callback(site.kind, site.function.name, "; ".join(notes), *sizes)):
+        if ticket is not None:
+            wires, results = [*wires, ticket], (*results, TICKET)
+        return _handler_p.bind(*wires, site=site, place=place, results=results)
+
+
+def order(effect: core.Effect, *tickets: jax.Array) -> jax.Array:
+    """Does nothing, in the order of `effect` and after `tickets`. Returns a ticket, whose value means nothing."""
+    return _order_p.bind(*tickets, effect=effect)[0]
+
+
+def _avals(shapes: Sequence[values.Shape]) -> list[Any]:
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return [jax.core.ShapedArray(shape.shape, shape.dtype, sharding=whole) for shape in shapes]
+
+
+def _custom_call(
+    ctx: mlir.LoweringRuleContext, target: str, operands: Any, effect: Any, pinned: bool, **attributes: Any
+) -> Any:
+    library.load()
+    emit = jax.ffi.ffi_lowering(target, has_side_effect=pinned or effect is not None)
+    if effect is not ORDERED:
+        return emit(ctx, *operands, **attributes)
+    (token,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
+    inner = dataclasses.replace(ctx, avals_in=[*ctx.avals_in, token], avals_out=[*ctx.avals_out, token])
+    *results, after = emit(inner, *operands, ctx.tokens_in.get(effect), **attributes)
+    ctx.set_tokens_out(mlir.TokenSet({effect: after}))
+    return results
+
+
+def _register(site: Site, place: Place) -> library.Registration:
+    if (registration := _registrations.get((site, place))) is None:
+        dtypes = [values.host_dtype(dtype) for dtype in site.arguments.dtypes]
+        registration = _registrations[site, place] = library.Registration(
+            repr(site),
+            site.native_function(place),
+            dtypes + [np.dtype(np.int32)] * place.positioned,
+            result_count=len(site.results),
+            on_device=site.on_device,
+            has_peers=place.peers > 1,
+            muted_devices=place.muted_devices,
+        )
+    return registration
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any) -> Any:
+    if platform_of(ctx) not in library.PLATFORMS:
+        return _lower_to_jax_callback(ctx, wires, site, place, results)
+    registration = _register(site, place)
+    ctx.module_context.add_keepalive(registration)
+    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        _lowered_for_shards.append(registration)
+    target = "shunter_tap" if site.is_tap else "shunter_call"
+    return _custom_call(ctx, target, wires, site.effect, site.pinned, id=np.int64(registration.id))
+
+
+def _lower_to_jax_callback(
+    ctx: mlir.LoweringRuleContext, wires: Any, site: Site, place: Place, results: Any
+) -> Any:
+    if site.on_device:
+        raise NotImplementedError(
+            f"{site} with on_device=True needs the CPU or CUDA platform, and this is {platform_of(ctx)}."
+        )
+    function = site.plain_function(place)
+
+    def callback(*arrays: jax.Array) -> Arrays:
+        if site.effect is None and not site.pinned:
+            return jax.pure_callback(function, list(results), *arrays)
+        return io_callback(function, list(results), *arrays, ordered=site.effect is ORDERED)
+
+    if site.effect is not ORDERED:
+        return mlir.lower_fun(callback)(ctx, *wires)
+    (theirs,) = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
+    inner = dataclasses.replace(ctx, tokens_in=mlir.TokenSet({theirs: ctx.tokens_in.get(ORDERED)}))
+    lowered = mlir.lower_fun(callback)(inner, *wires)
+    assert inner.tokens_out is not None
+    ctx.set_tokens_out(mlir.TokenSet({ORDERED: inner.tokens_out.get(theirs)}))
+    return lowered
+
+
+_handler_p = core.Primitive("shunter_handler")
+_handler_p.multiple_results = True
+_handler_p.def_effectful_abstract_eval(
+    lambda *_, site, place, results: (_avals(results), effects_of(site.effect))
+)
+mlir.register_lowering(_handler_p, _lower, cacheable=False)
+
+_order_p = core.Primitive("shunter_order")
+_order_p.multiple_results = True
+_order_p.def_effectful_abstract_eval(lambda *_, effect: (_avals([TICKET]), effects_of(effect)))
+mlir.register_lowering(
+    _order_p, lambda ctx, *tickets, effect: _custom_call(ctx, "shunter_order", tickets, effect, True)
+)
