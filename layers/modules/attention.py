@@ -96,7 +96,7 @@ def _rotary_attention(
     input_positions: Any = None,
     **kwargs: Any,
 ) -> jax.Array:
-    if input_positions is not None:
+    if input_positions is not None:  # Flax 0.12 raises at these, so there is no result to match yet.
         with stock_path("attention", "Flax's rotary attention was given input_positions"):
             return nnx.dot_product_attention_with_rope(
                 query, key, value, rope=rope, input_positions=input_positions, **kwargs

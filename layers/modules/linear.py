@@ -69,15 +69,16 @@ def _dot_general(
     rows = jnp.moveaxis(x, summed, range(kept, x.ndim))
     rows = rows.reshape(*rows.shape[:kept], -1)
     y = ops.linear(rows, kernel.reshape(-1, math.prod(outputs)), quantize=quantize)
-    return y.reshape(*rows.shape[:-1], *outputs)
+    y = y.reshape(*rows.shape[:-1], *outputs)
+    return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
 def _call_refusal(x: jax.Array, kernel: jax.Array, numbers: Any, out_sharding: Any) -> str | None:
     (summed, _), (batched, _) = numbers
     if batched:
         return "no kernel takes a batch of weights"
-    if out_sharding is not None:
-        return "no kernel takes an out_sharding"
+    if out_sharding is not None and getattr(out_sharding, "spec", out_sharding).unreduced:
+        return "no kernel leaves its result unreduced"
     if (
         not x.size
         or not kernel.size

@@ -29,6 +29,7 @@ def swap[M: nnx.Module | linen.Module](
             those inside them, are swapped.
         skip: Globs for the modules to leave as they are, with those inside them.
         rules: `{Class: fn}`. `fn(module, *args, **kwargs)` takes the place of the class's `__call__`.
+            In Linen it does so in `apply`, and `init` runs the class's own.
         quantize: `"fp8"` runs the swapped linear layers in FP8.
 
     Raises:

@@ -119,6 +119,8 @@ class Swap:
 
 def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs: Any) -> Any:
     if verdict.rule is not None:
+        if module.is_initializing():  # So a rule has only to read the parameters, and cannot change them.
+            return stock(*args, **kwargs)
         with _holding(_in_rule, module):
             return verdict.rule(module, *args, **kwargs)
     if verdict.kind.ours:

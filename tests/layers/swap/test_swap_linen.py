@@ -1,0 +1,119 @@
+import functools
+
+import jax
+import pytest
+from flax import linen
+
+import shunter
+from tests.layers.serving import ops_in, stock_reasons
+from tests.layers.small_models import (
+    KEY,
+    LinenModel,
+    LinenOwnNorm,
+    LinenStacked,
+    X,
+    linen_own_norm,
+    variables_of,
+)
+from tests.numerics import assert_close, relative_error
+
+RULES = {LinenOwnNorm: linen_own_norm}
+EVERY_OP = {"attention", "layer_norm", "linear", "rms_norm"}
+
+
+@pytest.mark.parametrize(
+    "model", [LinenModel(), LinenStacked()], ids=["lists and dicts", "scan, remat and vmap"]
+)
+def test_the_swapped_model_runs_on_the_originals_variables(model):
+    swapped, variables = shunter.swap(model, rules=RULES), variables_of(model)
+    assert ops_in(swapped.apply, variables, X) == EVERY_OP
+    assert ops_in(model.apply, variables, X) == set()
+    assert_close(jax.jit(swapped.apply)(variables, X), jax.jit(model.apply)(variables, X), 1e-5)
+
+
+def test_one_seed_makes_the_same_variables_with_a_rule_that_only_reads_them():
+    model = LinenModel(depth=1)
+    ours, stock = (module.init(KEY, X) for module in (shunter.swap(model, rules=RULES), model))
+    assert jax.tree.structure(ours) == jax.tree.structure(stock)
+    assert_close(ours, stock, 0)
+
+
+def test_swapping_twice_changes_nothing():
+    once = shunter.swap(LinenModel(), rules=RULES)
+    assert shunter.swap(once, rules=RULES) == once
+    assert ops_in(shunter.swap(once).apply, variables_of(once), X) == EVERY_OP
+
+
+@pytest.mark.parametrize("method", ["encode", LinenModel.encode])
+def test_other_methods_are_swapped_too(method):
+    model = LinenModel(depth=1)
+    assert "attention" in ops_in(
+        functools.partial(shunter.swap(model).apply, method=method), variables_of(model), X
+    )
+
+
+def test_a_swapped_part_leaves_the_rest_of_a_model_alone():
+    model = linen.Sequential([shunter.swap(linen.RMSNorm()), linen.LayerNorm()])
+    assert ops_in(model.apply, variables_of(model), X) == {"rms_norm"}
+
+
+def test_a_trace_of_the_stock_model_is_not_reused():
+    model = linen.Sequential([linen.jit(linen.RMSNorm)()])
+    variables = variables_of(model)
+    found = [ops_in(module.apply, variables, X) for module in (model, shunter.swap(model), model.clone())]
+    assert found == [set(), {"rms_norm"}, set()]
+
+
+def test_only_and_skip_choose_by_path():
+    swapped = shunter.swap(LinenModel(), only=["layers_*/norm", "heads_main"], skip="layers_0")
+    assert {entry.path for entry in shunter.swap_summary(swapped, X).swapped} == {
+        "layers_1/norm",
+        "heads_main",
+    }
+    assert ops_in(swapped.apply, variables_of(swapped), X) == {"layer_norm", "linear"}
+
+
+def test_a_glob_that_matches_nothing_is_an_error_at_the_first_run():
+    model = LinenModel(depth=1)
+    swapped = shunter.swap(model, skip="layers_0/atention")
+    for run, first in ((swapped.init, KEY), (swapped.apply, variables_of(model))):
+        with pytest.raises(ValueError, match=r"matches nothing.*'layers_0/attention'"):
+            jax.eval_shape(run, first, X)
+
+
+class Doubled(linen.RMSNorm):
+    @linen.compact
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_subclass_that_overrides_call_is_left_alone_and_reported():
+    model = linen.Sequential([Doubled()])
+    swapped, variables = shunter.swap(model), variables_of(model)
+    assert ops_in(swapped.apply, variables, X) == set()
+    assert "overrides the __call__" in stock_reasons(swapped.apply, variables, X)
+    assert "overrides the __call__" in shunter.swap_summary(swapped, X).left[0].reason
+
+
+def test_an_unknown_attention_fn_is_left_alone_and_reported():
+    def values(query, key, value):
+        return value
+
+    model = linen.MultiHeadAttention(2, attention_fn=values)
+    swapped, variables = shunter.swap(model), variables_of(model)
+    assert "its attention_fn, values," in shunter.swap_summary(swapped, X).left[0].reason
+    assert_close(swapped.apply(variables, X), model.apply(variables, X), 1e-6)
+
+
+def test_a_rule_may_hand_a_call_back_to_the_class():
+    model = LinenOwnNorm()
+    swapped = shunter.swap(
+        model, rules={LinenOwnNorm: lambda module, x: 2 * LinenOwnNorm.__call__(module, x)}
+    )
+    assert_close(swapped.apply(variables_of(model), X), 2 * model.apply(variables_of(model), X), 0)
+
+
+def test_quantize_reaches_the_dense_layers():
+    model = linen.Dense(16)
+    ours, stock = (m.apply(variables_of(model), X) for m in (shunter.swap(model, quantize="fp8"), model))
+    assert 5e-3 < relative_error(ours, stock) < 0.1

@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen, nnx
+
+import shunter
+from shunter import ops
+from tests.layers.small_models import (
+    KEY,
+    LinenModel,
+    LinenOwnNorm,
+    LinenStacked,
+    OwnNorm,
+    Stacked,
+    X,
+    build,
+    linen_own_norm,
+    own_norm,
+    variables_of,
+)
+
+
+def faulty_kernel(value=1.0, gradient=1.0):
+    """The identity, with a backend whose forward or backward pass is off by a factor."""
+    op = shunter.kernel(lambda x: x, rule="... -> ...", name="identity")
+    vjp = (lambda x: (x * value, ()), lambda _, cotangent: (cotangent * gradient,))
+    op.register("faulty", lambda x: x * value, vjp=vjp)
+    return op
+
+
+def test_a_right_swap_passes_and_prints_each_layer(capsys):
+    model = build(layers=1, dtype=jnp.bfloat16)
+    report = shunter.verify(model, shunter.swap(model, rules={OwnNorm: own_norm}), X)
+    assert report.ok and report.first_difference is None
+    paths = [layer.path for layer in report.layers]
+    assert paths[0] == "layers/0/norm" and paths[-4:] == [
+        "layers/0/attention",
+        "layers/0/own",
+        "heads/main",
+        "",
+    ]
+    printed = capsys.readouterr().out
+    assert "layers/0/attention/query" in printed and "The models agree" in printed
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"value": 1.001}, "result is off"),
+        ({"gradient": 1.001}, "the gradient of"),
+        ({"value": jnp.nan}, "nan"),
+    ],
+)
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_a_wrong_kernel_or_backward_fails_at_its_own_layer(api, fault, message):
+    op = faulty_kernel(**fault)
+    if api == "nnx":
+        model, inputs, wrong = nnx.Sequential(*(OwnNorm() for _ in range(3))), (X,), "layers/1"
+        right, faulty = {OwnNorm: own_norm}, {OwnNorm: lambda m, x: op(own_norm(m, x))}
+    else:
+        model, inputs, wrong = linen.Sequential([LinenOwnNorm() for _ in range(3)]), (X,), "layers_1"
+        right, faulty = {LinenOwnNorm: linen_own_norm}, {LinenOwnNorm: lambda m, x: op(linen_own_norm(m, x))}
+    swapped = shunter.swap(shunter.swap(model, rules=right), rules=faulty, only=wrong)
+    report = shunter.verify(model, swapped, *inputs, quiet=True)
+    assert not report.ok and report.first_difference == wrong
+    assert [layer.ok for layer in report.layers[:3]] == [True, False, True]
+    assert f"The first layer that differs is {wrong}" in repr(report) and message in repr(report)
+
+
+def test_the_tolerance_fits_the_dtype():
+    def passes(dtype, factor, **options):
+        model, op = OwnNorm(), faulty_kernel(factor)
+        swapped = shunter.swap(model, rules={OwnNorm: lambda m, x: op(own_norm(m, x))})
+        return shunter.verify(model, swapped, X.astype(dtype), quiet=True, **options).ok
+
+    assert passes(jnp.bfloat16, 1.008) and not passes(jnp.bfloat16, 1.05)
+    assert passes(jnp.float32, 1.008, tolerance=0.01)
+
+
+def test_a_rule_that_forgets_a_parameter_fails_even_where_the_values_agree():
+    model = OwnNorm()  # Its gain starts at zero.
+    report = shunter.verify(model, shunter.swap(model, rules={OwnNorm: lambda _, x: ops.rms_norm(x)}), X)
+    assert "the gradient of gain" in repr(report) and not report
+
+
+def test_a_result_of_another_dtype_fails():
+    model = OwnNorm()
+    swapped = shunter.swap(model, rules={OwnNorm: lambda m, x: own_norm(m, x).astype(jnp.bfloat16)})
+    assert "is bfloat16[2, 5, 8], and should be float32" in repr(shunter.verify(model, swapped, X))
+
+
+def test_parameters_that_differ_fail():
+    model = nnx.Sequential(OwnNorm())
+    swapped = shunter.swap(model)
+    swapped.layers[0].gain[...] += 1
+    assert shunter.verify(model, swapped, X).first_difference == "layers/0"
+
+
+def test_dropout_and_state_do_not_disturb_it_and_are_not_disturbed():
+    rngs = nnx.Rngs(0)
+    attention = nnx.MultiHeadAttention(2, 8, dropout_rate=0.5, decode=False, deterministic=False, rngs=rngs)
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), attention)
+    before = jax.tree.leaves(model)
+    assert shunter.verify(model, shunter.swap(model, skip="layers/2/*"), X).ok
+    assert all(a is b for a, b in zip(before, jax.tree.leaves(model), strict=True))
+
+
+def test_a_linen_model_with_dropout_is_verified_through_another_method():
+    model = LinenModel(depth=1, dropout_rate=0.5)
+    swapped = shunter.swap(model, skip="*/attention/*", rules={LinenOwnNorm: linen_own_norm})
+    report = shunter.verify(model, swapped, variables_of(model), X, method="encode", rngs={"dropout": KEY})
+    assert report.ok
+    assert [layer.path for layer in report.layers] == [
+        "layers_0/norm",
+        "layers_0/attention",
+        "layers_0/own",
+        "",
+    ]
+
+
+@pytest.mark.slow
+def test_layers_under_scan_remat_and_vmap_are_compared():
+    op = faulty_kernel(gradient=1.01)
+    for model, rules in (
+        (build(Stacked), {OwnNorm: lambda m, x: op(own_norm(m, x))}),
+        (LinenStacked(), {LinenOwnNorm: lambda m, x: op(linen_own_norm(m, x))}),
+    ):
+        report = shunter.verify(model, shunter.swap(model, rules=rules), X)
+        assert report.first_difference == "blocks/own"
+        assert all(layer.value for layer in report.layers) and len(report.layers) == 8
+
+
+def test_models_that_cannot_be_compared_are_refused():
+    with pytest.raises(TypeError, match="One model is NNX"):
+        shunter.verify(OwnNorm(), LinenOwnNorm(), X)
+    with pytest.raises(ValueError, match="Only one of the two models has the variable"):
+        shunter.verify(OwnNorm(), build(), X)
