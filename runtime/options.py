@@ -19,6 +19,7 @@ class Options:
     interpret: bool = False
     axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     on_host: bool = False
+    explaining: bool = False  # Calls then record the path of their module, which takes time.
     target: Hardware | None = None  # Set while compiling for hardware that is absent.
 
     def preferred(self, op: str) -> str | None:
@@ -87,7 +88,7 @@ def options(
         fields["implementations"] = tuple(sorted({**dict(outer.implementations), **implementation}.items()))
     elif implementation is not None:
         raise TypeError(
-            f"implementation must be a backend's name, such as 'xla', or {{op: name}}; got {implementation!r}."
+            f"implementation must be a name, such as 'xla', or {{op: name}}; got {implementation!r}."
         )
     if strict is not None:
         fields["strict"] = bool(strict)

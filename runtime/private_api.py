@@ -254,3 +254,12 @@ def no_mesh() -> Any:
         mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
     ):
         yield
+
+
+def without_refs(jaxpr: Any) -> Any:
+    """Turns the refs that `jaxpr` makes with `jax.new_ref` into arrays, as `jax.jit` does to lower it."""
+    from jax._src import core
+    from jax._src.interpreters import pxla
+
+    has_refs = core.internal_mutable_array_effect in jaxpr.effects
+    return pxla._discharge_internal_refs(jaxpr) if has_refs else jaxpr

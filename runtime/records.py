@@ -17,6 +17,7 @@ import jax
 
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware, default_hardware
+from shunter.runtime.module_stack import running_module
 
 
 class FallbackError(ValueError):
@@ -39,6 +40,7 @@ class KernelCall:
     gathered: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     expects: tuple[tuple[str, str], ...] = ()
+    own_collectives: bool = False
     choice: Any = dataclasses.field(default=None, repr=False, compare=False)  # For tuning to replay.
     signature: str = ""  # Tells apart calls that differ only in their static arguments.
 
@@ -66,34 +68,57 @@ class Module:
 
 Record = KernelCall | Region | Callback | Module
 
-_MARK = re.compile(r"shunter\.([0-9a-f]{12})")
-_SITE = re.compile(r"shunter\.site(\d+)")
-_records: dict[str, Record] = {}
-_sites = itertools.count()
+_MARK = re.compile(r"shunter\.(?:site(\d+)|([0-9a-f]{12})(?:\.(\w+)\.(\w+))?)")
+_records: dict[str, list[Record]] = {}
+_numbers = itertools.count()
 _warned: set[str] = set()
 
 
 def mark(record: Record) -> contextlib.AbstractContextManager[Any]:
     """Attaches `record` to everything that is traced in the block."""
     digest = hashlib.sha256(repr(record).encode()).hexdigest()[:12]
-    _records[digest] = record
-    # The label is for people who read a profile.
-    label = f".{record.op}.{record.implementation}" if isinstance(record, KernelCall) else ""
-    return jax.named_scope(f"shunter.{digest}{re.sub(r'[^A-Za-z0-9_.]', '_', label)}")
+    _records[digest] = [record]
+    # The label is for people who read a profile, and for a process that never made this record.
+    label = (record.op, record.implementation) if isinstance(record, KernelCall) else ()
+    return jax.named_scope(".".join(["shunter", digest, *(re.sub(r"(?a)\W", "_", part) for part in label)]))
 
 
-def call_site() -> contextlib.AbstractContextManager[Any]:
+def mark_later(found: list[Record]) -> contextlib.AbstractContextManager[Any]:
+    """Like `mark`, for records that the compiler's callbacks will add to `found`."""
+    digest = f"{next(_numbers):012x}"
+    _records[digest] = found
+    return jax.named_scope(f"shunter.{digest}")
+
+
+@contextlib.contextmanager
+def call_site() -> Iterator[None]:
     """Tells this call apart from others with an equal record. Its backward pass shares the number."""
-    return jax.named_scope(f"shunter.site{next(_sites)}")
+    path = running_module() if options.current().explaining else None
+    with (
+        module_scope(path) if path else contextlib.nullcontext(),
+        jax.named_scope(f"shunter.site{next(_numbers)}"),
+    ):
+        yield
 
 
 def records_in(op_name: str) -> list[Record]:
     """The records in an instruction's name, outermost first."""
-    return [_records[digest] for digest in _MARK.findall(op_name) if digest in _records]
+    return [record for _, record in sited_records_in(op_name)]
 
 
-def sites_in(op_name: str) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(map(int, _SITE.findall(op_name))))
+def sited_records_in(op_name: str) -> Iterator[tuple[tuple[int, ...], Record]]:
+    """Each record, with the call sites that enclose it."""
+    sites: dict[int, None] = {}
+    for site, digest, op, implementation in _MARK.findall(op_name):
+        if site:
+            sites[int(site)] = None
+        elif digest in _records:
+            yield from ((tuple(sites), record) for record in _records[digest])
+        elif op:
+            yield (
+                tuple(sites),
+                KernelCall(op, implementation, "chosen by the process that compiled the program"),
+            )
 
 
 def module_scope(path: str) -> contextlib.AbstractContextManager[Any]:

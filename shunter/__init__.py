@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shunter.layers.verify.api import verify as verify
     from shunter.runtime.batch_sharding import local_rows as local_rows
     from shunter.runtime.batch_sharding import shard_batch as shard_batch
+    from shunter.runtime.explain.api import explain as explain
     from shunter.runtime.kernel import kernel as kernel
     from shunter.runtime.meshes import mesh as mesh
     from shunter.runtime.model_sharding import shard as shard
@@ -43,6 +44,7 @@ _HOMES: dict[str, str] = {
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
     "host_adamw": "runtime.placement.host_adamw",
+    "explain": "runtime.explain.api",
     "init": "launch.startup",
     "kernel": "runtime.kernel",
     "local_rows": "runtime.batch_sharding",
@@ -65,8 +67,9 @@ __all__ = [
     "FallbackWarning",
     "Llama",
     "LlamaConfig",
-    "host_adamw",
+    "explain",
     "host",
+    "host_adamw",
     "init",
     "kernel",
     "linen",

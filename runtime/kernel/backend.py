@@ -58,7 +58,9 @@ class Backend:
         try:
             module = importlib.import_module(self.source)
         except ModuleNotFoundError as error:
-            return f"needs the Python package {(error.name or str(error)).partition('.')[0]!r}, which is not installed"
+            package = (error.name or str(error)).partition(".")[0]
+            extra = f" (pip install 'shunter[{package}]')" if package == "cutlass" else ""
+            return f"needs the Python package {package!r}, which is not installed{extra}"
         except (ImportError, OSError) as error:
             return f"cannot be imported: {error}"
         fields = [field.name for field in dataclasses.fields(Code)]

@@ -12,6 +12,10 @@ from shunter.runtime.kernel.request import Request, describe, spread
 from shunter.runtime.kernel.rule import ELLIPSIS, Shape, is_leading
 from shunter.runtime.tuning import cache
 
+_NAMED = "named in the call"
+_PREFERRED = "preferred by shunter.options"
+_MEASURED = "measured fastest at these shapes"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Choice:
@@ -86,6 +90,7 @@ class Choice:
             gathered=() if partitioned_by_xla else self.layout.gathered,
             notes=(*filter(None, [self.arrival.note]), *notes),
             expects=tuple((self.ask(self.backend.code.expects) or {}).items()),
+            own_collectives=bool(self.layout.used(self.own)),
             choice=self,
             signature=repr(self.request.static),
         )
@@ -135,21 +140,21 @@ class _Contest:
         on_tpu = request.hardware.platform == "tpu"
         self.priority |= {b: 0 for b in request.backends if b.platform and (b.platform == "tpu") != on_tpu}
         # At equal priority "xla" comes first, so that 0 means "only if named or measured".
-        self.order = sorted(reversed(request.backends), key=lambda b: (-self.priority[b], b.name != XLA))
+        self.order = sorted(request.backends[::-1], key=lambda b: (-self.priority[b], b.name != XLA))
         self.refused: dict[str, str] = {}
 
     def decide(self) -> Choice:
         request = self.request
         if request.implementation is not None:
             named = self._first_called(request.implementation)
-            return self._won(named, "named in the call") if named else self._failed(request.implementation)
+            return self._won(named, _NAMED) if named else self._failed(request.implementation)
         preferred = request.options.preferred(request.op)
         if preferred and not self._called(preferred):
             if request.options.names_op(request.op):
                 return self._failed(preferred)
             preferred = None
         if preferred and (choice := self._first_called(preferred)):
-            return self._won(choice, "preferred by shunter.options")
+            return self._won(choice, _PREFERRED)
 
         measured = self._measured()
         choice = measured or self._by_priority()
@@ -168,7 +173,7 @@ class _Contest:
         if request.options.on_host:
             return self._won(choice, "the call is in a host region")
         if measured:
-            return self._won(choice, "measured fastest at these shapes")
+            return self._won(choice, _MEASURED)
         alone = len({backend.name for backend in self.order}) == 1
         return self._won(
             choice, "the only backend" if alone else "the first choice that can serve these shapes"
@@ -219,7 +224,7 @@ class _Contest:
         rejected = {
             b.name: self.refused.get(b.name)
             or b.unfit_for(request.hardware, request.options.interpret)
-            or (f"ranks below {choice.backend.name}" if fallback else f"{choice.backend.name} is {reason}")
+            or self._outranked(b, choice.backend, reason)
             for b in self.order
             if b.name != choice.backend.name
         }
@@ -228,6 +233,13 @@ class _Contest:
         return dataclasses.replace(
             choice, tiling=tiling, reason=reason, fallback=fallback, rejected=tuple(rejected.items())
         )
+
+    def _outranked(self, loser: Backend, winner: Backend, reason: str) -> str:
+        entry = self._entry()
+        if reason == _MEASURED and entry and {loser.name, winner.name} <= entry.milliseconds.keys():
+            lost, won = entry.milliseconds[loser.name], entry.milliseconds[winner.name]
+            return f"measured {lost:.3g} ms against {won:.3g} ms"
+        return f"not {reason}" if reason in (_NAMED, _PREFERRED) else f"ranks below {winner.name}"
 
     def _failed(self, name: str | None) -> Choice:
         op = self.request.op

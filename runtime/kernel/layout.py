@@ -126,10 +126,8 @@ class Arrival:
                         if allowed
                         else "the kernel needs it whole"
                     )
-                    gathered.setdefault(
-                        dim,
-                        f"dimension {spoken(dim)} of operand {number} is gathered over {', '.join(lost)}: {why}",
-                    )
+                    what = f"dimension {spoken(dim)} of operand {number}"
+                    gathered.setdefault(dim, f"{what} is gathered over {', '.join(lost)}: {why}")
         return Layout(tuple(given.items()), self.mesh, tuple(gathered.values()))
 
     def _compete(self, dim: str, other: str, own: frozenset[str]) -> bool:

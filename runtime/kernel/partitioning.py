@@ -16,7 +16,7 @@ from jax.experimental.custom_partitioning import (
 from jax.extend import core
 from jax.interpreters import mlir
 
-from shunter.runtime import private_api
+from shunter.runtime import private_api, records
 from shunter.runtime.kernel.layout import Arrival, Spec, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ANY, ELLIPSIS, Dims, Shape, is_leading
 
@@ -28,6 +28,7 @@ class ShardProgram:
     input_specs: Sequence[Spec]
     output_specs: Sequence[Spec]
     function: Function
+    record: records.Record | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Partition:
                 [(axes, *spec) if b else spec for spec, b in zip(inner.input_specs, batched, strict=True)],
                 [(axes, *spec) for spec in inner.output_specs],
                 transform(inner.function),
+                inner.record,
             )
 
         inputs = tuple(grown(dims) if b else dims for dims, b in zip(self.inputs, batched, strict=True))
@@ -92,6 +94,7 @@ def partitioned(
 ) -> Function:
     """A function of global arrays that the compiler replaces with the plan for their shards."""
     callbacks = _CallbackSlots(ctx, partition.unsplit_jaxpr())
+    decided: list[records.Record] = []
     # The partitioner sees a PRNG key as its raw data, which has more dimensions.
     keys = {
         i: shape.dtype
@@ -117,6 +120,7 @@ def partitioned(
         specs = [to_spec(spec, len(d.names))[: len(d.names)] for spec, d in zip(specs, dims, strict=True)]
         arrival = Arrival(dims, tuple(specs), tuple(mesh.shape.items()), len(inputs))
         program = partition.plan(platform, arrival)
+        decided.extend(filter(None, [program.record]))
 
         def function(*args: jax.Array) -> Sequence[jax.Array]:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -139,13 +143,15 @@ def partitioned(
                 partition, [*input_types, *output_types]
             ),
         )
-        return typed(shell(*raw(args, keys)), output_keys)
+        # XLA gives the shard's instructions the name of this call, in place of their own.
+        with records.mark_later(decided):
+            return typed(shell(*raw(args, keys)), output_keys)
 
     return call
 
 
 def _shardy_rule(partition: Partition, types: Sequence[Any]) -> SdyShardingRule:
-    """Ties together only the dimensions that may be split, so that no other split spreads through the call."""
+    """Ties together only the dimensions that may be split, so that no other split spreads."""
     arrays = partition.inputs + partition.outputs
     shared: dict[str, int] = {}
     for dims in arrays:
@@ -211,7 +217,8 @@ class _CallbackSlots:
 
     def around(self, function: Function) -> Function:
         def wrapped(*args: jax.Array) -> Sequence[jax.Array]:
-            return _fill_slots_p.bind(*args, shard=_Shard(jax.make_jaxpr(function)(*args), self))
+            jaxpr = private_api.without_refs(jax.make_jaxpr(function)(*args))
+            return _fill_slots_p.bind(*args, shard=_Shard(jaxpr, self))
 
         return wrapped
 

@@ -87,7 +87,8 @@ class Call:
 
     def trace(self, function: Callable[..., Any], shapes: Sequence[Shape]) -> tuple[Any, Any]:
         with self.context():
-            return jax.make_jaxpr(function, return_shape=True)(*shapes)
+            jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+            return private_api.without_refs(jaxpr), results
 
     @functools.cached_property
     def traced_saving(self) -> tuple[Any, Any]:
@@ -198,11 +199,12 @@ class _Pass(Stage):
 
     def code(self, platform: str) -> Function:
         choice = self.call.settle(platform)
-        traced = choice is self.call.choice
+        stands = choice is self.call.choice
+        jaxpr = self.jaxpr if stands else self.call.trace(functools.partial(self.run, choice), self.inputs)[0]
 
         def marked(*args: jax.Array) -> Arrays:
             with records.mark(choice.record()):
-                return core.jaxpr_as_fun(self.jaxpr)(*args) if traced else self.run(choice, *args)
+                return core.jaxpr_as_fun(jaxpr)(*args)
 
         return marked
 
@@ -212,13 +214,13 @@ class _Pass(Stage):
         again = choice.backend.code.vjp is not None and choice.backend.code.residuals is None
         notes = ["a backward pass runs fwd again, since residuals= is not declared"] if again else []
 
-        def marked(*args: jax.Array) -> Arrays:
-            with call.context(choice), records.mark(choice.record(*notes)):
+        def on_shards(*args: jax.Array) -> Arrays:
+            with call.context(choice):
                 taken = [choice.layout.take(d, x) for d, x in zip(self._input_dims, args, strict=True)]
                 return self.across_devices(choice, *taken)
 
-        spec = choice.layout.spec
-        return ShardProgram([spec(d) for d in self._input_dims], [spec(d) for d in self._output_dims], marked)
+        inputs, outputs = ([*map(choice.layout.spec, dims)] for dims in (self._input_dims, self._output_dims))
+        return ShardProgram(inputs, outputs, on_shards, choice.record(*notes))
 
 
 def sum_results(choice: Choice, results: Arrays) -> list[jax.Array]:

@@ -4,7 +4,7 @@
     Explicit axes                        `shard_map`, with the splits in the operands' types
     Auto axes, `options(axes=)` set      `shard_map`, with those splits
     Auto axes, arrays at hand            `shard_map`, with the arrays' own splits
-    Auto axes                            `custom_partitioning`; where that cannot work, `shard_map` by convention
+    Auto axes                            `custom_partitioning`, or failing that `shard_map` by convention
     Explicit and Auto                    as Auto
 
 The reference needs none of this: it is plain JAX, and XLA partitions it.
@@ -141,9 +141,9 @@ def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
     return jax.jit(kernel, inline=True)
 
 
-def _reference(choice: Choice) -> Function:
+def _reference(choice: Choice, *notes: str) -> Function:
     request = choice.request
-    record = choice.record(partitioned_by_xla=True)
+    record = choice.record(*notes, partitioned_by_xla=True)
     whole = dataclasses.replace(choice, arrival=request.unsplit)
 
     def reference(*arrays: jax.Array) -> Arrays:
@@ -189,7 +189,7 @@ def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
     if _is_settled(whole) and (_ignores_shapes(request) or all(map(_is_settled, choices))):
         whole.announce()
         if whole.backend.is_reference:
-            return _reference(whole)
+            return _reference(whole, *["XLA partitions it, so these shapes are whole"] * (not mesh.empty))
 
     call = Call(whole, partitioned=True, surely_split=not mesh.empty, redo=_redo)
     if obstacle := _obstacle(call, mesh):
@@ -198,7 +198,7 @@ def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
 
 
 def _is_settled(choice: Choice) -> bool:
-    """Whether no kernel serves. If that holds for every shard, it is announced now and not by the compiler."""
+    """Whether no kernel serves. If that holds for every shard, it need not wait for the compiler."""
     return choice.backend.is_reference or choice.fallback
 
 

@@ -89,9 +89,8 @@ def _checked_results(choice: Choice, function: str, results: Any) -> Sequence[ja
     leaves, slots = flatten(results)[0], request.result_slots
     if [leaf is None for leaf in leaves] != [slot is None for slot in slots]:
         found = ", ".join(describe(leaf if leaf is None else shape_of(leaf)) for leaf in leaves)
-        raise RuleError(
-            f"{_who(choice, function)} returned ({found}), and the op returns ({', '.join(map(describe, slots))})."
-        )
+        wanted = ", ".join(map(describe, slots))
+        raise RuleError(f"{_who(choice, function)} returned ({found}), and the op returns ({wanted}).")
     for number, (leaf, dims) in enumerate(zip(leaves, spread(request.results, slots), strict=True)):
         if dims is None:
             continue

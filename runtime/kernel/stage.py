@@ -284,12 +284,14 @@ def untracked(stage: Stage) -> Iterator[None]:
         yield
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, stage: Stage) -> Any:
+def _lower(partitioned: bool, ctx: mlir.LoweringRuleContext, *values: Any, stage: Stage) -> Any:
     platform = (ctx.platforms or ctx.module_context.platforms)[0]
-    if stage.partition is not None and partitioning.has_shards_to_decide(ctx):
+    if not partitioned:
+        function = stage.code(platform)
+    elif stage.partition is not None and partitioning.has_shards_to_decide(ctx):
         function = partitioning.partitioned(ctx, platform, stage.partition, stage.inputs, stage.outputs)
     else:
-        function = stage.code(platform)
+        function = functools.partial(_local_p.bind, stage=stage)
     avals: Any = ctx.avals_in
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
     inner = dataclasses.replace(ctx, avals_in=plain)
@@ -299,7 +301,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, stage: Stage) -> Any:
     return results
 
 
-def _primitive(name: str) -> core.Primitive:
+def _primitive(name: str, partitioned: bool) -> core.Primitive:
     primitive = core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_run_eagerly)
@@ -307,10 +309,11 @@ def _primitive(name: str) -> core.Primitive:
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, _lower)
+    # The compiler may split equal calls differently, so each needs a record of its own.
+    mlir.register_lowering(primitive, functools.partial(_lower, partitioned), cacheable=not partitioned)
     return primitive
 
 
-_local_p = _primitive("shunter_kernel")
-_partitioned_p = _primitive("shunter_partitioned_kernel")
+_local_p = _primitive("shunter_kernel", partitioned=False)
+_partitioned_p = _primitive("shunter_partitioned_kernel", partitioned=True)
 private_api.lower_with_devices(_partitioned_p)

@@ -1,0 +1,80 @@
+"""`shunter.explain`."""
+
+from typing import Any
+
+from shunter.runtime import options, records
+from shunter.runtime.explain import calls, findings, lanes, rows
+from shunter.runtime.explain.collectives import collectives
+from shunter.runtime.explain.compiling import Program, compile_program
+from shunter.runtime.explain.flow import Flow
+from shunter.runtime.explain.hlo import Module
+from shunter.runtime.explain.report import Report
+from shunter.runtime.explain.targets import Target
+from shunter.runtime.placement.fates import region_fates
+
+
+def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
+    """Compiles `fn(*args, **kwargs)` without running it, and reports what runs where, and why.
+
+    Args:
+        fn: A plain function, or one under `jax.jit` or `nnx.jit`, whose donation and shardings are kept.
+            Or, with no arguments, what `trace`, `lower` or `compile` returned.
+        *args: Arrays, NNX objects or `jax.ShapeDtypeStruct`s.
+        target: Hardware that need not be present: "h100", "h200", "v5e", "v5p" or "v6e", with a count as in
+            "h100x8". The count must be the size of the mesh, and is that by default.
+
+    Example:
+        >>> import jax.numpy as jnp, shunter
+        >>> explain(shunter.ops.rms_norm, jnp.ones((2, 8))).summary()
+        'rms_norm=xla'
+    """
+    with options.changed(explaining=True):
+        program = compile_program(fn, args, kwargs, None if target is None else Target.parse(target))
+    report = read(program, getattr(fn, "__name__", "program"))
+    if options.current().strict:
+        for finding in report.warnings:
+            if finding.kind in ("placement", "unconfirmed"):
+                records.report_fallback(finding.problem)
+    return report
+
+
+def read(program: Program, name: str) -> Report:
+    text, platform = program.executable.as_text(), program.hardware.platform
+    module = Module(text)
+    flow = Flow(module)
+    kernels = calls.kernels(flow)
+    regions = [
+        rows.Region(f.where, f.name, f.honoured, f.reason or "") for f in region_fates(module, platform)
+    ]
+    mesh = program.mesh or (("devices", program.devices),)
+    traffic = collectives(flow, mesh) if program.devices > 1 else []
+    memory = _memory(program)
+    warnings = [
+        *findings.of_hardware(program, memory),
+        *findings.of_kernels(kernels, platform),
+        *findings.of_regions(regions),
+        *findings.of_collectives(traffic),
+        *findings.of_buffers(flow),
+    ]
+    return Report(
+        name=name,
+        device=program.hardware.kind,
+        devices=program.devices,
+        mesh={axis: size for axis, size in program.mesh if size > 1 and program.devices > 1},
+        warnings=warnings,
+        kernels=kernels,
+        regions=regions,
+        callbacks=calls.callbacks(flow),
+        collectives=traffic,
+        memory=memory,
+        schedule=lanes.schedule(flow),
+    )
+
+
+def _memory(program: Program) -> rows.Memory:
+    stats = program.executable.memory_analysis()
+    device, host = (
+        [getattr(stats, f"{where}{part}_size_in_bytes") for part in ("argument", "output", "temp", "alias")]
+        for where in ("", "host_")
+    )
+    return rows.Memory(sum(device[:3]) - device[3], sum(host[:3]) - host[3], *device, program.memory_limit)

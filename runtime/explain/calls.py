@@ -1,0 +1,91 @@
+"""The kernels and host callbacks that are left in a compiled program."""
+
+import collections
+import dataclasses
+import re
+
+from shunter.runtime import records
+from shunter.runtime.explain import rows
+from shunter.runtime.explain.flow import Flow, Step
+
+_JAX_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")
+_OWN_CALLBACKS = ("shunter_call", "shunter_tap")
+
+
+@dataclasses.dataclass
+class Call:
+    """The instructions that serve one call of an op."""
+
+    record: records.KernelCall
+    module: str
+    steps: list[Step] = dataclasses.field(default_factory=list)
+
+
+def kernel_calls(flow: Flow) -> list[Call]:
+    calls: dict[object, Call] = {}
+    for step in flow.steps:
+        # XLA shares constants among calls, and keeps the name of any one of them.
+        if step.opcode in ("constant", "broadcast", "iota"):
+            continue
+        module = ""
+        for sites, record in records.sited_records_in(step.name):
+            if isinstance(record, records.Module):
+                module = record.path
+            elif isinstance(record, records.KernelCall):
+                calls.setdefault((sites, record), Call(record, module)).steps.append(step)
+    return [calls[key] for key in sorted(calls, key=lambda key: key[0])]  # type: ignore[index]
+
+
+def kernels(flow: Flow) -> list[rows.Kernel]:
+    return [_kernel(flow, call) for call in kernel_calls(flow)]
+
+
+def _kernel(flow: Flow, call: Call) -> rows.Kernel:
+    record = call.record
+    instructions = [step.instruction for step in call.steps]
+
+    def present(pattern: str) -> bool:
+        return any(
+            re.search(pattern, f"{i.shape} {i.opcode}({i.arguments}), {i.attributes}") for i in instructions
+        )
+
+    return rows.Kernel(
+        op=record.op,
+        implementation=record.implementation,
+        reason=record.reason,
+        fallback=record.fallback,
+        module=call.module,
+        source=next(filter(None, map(flow.module.source_of, instructions[:8])), ""),
+        shard_shapes=record.shard_shapes,
+        tiling=record.tiling,
+        rejected=dict(record.rejected),
+        gathered=record.gathered,
+        notes=record.notes,
+        confirmed={what: present(pattern) for what, pattern in record.expects},
+    )
+
+
+def callback_of(step: Step) -> records.Callback | None:
+    target = step.instruction.target
+    sent = step.opcode == "send" and "is_host_transfer=true" in step.instruction.attributes
+    if not (sent or target in _OWN_CALLBACKS or _JAX_CALLBACK.fullmatch(target)):
+        return None
+    if marked := [record for record in records.records_in(step.name) if isinstance(record, records.Callback)]:
+        return marked[-1]
+    return records.Callback(
+        kind=target.removeprefix("shunter_") if target in _OWN_CALLBACKS else "JAX callback",
+        function=step.name.rpartition("/")[2],
+        bytes_to_host=sum(value.array.bytes for value in step.operands),
+        bytes_to_device=0 if sent else sum(value.array.bytes for value in step.results),
+    )
+
+
+def callbacks(flow: Flow) -> list[rows.Callback]:
+    counts: collections.Counter[records.Callback] = collections.Counter()
+    for step in flow.steps:
+        if record := callback_of(step):
+            counts[record] += step.scope.count
+    return [
+        rows.Callback(r.kind, r.function, count, r.bytes_to_host * count, r.bytes_to_device * count, r.note)
+        for r, count in counts.items()
+    ]
