@@ -1,6 +1,7 @@
 """Traces a function to a list of equations, and runs any part of that list."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,11 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 type Values = MutableMapping[Var, Any]
+
+# The primitives that only call a jaxpr, once nothing is left to differentiate, and where each keeps it.
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"} | dict.fromkeys(
+    ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"), "call_jaxpr"
+)
 
 
 def traced(fn: Callable[..., Sequence[Any]], *args: Any) -> tuple[Jaxpr, list[Any]]:
@@ -25,11 +31,19 @@ def variables(atoms: Sequence[Var | Literal]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def run(equation: JaxprEqn, values: Values, **changed_params: Any) -> None:
-    """Applies `equation` to its operands in `values`, and adds its results. It keeps its names and source."""
-    primitive, source = equation.primitive, equation.source_info
+@contextlib.contextmanager
+def context_of(equation: JaxprEqn) -> Iterator[None]:
+    """What is traced in the block gets the equation's names, source and mesh."""
+    source = equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def run(equation: JaxprEqn, values: Values, **changed_params: Any) -> None:
+    """Applies `equation` to its operands in `values`, and adds its results. It keeps its names and source."""
+    primitive = equation.primitive
+    with context_of(equation):
         results = primitive.bind(
             *(read(values, atom) for atom in equation.invars),
             **primitive.get_bind_params(equation.params | changed_params),

@@ -18,7 +18,7 @@ def belongs_on_host(leaf: Any) -> bool:
 def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wraps an optimizer's `init`. It is compiled, so that the device holds one array at a time."""
 
-    @jax.jit
+    @jax.jit(keep_unused=True)
     def init_on_host(params: Any) -> Any:
         by_path = dict(jax.tree.leaves_with_path(params))
 
@@ -26,10 +26,10 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if not belongs_on_host(leaf):
                 return leaf
             # Zeros do not depend on their parameter, so its sharding would not reach them over Auto axes.
-            # The selection ties them, and is compiled away once shardings are known.
+            # The selection ties them. XLA would fold it too early if it could see the condition.
             owner = next((by_path[path[cut:]] for cut in range(len(path) + 1) if path[cut:] in by_path), None)
             if owner is not None and owner.shape == leaf.shape and jax.typeof(owner).sharding.mesh.auto_axes:
-                leaf = jnp.where(False, owner.astype(leaf.dtype), leaf)
+                leaf = jnp.where(jax.lax.optimization_barrier(False), owner.astype(leaf.dtype), leaf)
             return moved(leaf, HOST)
 
         return jax.tree.map_with_path(park, init(params))

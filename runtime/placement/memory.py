@@ -28,3 +28,10 @@ def moved(array: Any, space: jax.memory.Space) -> Any:
 def parking(name: str) -> contextlib.AbstractContextManager[Any]:
     """Marks the block's moves to the host, so that `explain` can tell whether the compiler kept them."""
     return mark(Region(where=HOST_MEMORY, name=name))
+
+
+def parked(state: Any) -> Any:
+    """State on the host. XLA refuses to move a program's argument there unless a barrier comes first."""
+    if jax.typeof(state).memory_space == HOST:
+        return state
+    return jax.device_put(jax.lax.optimization_barrier(state), HOST)

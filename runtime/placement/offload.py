@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, Var
 
 from shunter.runtime.placement import elementwise, equations, streaming
 from shunter.runtime.placement.host_state import belongs_on_host, made_on_host
-from shunter.runtime.placement.memory import DEVICE, HOST, is_array, is_traced, moved
+from shunter.runtime.placement.memory import DEVICE, HOST, is_array, is_traced, moved, parked, parking
 
 
 def offload(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -74,7 +74,7 @@ def _update(
     values = dict(zip(jaxpr.invars, [*constants, *gradients, *as_seen], strict=True))
     state_inputs = jaxpr.invars[len(constants) + len(gradients) :]
     on_host = {
-        variable: moved(leaf, HOST)
+        variable: parked(leaf)
         for variable, leaf in zip(state_inputs, old, strict=True)
         if belongs_on_host(leaf)
     }
@@ -101,7 +101,8 @@ def _run(
     parts = elementwise.partition(jaxpr, successors)
     for equation in parts.early:
         equations.run(equation, values)
-    stored = streaming.stream(parts.bundles, on_host, values, spare, parameters)
+    with parking("optimizer state"):
+        stored = streaming.stream(parts.bundles, on_host, values, spare, parameters)
     for equation in parts.late:
         equations.run(equation, values)
 

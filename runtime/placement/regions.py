@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
-from shunter.runtime.placement import equations
+from shunter.runtime.placement import equations, host_libraries, slices
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -35,6 +35,7 @@ class Placement:
         return dataclasses.replace(self, where=self.backward, name=name)
 
 
+_COMPUTE_TYPES = {"host": "device_host", "sparsecore": "tpu_sparsecore"}
 _region_p = core.Primitive("shunter_region")
 
 
@@ -69,25 +70,11 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
         message = f"{placement.name} runs inline and not on {where}: {absent}."
         report_fallback(message, Hardware(platform, platform), placement.strict)
 
-    def body(*args: Any) -> list[Any]:
-        return equations.evaluate(call_jaxpr, args)
-
     is_inline = absent or platform == "cpu" or (where == "device" and placement.compiler_options is None)
-    if equations.contains(call_jaxpr, _is_region if is_inline else functools.partial(_stays_outside, where)):
-        return mlir.lower_fun(functools.partial(_in_pieces, placement, bool(is_inline), call_jaxpr))(
-            ctx, *args
-        )
+    outside = _is_region if is_inline else functools.partial(_stays_outside, where, platform)
+    if equations.contains(call_jaxpr, outside):
+        return mlir.lower_fun(functools.partial(_in_pieces, placement, outside, call_jaxpr))(ctx, *args)
 
-    if not is_inline:
-        # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
-        # stream region of its own, which XLA cannot nest.
-        body = compute_on(
-            body,
-            compute_type={"host": "device_host", "sparsecore": "tpu_sparsecore"}.get(where)
-            or where.replace("stream", "gpu_stream"),
-            out_memory_spaces=[result.memory_space for result in call_jaxpr.out_avals],
-            compiler_options=json.loads(placement.compiler_options or "null"),
-        )
     if where == "host" and platform != "cpu":
         # The CPU's lowering rules, and none of the functions that were lowered for the accelerator.
         ctx = ctx.replace(
@@ -96,16 +83,35 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
 
     def marked(*args: Any) -> list[Any]:
         with mark(Region(where=where, name=placement.name, reason=absent)):
-            return body(*args)
+            return (
+                equations.evaluate(call_jaxpr, args)
+                if is_inline
+                else _computed_on(placement, call_jaxpr, args)
+            )
 
     return mlir.lower_fun(marked)(ctx, *args)
+
+
+def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any]) -> list[Any]:
+    # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
+    # stream region of its own, which XLA cannot nest.
+    placed = compute_on(
+        compute_type=_COMPUTE_TYPES.get(placement.where) or placement.where.replace("stream", "gpu_stream"),
+        out_memory_spaces=[result.memory_space for result in jaxpr.out_avals],
+        compiler_options=json.loads(placement.compiler_options or "null"),
+    )
+    if placement.where.startswith("stream:") and equations.contains(jaxpr, slices.has_offsets):
+        zero = slices.hidden_zero()
+        jaxpr, constants = equations.traced(functools.partial(slices.evaluate, jaxpr), zero, *args)
+        args = (*constants, zero, *args)
+    return placed(lambda *args: equations.evaluate(jaxpr, args))(*args)
 
 
 def _is_region(equation: core.JaxprEqn) -> bool:
     return equation.primitive is _region_p
 
 
-def _stays_outside(where: str, equation: core.JaxprEqn) -> bool:
+def _stays_outside(where: str, platform: str, equation: core.JaxprEqn) -> bool:
     """Whether the equation itself cannot be inside `compute_on`."""
     if _is_region(equation) or equation.primitive.name == "compute_on":
         return True
@@ -115,12 +121,17 @@ def _stays_outside(where: str, equation: core.JaxprEqn) -> bool:
             before.aval.memory_space != after.aval.memory_space
             for before, after in zip(equation.invars, equation.outvars, strict=True)
         )
+    if where == "host":
+        return host_libraries.is_callback(equation) or (
+            platform != "tpu" and host_libraries.is_library_call(equation)
+        )
     return False
 
 
-def _in_pieces(placement: Placement, is_inline: bool, jaxpr: core.Jaxpr, *args: Any) -> list[Any]:
+def _in_pieces(
+    placement: Placement, outside: Callable[[core.JaxprEqn], bool], jaxpr: core.Jaxpr, *args: Any
+) -> list[Any]:
     """Runs each stretch of plain equations as a region, and what lies between them outside."""
-    outside = _is_region if is_inline else functools.partial(_stays_outside, placement.where)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
     last_use = {
         value: at for at, equation in enumerate(jaxpr.eqns) for value in equations.variables(equation.invars)
@@ -133,9 +144,14 @@ def _in_pieces(placement: Placement, is_inline: bool, jaxpr: core.Jaxpr, *args: 
         end += len(stretch)
         if apart:
             for equation in stretch:
-                # A loop or a call around an inner region stays outside, and its body is placed in turn.
-                changes = {} if outside(equation) else _placed_bodies(placement, equation)
-                equations.run(equation, values, **changes)
+                if not outside(equation):
+                    # A loop or a call around an inner region stays outside, and its body is placed in turn.
+                    equations.run(equation, values, **_placed_bodies(placement, equation))
+                elif host_libraries.is_library_call(equation):
+                    with mark(Region(where=placement.where, name=placement.name)):
+                        host_libraries.run(equation, values)
+                else:
+                    equations.run(equation, values)
             continue
         made = [value for equation in stretch for value in equation.outvars]
         used = equations.variables([atom for equation in stretch for atom in equation.invars])

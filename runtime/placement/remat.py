@@ -83,13 +83,16 @@ def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[
             parked = [
                 jax.device_put(x, HOST) if id(x) not in resident and _can_park(x) else None for x in saved
             ]
+            # Otherwise XLA sends them just before it fetches them back. They bypass the barrier, since a
+            # scan can stack on the host only what comes straight from the move.
+            results, _ = jax.lax.optimization_barrier((results, parked))
         kept = [here if away is None else None for here, away in zip(saved, parked, strict=True)]
-        # Otherwise XLA sends them just before it fetches them back.
-        results, parked = jax.lax.optimization_barrier((results, parked))
         return results, (jax.tree_util.Partial(tree.unflatten), kept, parked)
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
         rebuild, kept, parked = residuals
+        with parking(name):
+            parked = jax.lax.optimization_barrier(parked)  # Otherwise the two moves would cancel.
         # These wait for no cotangent, unlike the recomputation, so XLA starts them during the layer before.
         fetched = [
             here if away is None else jax.device_put(away, DEVICE)

@@ -1,0 +1,74 @@
+"""Reads from a compiled program whether each region and each offload is where it was put."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from shunter.runtime import records
+from shunter.runtime.explain.hlo import Computation, Instruction, Module, leaves
+from shunter.runtime.placement.memory import HOST_MEMORY
+
+_NO_WORK = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
+_CALLEES = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(\{[^}]*\}|%[\w.\-]+)")
+_ON_HOST = re.compile(r"shunter_(call|tap)|.*callback.*")
+
+_WHY_DROPPED = {
+    "stream": "XLA merged it into the main stream, as it does if XLA_FLAGS or the compiler options hold "
+    "xla_gpu_experimental_stream_annotation=false",
+    "host": "XLA kept its work on the device",
+    "device": "it is inside a compute_on, which cannot be left. Use shunter.place for the outer region too",
+    "sparsecore": "this chip has no SparseCores, or they cannot run these ops",
+    HOST_MEMORY: "XLA removed the move, and the arrays stay on the device",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Fate:
+    where: str
+    name: str
+    honoured: bool
+    reason: str | None = None
+
+
+def region_fates(module: Module, platform: str) -> list[Fate]:
+    """One for each region that has work left in the program."""
+    honoured: dict[records.Region, bool] = {}
+    for instruction, place in _placed(module, module.entry, "device", set()):
+        regions = [r for r in records.records_in(instruction.op_name) if isinstance(r, records.Region)]
+        for region in regions:
+            if region.where == HOST_MEMORY:
+                is_there = any(array.on_host for array in leaves(instruction.shape))
+            elif instruction.opcode in _NO_WORK:
+                continue
+            else:
+                is_there = place == region.where
+            # A CPU is the host and the device at once.
+            honoured[region] = honoured.get(region, False) or is_there or platform == "cpu"
+
+    def fate(region: records.Region) -> Fate:
+        reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
+        return Fate(region.where, region.name, reason is None, reason)
+
+    return list(map(fate, honoured))
+
+
+def _placed(
+    module: Module, computation: Computation, place: str, seen: set[tuple[str, str]]
+) -> Iterator[tuple[Instruction, str]]:
+    for instruction in computation.instructions.values():
+        own = _place_started_by(instruction) or place
+        yield instruction, own
+        for name in re.findall(r"%([\w.\-]+)", " ".join(_CALLEES.findall(instruction.attributes))):
+            if name in module.computations and (name, own) not in seen:
+                seen.add((name, own))
+                yield from _placed(module, module.computations[name], own, seen)
+
+
+def _place_started_by(instruction: Instruction) -> str | None:
+    if _ON_HOST.fullmatch(instruction.target):
+        return "host"
+    if not instruction.opcode.endswith("-start"):
+        return None
+    if stream := instruction.find(r'_xla_stream_annotation="(\d+)"'):
+        return f"stream:{stream}"
+    return instruction.find(r'async_execution_thread="(host|sparsecore)"')

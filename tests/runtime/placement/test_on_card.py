@@ -1,0 +1,95 @@
+"""Placement never changes a result: ten steps on a real card give the losses of the plain run."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import shunter
+from shunter.runtime.placement import streaming
+from tests.numerics import assert_close, normal, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.up, self.down = nnx.Linear(128, 256, rngs=rngs), nnx.Linear(256, 128, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(128, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.down(self.dropout(jax.nn.silu(self.up(self.norm(x)))))
+
+
+def losses(wrap, tx):
+    rngs = nnx.Rngs(0)
+    model = wrap(nnx.Sequential(Block(rngs), Block(rngs)))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    x = normal(0, (64, 128))
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.mean(jnp.square(model(x) - x[::-1])))(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    with jax.default_matmul_precision("float32"), shunter.options(strict=True):
+        return [float(step(model, optimizer)) for _ in range(10)], optimizer
+
+
+ADAMW = optax.adamw(1e-2)
+plain_losses = functools.cache(lambda: losses(lambda model: model, ADAMW)[0])
+
+WRAPS = {
+    "stream": shunter.place("stream:1", only="layers/0"),
+    "host": shunter.place("host", only="layers/0"),
+    "host, backward on a stream": shunter.place("host", backward="stream:2", only="layers/1"),
+    "nested": lambda model: shunter.place("stream:1")(
+        shunter.place("host", only="*/up")(shunter.place("device", only="*/down")(model))
+    ),
+    "activations": functools.partial(shunter.remat, offload=True, only="layers/*"),
+}
+
+
+@pytest.mark.parametrize("name", WRAPS)
+def test_a_placed_model_has_the_plain_losses(name):
+    np.testing.assert_allclose(losses(WRAPS[name], ADAMW)[0], plain_losses(), rtol=2e-4)
+
+
+@pytest.mark.parametrize("make", [lambda: shunter.offload(ADAMW), lambda: shunter.host_adamw(1e-2)])
+def test_state_on_the_host_gives_the_plain_losses(make, monkeypatch):
+    monkeypatch.setattr(streaming, "STAGE_BYTES", 100_000)
+    found, optimizer = losses(lambda model: model, make())
+    np.testing.assert_allclose(found, plain_losses(), rtol=2e-4)
+    kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(optimizer.opt_state) if leaf.ndim}
+    assert kinds == {"pinned_host"}
+
+
+def awkward(x):
+    rows = jax.lax.scan(lambda carry, row: (jnp.tanh(carry + row), carry * row), x[0], x, reverse=True)[1]
+    looped = jax.lax.fori_loop(0, 3, lambda i, y: y.at[i].set(jnp.where(y[i] > 0, y[i + 1], 0.5)), rows)
+    return jnp.sort(jax.nn.silu(looped))
+
+
+@pytest.mark.parametrize("where", ["stream:1", "host"])
+def test_loops_sorts_and_slices_run_in_a_region(where):
+    x = normal(0, (8, 256))
+    assert_close(with_gradients(shunter.place(where)(awkward), x), with_gradients(awkward, x), 1e-5)
+
+
+def test_a_scan_over_three_layers_has_the_same_gradients_with_activations_offloaded():
+    def network(wrap, weights, x):
+        layer = wrap(lambda x, weights: jnp.tanh(jnp.tanh(x @ weights["kernel"]) @ weights["kernel"].T))
+        return jax.lax.scan(lambda x, kernel: (layer(x, {"kernel": kernel}), None), x, weights)[0]
+
+    args = normal(0, (3, 256, 256), scale=0.06), normal(1, (512, 256))
+    parked = functools.partial(network, functools.partial(shunter.remat, offload=True))
+    with jax.default_matmul_precision("float32"):
+        expected = with_gradients(functools.partial(network, lambda layer: layer), *args)
+        assert_close(with_gradients(parked, *args), expected, 1e-5)
+        gradient = jax.jit(jax.grad(lambda *args: parked(*args).sum())).lower(*args).compile()
+    assert gradient.memory_analysis().host_temp_size_in_bytes >= 3 * args[1].nbytes
