@@ -38,7 +38,10 @@ def abstract_moments(settings: Settings, parameters: Parameters) -> Moments:
     def moment(parameter: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         if "optimizer" not in settings.offload:
             return parameter
-        return parameter.update(sharding=parameter.sharding.with_memory_kind("pinned_host"))
+        on_host = parameter.sharding.with_memory_kind("pinned_host")
+        if on_host.memory_kind is None:  # A sharding on absent devices forgets it.
+            on_host = NamedSharding(on_host.mesh.abstract_mesh, on_host.spec, memory_kind="pinned_host")
+        return parameter.update(sharding=on_host)
 
     mesh = next(iter(parameters.values())).sharding.mesh
     count = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec()))
