@@ -58,9 +58,9 @@ def row_bytes(matrix: cute.Tensor) -> int:
     return int(matrix.shape[1] * matrix.element_type.width // 8)
 
 
-def inside(matrix: cute.Tensor, row: Any, column: Any, tile: tuple[int, int]) -> Any:
+def inside(shape: tuple[int, int], row: Any, column: Any, tile: tuple[int, int]) -> Any:
     """Whether the element exists: a plain `True` if tiles of this shape never overhang the matrix."""
-    rows, columns = matrix.shape
+    rows, columns = shape
     return (rows % tile[0] == 0 or row < rows) & (columns % tile[1] == 0 or column < columns)
 
 
@@ -91,6 +91,8 @@ def store_matrices(target: Int32, words: Sequence[Int32]) -> None:
 
 def pack(values: Sequence[Float32], dtype: Any) -> list[Int32]:
     """Rounds to nearest. The 8-bit formats saturate."""
+    if dtype is Float32:
+        return [value.bitcast(Int32) for value in values]
     convert, each = _PAIRS[dtype], 32 // dtype.width
     text = f"{convert} $0, $2, $1;"
     if each == 4:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 VALUES = jnp.float8_e4m3fn  # Activations and weights need precision,
 GRADIENTS = jnp.float8_e5m2  # and gradients need range.
-ALIGNMENT = 16  # cuBLAS needs every size of an FP8 product to be a multiple of this.
+ALIGNMENT = 16  # Hopper needs every size of an FP8 product to be a multiple of this.
 
 # What `explain` looks for in the compiled program: a call to cuBLAS, or a product that XLA generates.
 EXPECTED = {"FP8 matmul": r"__cublas\$lt\$matmul\$f8|f8e(4m3fn|5m2)\[.*\bdot\("}
@@ -48,29 +48,40 @@ def quantize(matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None
 
 
 @quantize.defjvp
-def _refuse_second_derivative(*_: Any) -> NoReturn:
+def _refuse_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError(
-        "An op with quantize='fp8' has no second derivative, since its gradient is rounded. "
+        "With quantize='fp8', this op has only a first derivative, in reverse mode. "
         "Use quantize=None for this computation."
     )
 
 
-def matmul(left: Operand, right: Operand, dtype: DTypeLike, *, long_sums: bool = False) -> jax.Array:
-    """`left @ right.T`: Hopper multiplies FP8 only along the contiguous dimension of both operands.
+def matmul(
+    *terms: tuple[Operand, Operand], dtype: DTypeLike, onto: jax.Array | None = None, long_sums: bool = False
+) -> jax.Array:
+    """`onto` plus each term's `left @ right.T`: Hopper multiplies FP8 only along contiguous dimensions.
 
     Its tensor cores keep about 14 bits of a running sum. `long_sums` moves that into float32 as it goes.
     """
     # float16 could hold neither the unscaled sums nor the scale.
     wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
-    total = lax.dot_general(
-        left.values,
-        right.values,
-        (((1,), (1,)), ((), ())),
-        lax.Precision.HIGHEST if long_sums else lax.Precision.DEFAULT,
-        preferred_element_type=wide,
-    )
-    # XLA folds this scaling into the FP8 call. Scaled operands can silently be multiplied in bfloat16.
-    return (total * (left.scale * right.scale).astype(wide)).astype(dtype)
+    precision = lax.Precision.HIGHEST if long_sums else lax.Precision.DEFAULT
+    parts = [] if onto is None else [onto]
+    for left, right in terms:
+        total = lax.dot_general(left.values, right.values, (((1,), (1,)), ((), ())), precision, wide)
+        # Were the operands scaled, and not the result, XLA could silently multiply them in bfloat16.
+        parts.append((total * (left.scale * right.scale).astype(wide)).astype(dtype))
+    return functools.reduce(jnp.add, parts)
+
+
+class Arithmetic(NamedTuple):
+    """How a backend rounds and multiplies, and what its numbers of rows must be a multiple of."""
+
+    quantize: Callable[..., tuple[Operand, Operand]]
+    matmul: Callable[..., jax.Array]
+    row_multiple: int
+
+
+ARITHMETIC = Arithmetic(quantize, matmul, 1)
 
 
 def straight_through(rounded: Callable[..., jax.Array], exact: Callable[..., jax.Array]) -> Any:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from shunter.layers.ops import cute_call
 from shunter.layers.ops.gated_mlp import fused_kernel
 from shunter.layers.ops.gated_mlp.reference import Activation
+from shunter.layers.ops.matmul_schedule import Schedule
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
-PROCESSORS = 132
 tilings = (8, 4, 16)
 residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
 
@@ -37,8 +37,7 @@ def _forward(
         (hidden, hidden, hidden) if save else (None, None, hidden),
         *(rows, gate, up),
         activation=activation,
-        band=tiling,
-        processors=PROCESSORS,
+        schedule=Schedule(tiling),
         hint=".cs",
     )
     return shaped_like(product @ down, x), save and (x, gate, up, down, *(shaped_like(s, x) for s in saved))
@@ -53,8 +52,7 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         *(dy, down, gated, raised),
         aliases={2: 0, 3: 1},
         activation=activation,
-        band=tiling,
-        processors=PROCESSORS,
+        schedule=Schedule(tiling),
         hint=".cs",
         ahead=True,
     )

@@ -12,9 +12,9 @@ from jax import ShapeDtypeStruct
 
 from shunter.layers.ops import cute_call
 from shunter.layers.ops.fp8 import cutlass
-from shunter.layers.ops.fp8.reference import EXPECTED, GRADIENTS, VALUES, Operand, matmul, scale_for
+from shunter.layers.ops.fp8.reference import EXPECTED, GRADIENTS, VALUES, Operand, scale_for
 from shunter.layers.ops.gated_mlp import fp8_kernel, reference
-from shunter.layers.ops.gated_mlp.cutlass import PROCESSORS
+from shunter.layers.ops.matmul_schedule import PROCESSORS, Schedule
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
 _SAMPLE = 128
@@ -62,8 +62,7 @@ def _forward(
         *(rows.values, gate_t.values, up_t.values, factors, jnp.zeros(3, jnp.float32)),
         aliases={4: 0},
         activation=activation,
-        band=tiling,
-        processors=PROCESSORS,
+        schedule=Schedule(tiling),
         hint=".cs",
     )
     tight = scale_for(peaks[2], VALUES)
@@ -78,7 +77,7 @@ def _forward(
     )
     # By Cauchy and Schwarz, no gradient of a pre-activation exceeds this times the cotangent's longest row.
     gain = _longest_row(down) * jnp.maximum(peaks[0], _STEEPEST_SLOPE * peaks[1])
-    y = shaped_like(matmul(Operand(hidden, scale), down_t, x.dtype), x)
+    y = shaped_like(cutlass.matmul((Operand(hidden, scale), down_t), dtype=x.dtype), x)
     return y, (rows_t, *weights, gated, raised, tight, gain)
 
 
@@ -105,18 +104,17 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
             raised,
         ),
         activation=activation,
-        band=tiling,
-        processors=PROCESSORS,
+        schedule=Schedule(tiling),
         hint=".cs",
         height=4,
         across=4,
     )
     d_gated, d_raised, d_gated_t, d_raised_t = (Operand(values, scale) for values in gradients)
     return (
-        shaped_like(matmul(d_gated, gate, dtype) + matmul(d_raised, up, dtype), cotangent),
-        matmul(rows_t, d_gated_t, dtype),
-        matmul(rows_t, d_raised_t, dtype),
-        matmul(Operand(hidden_t, hidden_scale), dy_t, dtype),
+        shaped_like(cutlass.matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
+        cutlass.matmul((rows_t, d_gated_t), dtype=dtype),
+        cutlass.matmul((rows_t, d_raised_t), dtype=dtype),
+        cutlass.matmul((Operand(hidden_t, hidden_scale), dy_t), dtype=dtype),
     )
 
 

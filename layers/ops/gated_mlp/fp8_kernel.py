@@ -15,10 +15,11 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
 
 from shunter.layers.ops import cute_words as words
+from shunter.layers.ops import matmul_kernel
 from shunter.layers.ops.fp8.cast_kernel import store_rows
-from shunter.layers.ops.gated_mlp import activation_kernel, matmul_kernel
+from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.gated_mlp.fused_kernel import BACKWARD_TILE, FORWARD_TILE, prefetch_half
-from shunter.layers.ops.gated_mlp.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS
+from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
 
 _MEND_THREADS = 512
 
@@ -32,15 +33,16 @@ class _Forward:
     activation: str
     hint: str
 
-    def prefetch(self, tensors: Any, thread: Int32, row: Int32, column: Int32) -> None:
+    def prefetch(self, tensors: Any, half: Half) -> None:
         pass
 
     @cute.jit
-    def finish(self, tensors: Any, thread: Int32, row: Int32, column: Int32, half: Int32) -> None:
+    def finish(self, tensors: Any, half: Half) -> None:
+        row, column, thread = half.row, half.column, half.thread
         factors, peaks = [tensors[0][i] for i in range(3)], cute.make_rmem_tensor(3, Float32)
         peaks.fill(0.0)
         for line in cutlass.range(thread // 8, ROWS, 4 * EPILOGUE_WARPS, unroll=1):
-            source = half + line * HALF_ROW_BYTES + thread % 8 * 16
+            source = half.address + line * HALF_ROW_BYTES + thread % 8 * 16
             self._vector(tensors[2:], factors, peaks, row + line, column + thread % 8 * 8, source)
         for i in cutlass.range_constexpr(3):
             words.raise_peak(Int64(tensors[1].iterator.toint()) + 4 * i, peaks[i])
@@ -53,7 +55,7 @@ class _Forward:
             for i in range(2)
         )
         product = activation_kernel.product(self.activation, gate, up)
-        exists = words.inside(results[0], row, column, FORWARD_TILE)
+        exists = words.inside(results[0].shape, row, column, FORWARD_TILE)
         for i, values in enumerate((gate, up, product)):
             peaks[i] = words.largest(peaks[i], values)
         for matrix, values in zip(results, (gate, up, _times(product, factors[2])), strict=True):
@@ -69,23 +71,28 @@ class _Backward:
     height: int
     across: int
 
-    def prefetch(self, tensors: Any, thread: Int32, row: Int32, column: Int32) -> None:
-        prefetch_half(*tensors[1:3], thread, row, column)
+    def prefetch(self, tensors: Any, half: Half) -> None:
+        prefetch_half(*tensors[1:3], half)
 
     @cute.jit
-    def finish(self, tensors: Any, thread: Int32, row: Int32, column: Int32, half: Int32) -> None:
+    def finish(self, tensors: Any, half: Half) -> None:
+        row, column, thread = half.row, half.column, half.thread
         factors = [tensors[0][i] for i in range(2)]
         wide, tall = 8 * self.across, self.height * 32 // self.across
         for block in cutlass.range(thread // 32, ROWS // tall * (PANEL // wide), EPILOGUE_WARPS, unroll=1):
             down = block // (PANEL // wide) * tall + thread % 32 // self.across * self.height
             right = block % (PANEL // wide) * wide + thread % self.across * 8
             self._block(
-                tensors[1:], factors, row + down, column + right, half + down * HALF_ROW_BYTES + 2 * right
+                tensors[1:],
+                factors,
+                row + down,
+                column + right,
+                half.address + down * HALF_ROW_BYTES + 2 * right,
             )
 
     def _block(self, tensors: Any, factors: Any, row: Int32, column: Int32, source: Int32) -> None:
         gated, raised, d_gated, d_raised, *transposes = tensors
-        exists = words.inside(gated, row, column, BACKWARD_TILE)
+        exists = words.inside(gated.shape, row, column, BACKWARD_TILE)
         starts, stride = [words.address(x, row, column) for x in (gated, raised)], words.row_bytes(gated)
         blocks: list[list[Any]] = [[], [], []]
         for first in range(0, self.height, 4):
@@ -121,14 +128,12 @@ def forward(
     raised: cute.Tensor,
     product: cute.Tensor,
     activation: Constexpr,
-    band: Constexpr,
-    processors: Constexpr,
+    schedule: Constexpr,
     hint: Constexpr,
 ) -> None:
     """`factors` multiply the two pre-activations and the product. `peaks` must be the buffer of `zeros`."""
     tensors = (factors, peaks, gated, raised, product)
-    tiling = {"dtype": BFloat16, "band": band, "processors": processors}
-    matmul_kernel.launch(stream, x, (gate_t, up_t), _Forward(activation, hint), tensors, **tiling)
+    matmul_kernel.launch(stream, [(x, gate_t, up_t)], _Forward(activation, hint), tensors, BFloat16, schedule)
 
 
 @cute.jit
@@ -145,17 +150,15 @@ def backward(
     d_raised_t: cute.Tensor,
     product_t: cute.Tensor,
     activation: Constexpr,
-    band: Constexpr,
-    processors: Constexpr,
+    schedule: Constexpr,
     hint: Constexpr,
     height: Constexpr,
     across: Constexpr,
 ) -> None:
     """`factors` multiply the gradients and the product."""
     tensors = (factors, gated, raised, d_gated, d_raised, d_gated_t, d_raised_t, product_t)
-    tiling = {"dtype": BFloat16, "band": band, "processors": processors}
     matmul_kernel.launch(
-        stream, cotangent, (down,), _Backward(activation, hint, height, across), tensors, **tiling
+        stream, [(cotangent, down)], _Backward(activation, hint, height, across), tensors, BFloat16, schedule
     )
 
 

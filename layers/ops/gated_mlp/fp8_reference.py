@@ -23,9 +23,9 @@ def forward(
 ) -> tuple[jax.Array, Any]:
     rows, rows_t = quantize(as_rows(x), VALUES)
     weights, (gate_t, up_t, down_t) = zip(*(quantize(w, VALUES) for w in (gate, up, down)), strict=True)
-    gated, raised = matmul(rows, gate_t, jnp.bfloat16), matmul(rows, up_t, jnp.bfloat16)
+    gated, raised = matmul((rows, gate_t), dtype=jnp.bfloat16), matmul((rows, up_t), dtype=jnp.bfloat16)
     hidden, _ = quantize(product(gated.astype(jnp.float32), raised.astype(jnp.float32), activation), VALUES)
-    return shaped_like(matmul(hidden, down_t, x.dtype), x), (rows_t, *weights, gated, raised)
+    return shaped_like(matmul((hidden, down_t), dtype=x.dtype), x), (rows_t, *weights, gated, raised)
 
 
 def backward(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tuple[jax.Array, ...]:
@@ -34,13 +34,13 @@ def backward(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tup
     dy, dy_t = quantize(as_rows(cotangent), GRADIENTS)
     # Without the barrier XLA would keep the forward pass's product, rather than make it again.
     gated, raised, d_hidden = _widened(
-        *jax.lax.optimization_barrier((gated, raised, matmul(dy, down, jnp.bfloat16)))
+        *jax.lax.optimization_barrier((gated, raised, matmul((dy, down), dtype=jnp.bfloat16)))
     )
     hidden, pull_back = jax.vjp(lambda gated, raised: product(gated, raised, activation), gated, raised)
     (d_gated, d_gated_t), (d_raised, d_raised_t) = (quantize(d, GRADIENTS) for d in pull_back(d_hidden))
     return (
-        shaped_like(matmul(d_gated, gate, dtype) + matmul(d_raised, up, dtype), cotangent),
-        matmul(rows_t, d_gated_t, dtype),
-        matmul(rows_t, d_raised_t, dtype),
-        matmul(quantize(hidden, VALUES)[1], dy_t, dtype),
+        shaped_like(matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
+        matmul((rows_t, d_gated_t), dtype=dtype),
+        matmul((rows_t, d_raised_t), dtype=dtype),
+        matmul((quantize(hidden, VALUES)[1], dy_t), dtype=dtype),
     )

@@ -13,17 +13,19 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops.gated_mlp import activation_kernel, matmul_kernel
-from shunter.layers.ops.gated_mlp.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS
+from shunter.layers.ops import matmul_kernel
+from shunter.layers.ops.gated_mlp import activation_kernel
+from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
 
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 
 
 @cute.jit
-def prefetch_half(gated: Any, raised: Any, thread: Int32, row: Int32, column: Int32) -> None:
+def prefetch_half(gated: Any, raised: Any, half: Half) -> None:
+    row, column, thread = half.row, half.column, half.thread
     start = column + thread % 2 * (PANEL // 2)
     for line in cutlass.range(row + thread // 2, row + ROWS, 16 * EPILOGUE_WARPS, unroll=1):
-        exists = words.inside(gated, line, start, BACKWARD_TILE)
+        exists = words.inside(gated.shape, line, start, BACKWARD_TILE)
         words.prefetch(words.address(gated, line, start), exists)
         words.prefetch(words.address(raised, line, start), exists)
 
@@ -33,13 +35,14 @@ class _Forward:
     activation: str
     hint: str
 
-    def prefetch(self, tensors: Any, thread: Int32, row: Int32, column: Int32) -> None:
+    def prefetch(self, tensors: Any, half: Half) -> None:
         pass
 
     @cute.jit
-    def finish(self, tensors: Any, thread: Int32, row: Int32, column: Int32, half: Int32) -> None:
+    def finish(self, tensors: Any, half: Half) -> None:
+        row, column, thread = half.row, half.column, half.thread
         for line in cutlass.range(thread // 8, ROWS, 4 * EPILOGUE_WARPS, unroll=1):
-            source = half + line * HALF_ROW_BYTES + thread % 8 * 16
+            source = half.address + line * HALF_ROW_BYTES + thread % 8 * 16
             self._vector(tensors, row + line, column + thread % 8 * 8, source)
 
     def _vector(self, tensors: Any, row: Int32, column: Int32, source: Int32) -> None:
@@ -48,7 +51,7 @@ class _Forward:
         product = activation_kernel.product(
             self.activation, words.unpack(gate, dtype), words.unpack(up, dtype)
         )
-        exists = words.inside(tensors[-1], row, column, FORWARD_TILE)
+        exists = words.inside(tensors[-1].shape, row, column, FORWARD_TILE)
         for matrix, packed in zip(tensors, (gate, up, words.pack(product, dtype)), strict=True):
             if matrix is not None:
                 words.store(words.address(matrix, row, column), packed, exists, self.hint)
@@ -60,21 +63,22 @@ class _Backward:
     hint: str
     ahead: bool
 
-    def prefetch(self, tensors: Any, thread: Int32, row: Int32, column: Int32) -> None:
+    def prefetch(self, tensors: Any, half: Half) -> None:
         if self.ahead:
-            prefetch_half(*tensors[:2], thread, row, column)
+            prefetch_half(*tensors[:2], half)
 
     @cute.jit
-    def finish(self, tensors: Any, thread: Int32, row: Int32, column: Int32, half: Int32) -> None:
+    def finish(self, tensors: Any, half: Half) -> None:
+        row, column, thread = half.row, half.column, half.thread
         for line in cutlass.range(thread // 16 * 4, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
-            source = half + line * HALF_ROW_BYTES + thread % 16 * 16
+            source = half.address + line * HALF_ROW_BYTES + thread % 16 * 16
             self._vectors(tensors, row + line, column + thread % 16 * 8, source)
 
     def _vectors(self, tensors: Any, row: Int32, column: Int32, source: Int32) -> None:
         """Four rows, whose loads are all in flight together."""
         dtype, stride = tensors[0].element_type, words.row_bytes(tensors[0])
         gate, up, product = (words.address(matrix, row, column) for matrix in tensors)
-        exists = [words.inside(tensors[0], row + i, column, BACKWARD_TILE) for i in range(4)]
+        exists = [words.inside(tensors[0].shape, row + i, column, BACKWARD_TILE) for i in range(4)]
         saved = [[words.load(x + i * stride, 4, exists[i], self.hint) for x in (gate, up)] for i in range(4)]
         for i in range(4):
             operands = (*saved[i], words.load_shared(source + i * HALF_ROW_BYTES))
@@ -95,13 +99,18 @@ def forward(
     raised: cute.Tensor | None,
     product: cute.Tensor,
     activation: Constexpr,
-    band: Constexpr,
-    processors: Constexpr,
+    schedule: Constexpr,
     hint: Constexpr,
 ) -> None:
     weights = (matmul_kernel.transposed(gate), matmul_kernel.transposed(up))
-    tiling = {"dtype": x.element_type, "band": band, "processors": processors}
-    matmul_kernel.launch(stream, x, weights, _Forward(activation, hint), (gated, raised, product), **tiling)
+    matmul_kernel.launch(
+        stream,
+        [(x, *weights)],
+        _Forward(activation, hint),
+        (gated, raised, product),
+        x.element_type,
+        schedule,
+    )
 
 
 @cute.jit
@@ -115,13 +124,16 @@ def backward(
     d_raised: cute.Tensor,
     product: cute.Tensor,
     activation: Constexpr,
-    band: Constexpr,
-    processors: Constexpr,
+    schedule: Constexpr,
     hint: Constexpr,
     ahead: Constexpr,
 ) -> None:
     """The two gradients must be the same buffers as the two pre-activations."""
-    tiling = {"dtype": down.element_type, "band": band, "processors": processors}
     matmul_kernel.launch(
-        stream, cotangent, (down,), _Backward(activation, hint, ahead), (gated, raised, product), **tiling
+        stream,
+        [(cotangent, down)],
+        _Backward(activation, hint, ahead),
+        (gated, raised, product),
+        down.element_type,
+        schedule,
     )

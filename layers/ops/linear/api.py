@@ -14,7 +14,7 @@ _RULE = "... in, in out -> ... out"
 
 _plain = make_op(reference.linear, rule=_RULE, split="in out", name="linear")
 
-_passes = Passes(fp8.quantize)
+_passes = Passes(fp8.ARITHMETIC)
 _rounded = fp8.straight_through(_passes.result, reference.linear)
 _fp8 = make_op(_rounded, rule=_RULE, split="in out", name="linear")
 _fp8.register("xla", _rounded, vjp=(_passes.forward, _passes.backward), expects=fp8.EXPECTED)

@@ -1,9 +1,9 @@
-"""`linear` in FP8 on Hopper: a CuTe kernel makes the operands, and cuBLAS multiplies them."""
+"""`linear` in FP8 on Hopper: one CuTe kernel makes the operands, and another multiplies them."""
 
 from shunter.layers.ops.fp8 import cutlass, reference
 from shunter.layers.ops.linear.fp8 import Passes
 
-_passes = Passes(cutlass.quantize, cutlass.ALIGNMENT)
+_passes = Passes(cutlass.ARITHMETIC)
 
 forward = _passes.result
 vjp = (_passes.forward, _passes.backward)

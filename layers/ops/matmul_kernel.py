@@ -12,7 +12,8 @@
 #           along the contraction. TMA fills what overhangs with zeros, and the epilogue masks it.
 
 import dataclasses
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import cutlass
 from cutlass import Constexpr, Int32, cute
@@ -20,26 +21,33 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.utils import LayoutEnum, SmemAllocator, hopper_helpers
 
 from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.matmul_schedule import PAIR, PANEL, PROCESSORS, ROWS, Schedule
 
-ROWS, PANEL = 128, 128
 EPILOGUE_WARPS = 3  # With a fourth, threads would start with too few registers for a WGMMA of 256 columns.
 HALF_ROW_BYTES = 2 * PANEL + 16  # The padding spreads a column of a half over all the banks.
-_STAGES, _PAIR, _WARPGROUP = 4, 2, 128
+_STAGES, _WARPGROUP = 4, 128
 _MULTIPLY_REGISTERS, _OTHER_REGISTERS = 184, 136
 _STAGE_BYTES = (ROWS + 2 * PANEL) * 128
 
 
+class Half(NamedTuple):
+    """Half a tile: 128 rows of 128 numbers. With two right operands, 64 columns of each product."""
+
+    address: Int32  # In shared memory.
+    row: Int32  # With `column`, the place of its first element in the result.
+    column: Int32
+    part: Int32  # Which of the sum's parts it is, counting the pieces of each term.
+    thread: Int32  # Among the epilogue's.
+
+
 class Epilogue(Protocol):
-    """What the epilogue's warps do with half a tile, whose first element is at `row` and `column` of the result.
+    """What the epilogue's warps do with each half."""
 
-    A half is 128 rows of 128 numbers. With two right operands, those are 64 columns of each product.
-    """
-
-    def prefetch(self, tensors: Any, thread: Int32, row: Int32, column: Int32) -> None:
+    def prefetch(self, tensors: Any, half: Half) -> None:
         """Runs before the half is ready."""
 
-    def finish(self, tensors: Any, thread: Int32, row: Int32, column: Int32, half: Int32) -> None:
-        """`half` is its address in shared memory."""
+    def finish(self, tensors: Any, half: Half) -> None:
+        """Runs once it is."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +56,23 @@ class _Walk:
 
     row_tiles: int
     column_tiles: int
-    steps: int
     band: int
-    pairs: int
+    copies: int  # Of each tile, one for each piece that is kept apart.
+    terms: int
+    pieces: int  # Of each term, that a block takes in turn.
+    steps: int  # Of each piece.
 
     @property
     def tiles(self) -> int:
-        return self.row_tiles * self.column_tiles
+        return self.row_tiles * self.column_tiles * self.copies
 
-    def place(self, tile: Int32) -> tuple[Int32, Int32]:
-        """This block's tile of rows, and its tile of columns."""
+    @property
+    def pairs(self) -> int:
+        return min(PROCESSORS // PAIR, self.tiles)
+
+    def place(self, tile: Int32) -> tuple[Int32, Int32, Int32]:
+        """This block's tile of rows, its tile of columns, and its first piece."""
+        tile, piece = tile // self.copies, tile % self.copies
         band, within = tile // (self.band * self.column_tiles), tile % (self.band * self.column_tiles)
         height: Any = self.band
         if self.row_tiles % self.band:
@@ -65,7 +80,7 @@ class _Walk:
         row, column = band * self.band + within % height, within // height
         # Odd bands go back the way that the last came, whose columns are still in the cache.
         column += band % 2 * (self.column_tiles - 1 - 2 * column)
-        return row * _PAIR + cute.arch.block_idx()[0] % _PAIR, column
+        return row * PAIR + cute.arch.block_idx()[0] % PAIR, column, piece
 
 
 def _slot(step: Int32) -> tuple[Int32, Int32]:
@@ -83,27 +98,37 @@ def _partition(atom: Any, matrix: cute.Tensor, stages: cute.Tensor, sharers: int
 
 
 @cute.jit
-def _load(left: Any, rights: Any, lefts: Any, panels: Any, full: Any, empty: Any, walk: Constexpr) -> None:
+def _load_term(
+    term: Any, ring: Any, row: Int32, column: Int32, start: Int32, count: Constexpr, step: Int32
+) -> Int32:
+    left, rights = term[0], term[1:]
+    lefts, panels, full, empty = ring
     left_to, left_from = _partition(*left, lefts, 1)
-    first_to, first_from = _partition(*rights[0], panels, _PAIR)
-    second_to, second_from = _partition(*rights[-1], panels, _PAIR)
-    both = cutlass.Int16(0b11)
-    step = Int32(0)
-    for tile in cutlass.range(cute.arch.block_idx()[0] // _PAIR, walk.tiles, walk.pairs, unroll=1):
-        row, column = walk.place(tile)
-        first, second = column, column
-        if cutlass.const_expr(len(rights) == 1):
-            first, second = 2 * column, 2 * column + 1
-        for k in cutlass.range(walk.steps, unroll=1):
-            stage, lap = _slot(step)
-            cute.arch.mbarrier_wait(empty + stage, lap ^ 1)
-            with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(full + stage, _STAGE_BYTES)
-            cute.copy(left[0], left_from[None, row, k], left_to[None, stage], tma_bar_ptr=full + stage)
-            shared = {"tma_bar_ptr": full + stage, "mcast_mask": both}
-            cute.copy(rights[0][0], first_from[None, first, k], first_to[None, 2 * stage], **shared)
-            cute.copy(rights[-1][0], second_from[None, second, k], second_to[None, 2 * stage + 1], **shared)
-            step += 1
+    first_to, first_from = _partition(*rights[0], panels, PAIR)
+    second_to, second_from = _partition(*rights[-1], panels, PAIR)
+    first, second = column, column
+    if cutlass.const_expr(len(rights) == 1):
+        first, second = 2 * column, 2 * column + 1
+    for k in cutlass.range(start, start + count, unroll=1):
+        stage, lap = _slot(step)
+        cute.arch.mbarrier_wait(empty + stage, lap ^ 1)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full + stage, _STAGE_BYTES)
+        cute.copy(left[0], left_from[None, row, k], left_to[None, stage], tma_bar_ptr=full + stage)
+        shared = {"tma_bar_ptr": full + stage, "mcast_mask": cutlass.Int16(0b11)}
+        cute.copy(rights[0][0], first_from[None, first, k], first_to[None, 2 * stage], **shared)
+        cute.copy(rights[-1][0], second_from[None, second, k], second_to[None, 2 * stage + 1], **shared)
+        step += 1
+    return step
+
+
+@cute.jit
+def _load(terms: Any, ring: Any, walk: Constexpr) -> None:
+    step, empty = Int32(0), ring[-1]
+    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
+        row, column, piece = walk.place(tile)
+        for i in cutlass.range_constexpr(walk.terms):
+            step = _load_term(terms[i], ring, row, column, piece * walk.steps, walk.pieces * walk.steps, step)
     # The other block signals this one's barriers, so this one must outlive its last signal.
     for _ in cutlass.range(_STAGES, unroll=1):
         stage, lap = _slot(step)
@@ -136,7 +161,7 @@ def _hand_over(packed: Any, index: int, target: Int32, filled: Any, drained: Any
 @cute.jit
 def _release(empty: Any, step: Int32) -> None:
     lane = cute.arch.lane_idx()
-    if lane < _PAIR:
+    if lane < PAIR:
         cute.arch.mbarrier_arrive(empty + _slot(step)[0], lane)
 
 
@@ -162,8 +187,8 @@ def _multiply(
     kept = cute.make_rmem_tensor(32, Int32)
     target = half + (thread // 32 * 16 + thread % 16) * HALF_ROW_BYTES + thread % 32 // 16 * 16
 
-    step = Int32(0)
-    for _ in cutlass.range(cute.arch.block_idx()[0] // _PAIR, walk.tiles, walk.pairs, unroll=1):
+    step, tiles = Int32(0), (walk.tiles - 1 - cute.arch.block_idx()[0] // PAIR) // walk.pairs + 1
+    for _ in cutlass.range(tiles * (walk.terms * walk.pieces), unroll=1):
         for k in cutlass.range(walk.steps, unroll=1):
             stage, lap = _slot(step)
             cute.arch.mbarrier_wait(full + stage, lap)
@@ -194,19 +219,19 @@ def _finish(
     width: Constexpr,
 ) -> None:
     thread = cute.arch.thread_idx()[0] % _WARPGROUP
-    for tile in cutlass.range(cute.arch.block_idx()[0] // _PAIR, walk.tiles, walk.pairs, unroll=1):
-        row, column = walk.place(tile)
-        for index in cutlass.range(2, unroll=1):
-            epilogue.prefetch(tensors, thread, row * ROWS, (2 * column + index) * width)
-            cute.arch.mbarrier_wait(filled, index)
-            epilogue.finish(tensors, thread, row * ROWS, (2 * column + index) * width, half)
+    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
+        row, column, piece = walk.place(tile)
+        for index in cutlass.range(2 * walk.terms * walk.pieces, unroll=1):
+            place = Half(half, row * ROWS, (2 * column + index % 2) * width, piece + index // 2, thread)
+            epilogue.prefetch(tensors, place)
+            cute.arch.mbarrier_wait(filled, index % 2)
+            epilogue.finish(tensors, place)
             cute.arch.mbarrier_arrive(drained)
 
 
 @cute.kernel
 def _kernel(
-    left: Any,
-    rights: Any,
+    terms: Any,
     tensors: Any,
     mma: cute.TiledMma,
     left_layout: cute.ComposedLayout,
@@ -227,7 +252,7 @@ def _kernel(
     if cute.arch.thread_idx()[0] == 0:
         for stage in cutlass.range_constexpr(_STAGES):
             cute.arch.mbarrier_init(full + stage, 1)
-            cute.arch.mbarrier_init(empty + stage, _PAIR * 8)  # Each multiplying warp of both blocks.
+            cute.arch.mbarrier_init(empty + stage, PAIR * 8)  # Each multiplying warp of both blocks.
         cute.arch.mbarrier_init(filled, 2 * _WARPGROUP)
         cute.arch.mbarrier_init(drained, 32 * EPILOGUE_WARPS)
     cute.arch.mbarrier_init_fence()
@@ -237,13 +262,13 @@ def _kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp < 8:
         cute.arch.setmaxregister_increase(_MULTIPLY_REGISTERS)
-        _multiply(mma, lefts, stages, half, (full, empty, filled, drained), walk, len(rights) == 2, dtype)
+        _multiply(mma, lefts, stages, half, (full, empty, filled, drained), walk, len(terms[0]) == 3, dtype)
     else:
         cute.arch.setmaxregister_decrease(_OTHER_REGISTERS)
         if warp < 8 + EPILOGUE_WARPS:
-            _finish(epilogue, tensors, half, filled, drained, walk, PANEL // len(rights))
+            _finish(epilogue, tensors, half, filled, drained, walk, PANEL // len(terms[0][1:]))
         else:
-            _load(left, rights, lefts, panels, full, empty, walk)
+            _load(terms, (lefts, panels, full, empty), walk)
 
 
 def transposed(matrix: cute.Tensor) -> cute.Tensor:
@@ -252,19 +277,17 @@ def transposed(matrix: cute.Tensor) -> cute.Tensor:
 
 def launch(
     stream: Any,
-    left: cute.Tensor,
-    rights: tuple[cute.Tensor, ...],
+    terms: Sequence[Sequence[cute.Tensor]],
     epilogue: Epilogue,
     tensors: tuple[Any, ...],
-    *,
     dtype: Any,
-    band: int,
-    processors: int,
+    schedule: Schedule,
 ) -> None:
-    """Multiplies `left`, `[rows, k]`, by one or two `rights`, `[columns, k]`.
+    """Each term is a left operand, `[rows, k]`, then one or two right ones, `[columns, k]`. Terms are alike.
 
-    The epilogue gets `tensors`, and the products rounded to `dtype`. `band` counts tiles of 256 rows.
+    The epilogue gets `tensors`, and each piece of each term's products rounded to `dtype`.
     """
+    left, *rights = terms[0]
     left_type, right_type = left.element_type, rights[0].element_type
     left_order, right_order = LayoutEnum.from_tensor(left), LayoutEnum.from_tensor(rights[0])
     depth = 1024 // left_type.width
@@ -282,26 +305,32 @@ def launch(
     panel_layout = hopper_helpers.make_smem_layout_b(right_order, (0, PANEL, depth), right_type, 2 * _STAGES)
 
     single, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
-    row_tiles = -(-left.shape[0] // (_PAIR * ROWS))
+    row_tiles = -(-left.shape[0] // (PAIR * ROWS))
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
-    pairs = min(processors // _PAIR, row_tiles * column_tiles)
+    copies, pieces = (schedule.pieces, 1) if schedule.apart else (1, schedule.pieces)
+    steps = -(-left.shape[1] // (depth * schedule.pieces))
+    walk = _Walk(row_tiles, column_tiles, min(schedule.band, row_tiles), copies, len(terms), pieces, steps)
+
+    def copiers(left: cute.Tensor, *rights: cute.Tensor) -> tuple[Any, ...]:
+        panels = [cpasync.make_tiled_tma_atom(shared, x, panel_layout, (PANEL, depth), PAIR) for x in rights]
+        return tuple(
+            map(tuple, [cpasync.make_tiled_tma_atom(single, left, left_layout, (ROWS, depth)), *panels])
+        )
+
     _kernel(
-        tuple(cpasync.make_tiled_tma_atom(single, left, left_layout, (ROWS, depth))),
-        tuple(
-            tuple(cpasync.make_tiled_tma_atom(shared, x, panel_layout, (PANEL, depth), _PAIR)) for x in rights
-        ),
+        tuple(copiers(*term) for term in terms),
         tensors,
         mma,
         left_layout,
         right_layout,
         panel_layout,
-        _Walk(row_tiles, column_tiles, -(-left.shape[1] // depth), min(band, row_tiles), pairs),
+        walk,
         epilogue,
         dtype,
     ).launch(
-        grid=(pairs * _PAIR, 1, 1),
+        grid=(walk.pairs * PAIR, 1, 1),
         block=(3 * _WARPGROUP, 1, 1),
-        cluster=(_PAIR, 1, 1),
+        cluster=(PAIR, 1, 1),
         min_blocks_per_mp=1,
         stream=stream,
     )

@@ -1,0 +1,84 @@
+# Sums of scaled FP8 products: an epilogue for the product in ../matmul_kernel.py.
+#
+# Tiling:   A thread takes 8 columns of 4 rows, and neighbouring threads take neighbouring columns. It adds
+#           each part of a sum to what it wrote for the last, which is still in L2.
+# Limits:   Every size is a multiple of 16. Scales are powers of two, so applying them rounds nothing.
+
+import dataclasses
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Constexpr, Float32, Int32, cute
+
+from shunter.layers.ops import cute_words as words
+from shunter.layers.ops import matmul_kernel
+from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half, Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class _Store:
+    schedule: Schedule
+    adds: bool  # Whether the result starts with something to add to.
+    rows: int
+
+    def prefetch(self, tensors: Any, half: Half) -> None:
+        pass
+
+    @cute.jit
+    def finish(self, tensors: Any, half: Half) -> None:
+        scales, result = tensors
+        factor = scales[0][0][0] * scales[0][1][0]
+        for term in cutlass.range_constexpr(1, len(scales)):
+            if half.part // self.schedule.pieces == term:
+                factor = scales[term][0][0] * scales[term][1][0]
+        if cutlass.const_expr(
+            self.schedule.apart or (self.schedule.pieces * len(scales) == 1 and not self.adds)
+        ):
+            self._rows(result, factor, half, False)
+        elif (half.part > 0) | self.adds:
+            self._rows(result, factor, half, True)
+        else:
+            self._rows(result, factor, half, False)
+
+    @cute.jit
+    def _rows(self, result: cute.Tensor, factor: Float32, half: Half, adds: Constexpr) -> None:
+        for line in cutlass.range(half.thread // 16 * 4, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
+            self._vectors(result, factor, half, line, adds)
+
+    def _vectors(self, result: cute.Tensor, factor: Float32, half: Half, line: Int32, adds: bool) -> None:
+        dtype, stride = result.element_type, words.row_bytes(result)
+        row, column = half.row + line, half.column + half.thread % 16 * 8
+        source = half.address + line * HALF_ROW_BYTES + half.thread % 16 * 16
+        target = words.address(result, row + half.part * self.rows if self.schedule.apart else row, column)
+        exists = words.inside((self.rows, result.shape[1]), row, column, (2 * ROWS, 2 * PANEL))
+        offsets = range(0, dtype.width, 16)
+        earlier = [
+            [word for at in offsets for word in words.load(target + (i * stride + at), 4, exists)]
+            for i in range(4 * adds)
+        ]
+        for i in range(4):
+            values = [
+                x * factor for x in words.unpack(words.load_shared(source + i * HALF_ROW_BYTES), BFloat16)
+            ]
+            if adds:
+                values = [x + y for x, y in zip(values, words.unpack(earlier[i], dtype), strict=True)]
+            packed = words.pack(values, dtype)
+            for at in offsets:
+                words.store(target + (i * stride + at), packed[at // 4 : at // 4 + 4], exists)
+
+
+@cute.jit
+def matmul(stream: Any, *tensors: cute.Tensor | None, schedule: Constexpr) -> None:
+    """Takes `left, right, left's scale, right's scale` for each term, what to add to or None, and the result.
+
+    What to add to must be the result's buffer. Pieces that are kept apart follow each other in its rows.
+    """
+    terms = [tensors[i : i + 4] for i in range(0, len(tensors) - 2, 4)]
+    matmul_kernel.launch(
+        stream,
+        [(term[0], term[1]) for term in terms],
+        _Store(schedule, tensors[-2] is not None, tensors[0].shape[0]),
+        (tuple([term[2:] for term in terms]), tensors[-1]),
+        BFloat16,
+        schedule,
+    )

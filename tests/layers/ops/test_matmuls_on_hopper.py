@@ -1,0 +1,127 @@
+"""The CuTe kernels of the gated MLP and of FP8, on a card."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shunter
+from shunter import ops
+from shunter.layers.ops.fp8 import cutlass, reference
+from tests.layers.ops import stock_matmuls as stock
+from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+
+
+@pytest.fixture(autouse=True)
+def cutlass_and_true_float32():
+    with shunter.options(implementation="cutlass", strict=True), jax.default_matmul_precision("highest"):
+        yield
+
+
+def assert_right(op, plain, quantize, *args):
+    same_dtype = functools.partial(plain, dot=stock.fp8_dot if quantize else stock.dot)
+    ours = with_gradients(functools.partial(op, quantize=quantize), *args)
+    assert_as_accurate(ours, with_gradients(same_dtype, *args), with_gradients(plain, *stock.widened(args)))
+
+
+# Tiles that overhang on every side, a single row, and more tiles than the card has processors.
+@pytest.mark.parametrize(
+    ("rows", "features", "hidden", "dtype", "activation", "quantize"),
+    [
+        ((3, 1111), 520, 2824, BF16, "silu", None),
+        ((301,), 72, 200, F16, "gelu", None),
+        ((1,), 24, 8, BF16, "gelu_exact", None),
+        ((512,), 128, 256, BF16, "relu", None),
+        ((3, 1111), 528, 2832, BF16, "silu", "fp8"),
+        ((301,), 80, 208, F16, "gelu", "fp8"),
+        ((7,), 32, 48, F32, "relu", "fp8"),
+    ],
+)
+def test_gated_mlp(rows, features, hidden, dtype, activation, quantize):
+    op, plain = (functools.partial(f, activation=activation) for f in (ops.gated_mlp, stock.gated_mlp))
+    assert_right(op, plain, quantize, *stock.mlp_operands(rows, features, hidden, dtype))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "dtype"), [(9001, 272, 48, BF16), (5, 16, 4112, F32)])
+def test_linear_in_fp8(rows, inputs, outputs, dtype):
+    args = stock.mlp_operands((rows,), inputs, outputs, dtype)[:2]
+    assert_right(ops.linear, lambda x, kernel, dot=stock.dot: dot(x, kernel), "fp8", *args)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_the_head_in_fp8(reduction):
+    labels = jnp.asarray(np.random.default_rng(0).integers(50257, size=701))
+    op = functools.partial(ops.linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=300)
+
+    def plain(hidden, table, dot=stock.dot):
+        losses = stock.losses(hidden, table, labels, dot)
+        return losses if reduction == "none" else losses.sum()
+
+    args = normal(0, (701, 144), BF16), normal(1, (50257, 144), scale=0.2)
+    if reduction == "none":
+        assert_right(op, plain, "fp8", *args)
+    else:  # One number's error is a matter of luck, so it cannot be set against another's.
+        ours, exact = (
+            with_gradients(functools.partial(op, quantize="fp8"), *args),
+            with_gradients(plain, *args),
+        )
+        assert_close(ours[0], exact[0], 2e-3)
+        assert_as_accurate(
+            ours[1], with_gradients(functools.partial(plain, dot=stock.fp8_dot), *args)[1], exact[1]
+        )
+
+
+@pytest.mark.parametrize(("dtype", "narrow"), [(BF16, reference.VALUES), (F32, reference.GRADIENTS)])
+def test_a_cast_gives_the_bits_that_jax_gives_whether_or_not_the_guess_holds(dtype, narrow):
+    x, quantize = normal(0, (4112, 2064), dtype), jax.jit(lambda x: cutlass.quantize(x, narrow))
+    for matrix in (x, x.at[4111, 2063].set(-1e7), 0 * x, (0 * x).at[17, 3].set(1e-9), x * 1e37):
+        plain, transposed = quantize(matrix)
+        expected = np.asarray((matrix.astype(F32) / plain.scale).astype(narrow), np.float32)
+        assert np.isfinite(expected).all()
+        assert_close(np.asarray(plain.values, np.float64) * float(plain.scale), matrix, 0.13)
+        np.testing.assert_array_equal(np.asarray(plain.values, np.float32), expected)
+        np.testing.assert_array_equal(np.asarray(transposed.values, np.float32), expected.T)
+    assert np.isnan(quantize(x.at[5, 5].set(jnp.inf))[0].scale)
+
+
+def test_the_fp8_mlp_takes_zeros_and_outliers():
+    x, gate, up, down = stock.mlp_operands((1024,), 128, 512, BF16)
+    op = functools.partial(ops.gated_mlp, quantize="fp8")
+    ours, plain, exact = (
+        jax.jit(functools.partial(with_gradients, fn))
+        for fn in (op, functools.partial(stock.gated_mlp, dot=stock.fp8_dot), stock.gated_mlp)
+    )
+    assert not any(leaf.any() for leaf in jax.tree.leaves(ours(0 * x, gate, up, down)))
+    for args in [
+        (x.at[1001:1021].multiply(100), gate, up, down),
+        (x, gate.at[:, 300:340].multiply(300), up.at[:, 300:340].multiply(300), down),
+        (x, gate, up.at[:, :256].set(0), down),
+        (x * 1e-6, gate, up, down),
+    ]:
+        assert_as_accurate(ours(*args), plain(*args), exact(*stock.widened(args)))
+    for bad in (jnp.inf, jnp.nan):
+        assert not np.isfinite(ours(x.at[3, 5].set(bad), gate, up, down)[0][3].astype(F32)).any()
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_200_runs_are_bit_equal(quantize):
+    def layers(x, gate, up, down):
+        y = ops.gated_mlp(x, gate, up, down, quantize=quantize)
+        if quantize:
+            y = ops.linear(y, gate[:, :512], quantize=quantize)
+            return ops.linear_cross_entropy(y, down, jnp.arange(4096), quantize=quantize, reduction="none")
+        return y
+
+    args, run = (
+        stock.mlp_operands((4096,), 512, 4096, BF16),
+        jax.jit(functools.partial(with_gradients, layers)),
+    )
+    same = jax.jit(lambda a, b: jnp.all(jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b)))))
+    first = run(*args)
+    assert all(same(run(*args), first) for _ in range(200))
