@@ -13,6 +13,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--gpu"):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # Timing each new matmul would take far longer than the tests do.
+        os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ.get("XLA_FLAGS", "")
         return
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")

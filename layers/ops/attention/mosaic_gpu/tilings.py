@@ -17,7 +17,10 @@ def candidates(size: int, dropout: bool) -> list[Tiling]:
     if size > 128:
         return [Tiling(ByQuery(2, 64, 2), ByKey(1, 64, 2, 1, False, False), ByQuery(1, 64, 2))]
     if size == 128:
-        forward, backward = [ByQuery(2, 128, 2)], [ByKey(2, 64, 2, 1)]
+        forward, backward = [ByQuery(2, 128, 2, False)], [ByKey(2, 64, 2, 1, True, False)]
     else:
-        forward, backward = [ByQuery(2, 128, 3), ByQuery(3, 128, 3)], [ByKey(2, 128, 2, 1)]
+        forward, backward = (
+            [ByQuery(3, 128, 3, False), ByQuery(2, 128, 3, False)],
+            [ByKey(2, 128, 2, 1, True, False)],
+        )
     return [Tiling(f, b, ByQuery(2, 64, 3)) for f in forward for b in backward]
