@@ -311,9 +311,10 @@ def _primitive(name: str, partitioned: bool) -> core.Primitive:
     batching.fancy_primitive_batchers[primitive] = _batch
     # The compiler may split equal calls differently, so each needs a record of its own.
     mlir.register_lowering(primitive, functools.partial(_lower, partitioned), cacheable=not partitioned)
+    # `custom_partitioning` needs them: ours, or one inside a backend, as in JAX's cuDNN attention.
+    private_api.lower_with_devices(primitive)
     return primitive
 
 
 _local_p = _primitive("shunter_kernel", partitioned=False)
 _partitioned_p = _primitive("shunter_partitioned_kernel", partitioned=True)
-private_api.lower_with_devices(_partitioned_p)
