@@ -99,7 +99,7 @@ class _Server:
             return failures.as_text(shared, repr(self._site))
         if failure is not None:
             _log.error(
-                "%r raised on a device that cannot stop alone. Its results are NaN or 0, and host.flush() raises.",
+                "%r raised on a device that cannot stop alone. Its results are NaN or 0, and flush() raises.",
                 self._site,
                 exc_info=failure,
             )
@@ -201,8 +201,8 @@ def call(
         split: The dimensions, besides `...`, that may be split. A result that lacks one is summed over it.
         effects: None if `fn` is pure, and so may be skipped or repeated. "unordered" runs it exactly once,
             and "ordered" also keeps it in the order of the program.
-        vmap_method: "sequential" or "sequential_unrolled" loop. With "expand_dims" or "broadcast_all", `fn` gets
-            the batch at once, and arguments that are not batched gain a dimension of 1 or of its size.
+        vmap_method: "sequential" or "sequential_unrolled" loop. With "expand_dims" or "broadcast_all",
+            `fn` gets the batch at once, and the other arguments gain a dimension of 1 or of its size.
 
     Example:
         >>> x = jnp.array([3.0, 1.0, 2.0])
@@ -223,7 +223,7 @@ def fill(
     vmap_method: str | None = "sequential",
     **kwargs: Any,
 ) -> Any:
-    """Like `call`, but `fn(outputs, *args, **kwargs)` writes every element of `outputs`, a tree like the results.
+    """Like `call`, but `fn(outputs, *args, **kwargs)` writes all of `outputs`, a tree like the results.
 
     Args:
         on_device: On a GPU, hand over the device's own buffers, which speak DLPack and the CUDA array

@@ -1,7 +1,7 @@
 """Brings an exception from a callback to the caller.
 
-XLA carries only text, and jaxlib makes a `JaxRuntimeError` of it. So the text holds a number, and from the first
-failure on, making a `JaxRuntimeError` with that number gives the callback's own exception instead.
+XLA carries only text, and jaxlib makes a `JaxRuntimeError` of it. So the text holds a number, and from the
+first failure on, making a `JaxRuntimeError` with that number gives the callback's own exception instead.
 """
 
 import collections

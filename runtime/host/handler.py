@@ -42,11 +42,13 @@ def run(site: Site, place: Place, platform: str, wires: Arrays, ticket: jax.Arra
     with records.mark(records.Callback(site.kind, site.function.name, "; ".join(notes), *sizes)):
         if ticket is not None:
             wires, results = [*wires, ticket], (*results, TICKET)
-        return _handler_p.bind(*wires, site=site, place=place, results=results)
+        # On a GPU, XLA would fuse the call with a slice before or after it, and then crash on its token.
+        fence = jax.lax.optimization_barrier if platform == "cuda" and site.effect is ORDERED else list
+        return fence(_handler_p.bind(*fence(list(wires)), site=site, place=place, results=results))
 
 
 def order(effect: core.Effect, *tickets: jax.Array) -> jax.Array:
-    """Does nothing, in the order of `effect` and after `tickets`. Returns a ticket, whose value means nothing."""
+    """Does nothing, in the order of `effect` and after `tickets`. Returns a ticket, of any value."""
     return _order_p.bind(*tickets, effect=effect)[0]
 
 

@@ -4,8 +4,8 @@
     A mesh                               the first device, on the whole value
     A mesh, per shard or with a rule     the first device that has each shard; if it is pure, all that have it
 
-XLA's own way to run something on one device is a conditional, which makes a GPU's launching thread wait for the
-stream. So every device runs the handler, and those with nothing to do are told so.
+XLA's own way to run something on one device is a conditional, which makes a GPU's launching thread wait for
+the stream. So every device runs the handler, and those with nothing to do are told so.
 """
 
 import dataclasses
@@ -76,6 +76,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
         outputs = []
         for dims, wire in zip(results, returned, strict=False):
             output = values.from_wire(_from_first(wire, position, idle) if idle else wire, dims.shape.dtype)
+            output = layout.put_back(dims, output)
             outputs.append(jax.lax.psum(output, summed) if (summed := layout.absent(dims)) else output)
         return [*outputs, *returned[len(results) :]]
 
@@ -85,7 +86,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
 def _as_the_compiler_splits(
     site: Site, devices: Devices, operands: tuple[Dims, ...], arrays: Arrays
 ) -> Arrays:
-    """`custom_partitioning` takes no effects. So a site with one lies between two steps that do, tied by tickets."""
+    """`custom_partitioning` takes no effects. So tickets tie a site that has one to steps before and after."""
     tickets = () if site.effect is None else (_TICKET,)
     inner = dataclasses.replace(site, effect=None, pinned=bool(tickets))
 

@@ -22,7 +22,7 @@ class Peers:
     diverge: bool = False
 
     def enter(self, run: int, device: int) -> "Meeting":
-        """Joins the devices' next calls, whichever they are: devices may order independent calls differently."""
+        """Joins the devices' next calls, whichever they are: each may order independent calls its own way."""
         with _changed:
             if self.diverge:
                 return Meeting(self, run, abandoned=True)

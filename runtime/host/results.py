@@ -17,7 +17,7 @@ def promised(result_shapes: Any, who: str) -> tuple[Any, tuple[Shape, ...]]:
     for leaf in leaves:
         if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
             raise TypeError(
-                f"result_shapes of {who} holds {leaf!r}. Give a jax.ShapeDtypeStruct, or an array, for each result."
+                f"result_shapes of {who} holds {leaf!r}. Give a jax.ShapeDtypeStruct for each result."
             )
         if not values.is_key(leaf.dtype) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
             raise ValueError(f"result_shapes of {who} asks for {leaf.dtype}, which needs jax_enable_x64.")
@@ -58,7 +58,7 @@ class Results:
         return leaves
 
     def _check_structure(self, found: Any) -> None:
-        """As in `jax.pure_callback`, a list may stand for a tuple. Names must agree, where both sides have them."""
+        """As in `jax.pure_callback`, a list may stand for a tuple. Names must agree, if both have them."""
         names = [[path for path in _paths(s) if path.strip("[]0123456789")] for s in (found, self.structure)]
         if found.num_leaves != self.structure.num_leaves or (all(names) and names[0] != names[1]):
             raise ValueError(f"{self.who} returned {found}, and result_shapes is {self.structure}.")

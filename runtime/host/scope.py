@@ -16,7 +16,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
-# The program's own devices may be waiting for the callback, so JAX work that was queued there could never start.
+# The program's own devices may be waiting for the callback, so JAX work queued there might never start.
 side_device = functools.cache(private_api.separate_cpu_device)
 
 

@@ -138,7 +138,7 @@ def _unrelated(role: str, shapes: Sequence[Shape]) -> tuple[Dims, ...]:
 
 
 def effects_of(effect: core.Effect | None) -> core.Effects:
-    # From its second call on, a `Compiled` with ordered effects alone takes a fast path that drops their token.
+    # After one call, a `Compiled` with ordered effects alone takes a fast path that drops their token.
     return core.no_effects if effect is None else frozenset([effect, UNORDERED])
 
 

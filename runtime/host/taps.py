@@ -71,7 +71,7 @@ def _send(kind: str, fn: Callable[..., Any], tree: Any, ordered: bool, per_shard
 
 
 def tap[T](fn: Callable[..., Any], tree: T, *, ordered: bool = True, per_shard: bool = False) -> T:
-    """Returns `tree`, and calls `fn(tree)` later on another thread, with NumPy arrays. The device does not wait.
+    """Returns `tree`, and calls `fn(tree)` later, on another thread, with NumPy arrays.
 
     Args:
         fn: What it raises, `flush` raises.
