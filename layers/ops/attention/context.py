@@ -119,14 +119,26 @@ def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], ...]) -> jax.Array:
     mesh = split.mesh
+    if mesh.explicit_axes and mesh.auto_axes:
+        # On a mixed mesh JAX moves what `shard_map` saves for the gradient, and gathers it on the way.
+        def as_auto(operands: Operands) -> jax.Array:
+            return _on_mesh(
+                operands, dataclasses.replace(split, mesh=jax.sharding.get_abstract_mesh()), static
+            )
+
+        like_query = NamedSharding(mesh, jax.typeof(operands[0]).sharding.spec)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(as_auto, axes=mesh.explicit_axes, out_sharding=like_query)(operands)
+
     specs = [[] if x is None else split.spec(number, x.shape) for number, x in enumerate(operands)]
     cuts = [spec.index(split.length) if split.length in spec else None for spec in specs]
 
     def typed(x: jax.Array | None, spec: list[Axes]) -> jax.Array | None:
-        explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in spec)
-        if x is None or to_spec(jax.typeof(x).sharding.spec, x.ndim) == explicit:
-            return x
-        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*explicit)))
+        return (
+            jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+            if x is not None and mesh.explicit_axes
+            else x
+        )
 
     def on_shards(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> jax.Array:
         if specs[1][2] != split.heads:  # Too few key heads to split: they came whole.
