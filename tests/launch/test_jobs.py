@@ -1,0 +1,142 @@
+"""Real JAX ranks over gloo, under each starter."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shunter.launch.wire import LOOPBACK, free_port
+from tests.launch import namespaces
+from tests.launch.clusters import two_nodes
+from tests.launch.processes import ROOT, Program, free_address, launch, write_script
+
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+# Joins, sums a batch that each rank holds part of, and lists the addresses that it listens on.
+SUM_OF_ROWS = """
+    import jax, numpy as np, psutil
+    shunter.init()
+    shunter.init()
+    mesh = shunter.mesh()
+    total = jax.jit(jax.numpy.sum)(shunter.shard_batch(10 ** shunter.local_rows(4, mesh), mesh))
+    sockets = psutil.Process().net_connections()
+    listening = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+    print(f"rank {jax.process_index()} of {jax.process_count()}: {total} on {sorted(listening)}", flush=True)
+"""
+FAILS_ON_RANK_ONE = """
+    import jax
+    shunter.init()
+    assert jax.process_index() == 0, "planted"
+    time.sleep(1000)
+"""
+
+
+def assert_two_ranks_summed(program):
+    for rank in range(2):
+        assert f"rank {rank} of 2: 1111 on ['127.0.0.1']" in program.succeeds().out
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+
+def test_launched_ranks_join_on_loopback_alone(tmp_path):
+    # With a proxy set, gRPC would send the job's traffic to it.
+    proxy = {"https_proxy": f"http://{free_address()}", "no_proxy": ""}
+    assert_two_ranks_summed(launch(tmp_path, "-n", 2, write_script(tmp_path, SUM_OF_ROWS), **proxy))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI: apt install openmpi-bin")
+def test_open_mpi(tmp_path):
+    def mpirun(source):
+        command = [ROOT / "examples/clusters/mpirun.sh", write_script(tmp_path, source)]
+        as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        return Program(
+            tmp_path, command, HOSTS="localhost:2", PORT=str(free_port(LOOPBACK)), PATH=PATH, **as_root
+        )
+
+    assert_two_ranks_summed(mpirun(SUM_OF_ROWS))
+    # With JAX's own exit handler, rank 1 would wait for rank 0 until it aborted.
+    failing = mpirun(FAILS_ON_RANK_ONE)
+    assert failing.wait() == 1
+    assert "AssertionError: planted" in failing.err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("sbatch") and os.geteuid() == 0 and namespaces.available()),
+    reason="needs root, namespaces, and: apt install slurmctld slurmd slurm-client munge iproute2",
+)
+def test_slurm(tmp_path):
+    command = [ROOT / "tests/launch/clusters/slurm.sh", write_script(tmp_path, SUM_OF_ROWS)]
+    assert_two_ranks_summed(Program(tmp_path, command, PATH=PATH))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not namespaces.available(), reason=namespaces.NEEDS)
+def test_two_nodes_listen_on_the_network_between_them_alone(tmp_path):
+    for rank, launcher in enumerate(two_nodes.run(tmp_path, write_script(tmp_path, SUM_OF_ROWS))):
+        assert f"rank {rank} of 2: 1111 on ['10.0.0.{rank + 1}']" in launcher.succeeds().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch: pip install shunter[torch]")
+def test_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    assert_two_ranks_summed(Program(tmp_path, [*torchrun, write_script(tmp_path, SUM_OF_ROWS)]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["loop_nnx.py", "loop_linen.py"])
+def test_own_loop_gives_the_same_losses_on_one_and_four_ranks(tmp_path, example):
+    script = ROOT / "examples" / example
+    alone = losses(Program(tmp_path, [sys.executable, script]).succeeds().out)
+    one_node = [ROOT / "examples/clusters/one_node.sh", "-n", 4, script, "--tensor", 2]
+    together = Program(tmp_path, one_node, PATH=PATH).succeeds().out
+    assert "on 4 devices" in together
+    assert len(alone) == 10
+    assert alone[-1] < 0.8 * alone[0]
+    np.testing.assert_allclose(losses(together), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (
+            "shunter.init(settings={'seed': rank})",
+            "settings of rank 1 differ from those of rank 0: seed is 1, not 0",
+        ),
+        ("time.sleep(1000) if rank else shunter.init(timeout=1)", "Rank 1 of 2 did not arrive"),
+        ("rank or shunter.init()", "Rank 1 ended without calling shunter.init()"),
+        (
+            "shunter.init(); import numpy; shunter.shard_batch(numpy.full(4, rank), shunter.mesh(tensor=2))"
+            "; time.sleep(1000)",
+            "Ranks 0 and 1 hold the same rows of the batch, but passed different data",
+        ),
+    ],
+)
+def test_ranks_that_disagree_are_named(tmp_path, source, message):
+    launcher = launch(
+        tmp_path, "-n", 2, write_script(tmp_path, f"rank = int(os.environ['SHUNTER_RANK'])\n{source}")
+    )
+    assert launcher.wait() != 0
+    assert message in launcher.err.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_sigterm_is_not_swallowed(tmp_path):
+    launcher = launch(
+        tmp_path, "-n", 2, write_script(tmp_path, "shunter.init(); print('in'); time.sleep(1000)")
+    )
+    launcher.wait_for_output("] in", times=2)
+    launcher.process.terminate()
+    assert launcher.wait() == 143
+    assert launcher.err.endswith("The job stopped as asked.\n")
