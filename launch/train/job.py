@@ -31,11 +31,7 @@ _XLA_HOST_POOL_GIB = 64  # XLA's own limit on pinned memory.
 
 def run(settings: Settings, preemption: Preemption) -> int:
     """The whole of `shunter train` in a process of its own. Returns the exit status."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # JAX's default leaves a quarter unused.
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
-        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    _set_defaults()
     shunter.init(settings=dataclasses.asdict(settings))
     source = ModelSource.find(settings.model)
     if "optimizer" in settings.offload:
@@ -43,6 +39,16 @@ def run(settings: Settings, preemption: Preemption) -> int:
         if (pool := int(1.1 * moments) + 8) > _XLA_HOST_POOL_GIB:
             os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(pool))
     return train(settings, preemption, source=source, started=psutil.Process().create_time())
+
+
+def _set_defaults() -> None:
+    """Whatever the user has set stays."""
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"  # JAX's default leaves a quarter unused.
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
 def train(
@@ -94,6 +100,8 @@ def train(
         stack.enter_context(memory.naming_exhaustion(step, needs))
 
         done, state = checkpoints.restore(step.abstract_state) if checkpoints else (0, {})
+        if not done and run_folder.has_steps(folder):
+            console.say(f"starting again from step 1: {folder} has no whole checkpoint")
         if jax.process_index() == 0:
             stack.enter_context(recorder.writing(folder, done))
         if done >= settings.steps:
@@ -125,6 +133,16 @@ def _introduce(step: Step, batches: Batches, folder: Path, notes: list[str], con
 
 def _compile(step: Step, console: Console) -> jax.stages.Compiled:
     compiled = step.compile()
-    kernels = "none of shunter's (--stock)" if step.settings.stock else shunter.explain(compiled).summary()
-    console.say(f"kernels: {kernels}")
+    if step.settings.stock:
+        console.say("kernels: none of shunter's (--stock)")
+        return compiled
+    report = shunter.explain(compiled)
+    # To the ops a name is only a preference.
+    for kernel in report.to_dict()["kernels"]:
+        if (named := step.settings.implementation.get(kernel["op"])) not in (None, kernel["implementation"]):
+            raise UsageError(
+                f"--implementation {kernel['op']}={named} cannot serve: {kernel['reason']}. "
+                f"Name {kernel['implementation']}, or leave the choice to the runtime."
+            )
+    console.say(f"kernels: {report.summary()}")
     return compiled

@@ -69,7 +69,7 @@ def naming_exhaustion(step: Step, needs: Needs | None) -> Iterator[None]:
         needed = f" The step needs {shown(needs.total)} on each device ({needs})." if needs else ""
         limit = min(device_limit() or math.inf, needs.total * 0.9 if needs else math.inf)
         raise UsageError(
-            f"Out of memory ({found[1].rstrip('. ')[:200]}).{needed} See that nothing else is using the device. "
+            f"Out of memory ({found[1].rstrip('. ')[:200]}).{needed} See that the device is otherwise free. "
             f"{advice(step, needs, limit)}"
         ) from None
 

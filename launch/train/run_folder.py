@@ -109,7 +109,7 @@ def begin(
                 raise UsageError(
                     f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out."
                 )
-        elif _has_steps(folder):
+        elif has_steps(folder):
             notes = _compare(folder, read(folder), record)
             storage.write_json(folder / "run.json", record)
             return notes
@@ -124,7 +124,7 @@ def begin(
     return notes
 
 
-def _has_steps(folder: Path) -> bool:
+def has_steps(folder: Path) -> bool:
     metrics = folder / "metrics.jsonl"
     return (metrics.exists() and metrics.stat().st_size > 0) or any(folder.glob("checkpoints/*"))
 

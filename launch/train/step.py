@@ -144,6 +144,8 @@ class Step:
             moments |= {name: self._laid_out(moments[name]) for name in ("mu", "nu")}
         metrics = {"step": state["step"] + 1, "loss": loss, "grad_norm": norm, "applied": applied}
         if not self.settings.stock:
+            # A step is timed by the arrival of its metrics, which are known before the update is done.
+            metrics, parameters = jax.lax.optimization_barrier((metrics, parameters))
             metrics = shunter.host.tap(self._report, metrics)
         return {
             "step": state["step"] + 1,
