@@ -263,3 +263,20 @@ def without_refs(jaxpr: Any) -> Any:
 
     has_refs = core.internal_mutable_array_effect in jaxpr.effects
     return pxla._discharge_internal_refs(jaxpr) if has_refs else jaxpr
+
+
+@functools.cache
+def allow_ordered_effects_with_host_memory() -> None:
+    """JAX forgets the tokens when it lists the memory of a program's results, and so fails to lower it."""
+    from jax._src.interpreters import mlir
+
+    lower = mlir.lower_jaxpr_to_fun
+
+    @functools.wraps(lower)
+    def counting_tokens(ctx: Any, name: str, jaxpr: Any, effects: Any, **options: Any) -> Any:
+        kinds = options.get("propagated_out_mem_kinds")
+        if effects and kinds is not None and len(kinds) == len(jaxpr.out_avals):
+            options["propagated_out_mem_kinds"] = (None,) * len(effects) + tuple(kinds)
+        return lower(ctx, name, jaxpr, effects, **options)
+
+    mlir.lower_jaxpr_to_fun = counting_tokens

@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from shunter.runtime import private_api
 from shunter.runtime.records import Region, mark
 
 HOST = jax.memory.Space.Host
 DEVICE = jax.memory.Space.Device
 HOST_MEMORY = "host memory"  # The `where` of an offload, in a report.
+
+private_api.allow_ordered_effects_with_host_memory()
 
 
 def is_array(value: Any) -> bool:
