@@ -8,15 +8,16 @@ import random
 import sys
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
-import zstandard
 
 from shunter.launch import decoding
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError
 from tests.launch.corpora import json_lines, load, private_cache, random_text, texts, token_lists  # noqa: F401
+
+pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
+pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")
+zstandard = pytest.importorskip("zstandard", reason="needs zstandard")
 
 DOCUMENTS = [random_text(seed, 30) for seed in range(5)]
 COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".ZST": zstandard.compress}
@@ -135,6 +136,7 @@ REFUSED = {
     "vocabulary": ("a.npy", npy(np.array([1, 2, 256])), "token 256, at index 2"),
     "negative": ("a.npy", npy(np.array([1, -100])), "token -100, at index 1"),
     "two arrays": ("a.npy", npy(np.arange(4)) * 2, "more than one array"),
+    "bad zstd": ("a.txt.zst", b"\x28\xb5\x2f\xfd" + b"\xff" * 40, "truncated or damaged"),
     "zip": ("a.txt", b"PK\x03\x04....", "a zip archive"),
     "csv": ("a.CSV", "text\na\n", "is a table"),
     "lfs": ("a.parquet", "version https://git-lfs.example/spec/v1\n", "Git LFS pointer"),
