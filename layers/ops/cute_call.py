@@ -54,14 +54,18 @@ def _call(
     from cutlass.jax import cutlass_call
 
     _start_host_compiler()
-    return cutlass_call(
+    # The DSL drops aliased results from the kernel's arguments, but not from the buffers that it launches it
+    # with. Unless they come last, the results after them are written to the wrong buffers.
+    order = sorted(range(len(shapes)), key=lambda result: result in dict(aliases).values())
+    results = cutlass_call(
         _with_aliases(launch, len(operands), aliases),
-        output_shape_dtype=tuple(shape and jax.ShapeDtypeStruct(*shape) for shape in shapes),
-        input_output_aliases=dict(aliases),
+        output_shape_dtype=tuple(shapes[i] and jax.ShapeDtypeStruct(*shapes[i]) for i in order),
+        input_output_aliases={operand: order.index(result) for operand, result in aliases},
         use_static_tensors=True,
         compile_options="--gpu-arch sm_90a",  # Otherwise it asks the driver, and there may be no card.
         **dict(static),
     )(*operands)
+    return tuple(results[order.index(result)] for result in range(len(shapes)))
 
 
 @functools.cache
