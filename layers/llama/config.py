@@ -87,7 +87,7 @@ class LlamaConfig:
         Raises:
             ValueError: The model cannot be found, or has an architecture or option that `Llama` lacks.
         """
-        return cls(**hub_config.read(source))
+        return hub_config.read(source, cls)
 
     @property
     def parameter_count(self) -> int:

@@ -62,14 +62,21 @@ def attend(
         return attention.output(attended)
 
 
-def gated_mlp(mlp: MLP, x: jax.Array) -> jax.Array:
+def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Array:
     kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     with _layout():
-        return ops.gated_mlp(x, *kernels, quantize=getattr(mlp.gate_proj, "quantize", None))
+        return ops.gated_mlp(x, *kernels, quantize=quantize)
 
 
-def head_loss(loss: HeadLoss, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> Any:
-    quantize = getattr(loss, "quantize", None)
+def head_loss(
+    _: HeadLoss,
+    hidden: jax.Array,
+    head: Vocabulary,
+    labels: jax.Array,
+    reduction: str,
+    *,
+    quantize: str | None = None,
+) -> Any:
     with _layout():
         return ops.linear_cross_entropy(
             hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction, quantize=quantize

@@ -1,10 +1,8 @@
 """Finds a Hugging Face model's files, in a folder or on the hub."""
 
-import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 CONFIG = ("config.json",)
 TOKENIZER = (
@@ -53,16 +51,11 @@ def locate(source: str | os.PathLike[str], patterns: tuple[str, ...]) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        # From bytes, `json` works out the encoding: UTF-8, -16 or -32, with or without a byte order mark.
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ValueError(
-            f"Cannot read {path}: {error.strerror}. Name a Hugging Face model folder."
-        ) from error
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or fetch it again.") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object. Mend it, or fetch it again.")
-    return content
+def file_in(folder: Path, name: str) -> Path:
+    """The path of the file `name`, which may have been saved with capitals in its name."""
+    if (folder / name).exists():
+        return folder / name
+    found = sorted(path for path in folder.iterdir() if path.name.lower() == name)
+    if len(found) > 1:
+        raise ValueError(f"{folder} holds both {found[0].name} and {found[1].name}. Remove one.")
+    return found[0] if found else folder / name

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
+import difflib
 import os
 from typing import TYPE_CHECKING, Any
 
 from shunter.layers.llama import hub
+from shunter.layers.llama.json_file import BadKey, JsonFile
 
 if TYPE_CHECKING:
     from shunter.layers.llama.config import LlamaConfig
@@ -35,15 +36,28 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "auto_map": (),
 }
+_SETTINGS = (
+    *(theirs for _, theirs, _ in _NUMBERS),
+    *_SUPPORTED,
+    *(
+        "num_key_value_heads",
+        "head_dim",
+        "tie_word_embeddings",
+        "rope_theta",
+        "rope_scaling",
+        "rope_parameters",
+    ),
+)
 
 
-def read(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """Returns the arguments of `LlamaConfig` for a folder or hub id."""
-    content = hub.read_json(hub.locate(source, hub.CONFIG) / "config.json")
+def read(source: str | os.PathLike[str], config_class: type[LlamaConfig]) -> LlamaConfig:
+    """Reads the `config.json` of a folder or hub id."""
+    file = JsonFile.open(hub.file_in(hub.locate(source, hub.CONFIG), "config.json"))
+    content = file.parse()
     try:
-        return _fields(_without_nulls(content))
+        return config_class(**_fields(content))
     except ValueError as error:
-        raise ValueError(f"Cannot load {os.fspath(source)}: {error}") from None
+        raise file.explain(error) from None
 
 
 def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
@@ -67,62 +81,90 @@ def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
     }
 
 
-def _fields(content: dict[str, Any]) -> dict[str, Any]:
+def _fields(written: dict[str, Any]) -> dict[str, Any]:
+    content = _without_nulls(written)
     _check_architecture(content)
-    rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ValueError(f"its rotary settings must be a JSON object, and are {rope!r}.")
-    rope = _without_nulls(rope)
+    _check_spelling(written, _SETTINGS)
+    rope = _rotary_settings(content)
     for name, supported in _SUPPORTED.items():
         for value in (group[name] for group in (content, rope) if name in group):
             if value not in supported:
                 instead = f"{name}={supported[0]!r}" if supported else f"no {name}"
                 shown = name if isinstance(value, dict) else f"{name}={value!r}"
-                raise ValueError(f"{shown} is not supported. Choose a checkpoint with {instead}.")
+                raise BadKey(name, f"{shown} is not supported. Choose a checkpoint with {instead}.")
+    if not isinstance(tied := content.get("tie_word_embeddings", False), bool):
+        raise BadKey("tie_word_embeddings", f"tie_word_embeddings must be true or false, and is {tied!r}.")
 
     fields = {ours: _number(content, theirs, default) for ours, theirs, default in _NUMBERS}
     return fields | {
         "kv_heads": _number(content, "num_key_value_heads", fields["heads"]),
         "head_dim": _number(content, "head_dim", fields["features"] // fields["heads"]),
-        "tied": bool(content.get("tie_word_embeddings", False)),
+        "tied": tied,
         "rope_theta": _number(content | rope, "rope_theta", 10000.0),
         "rope_scaling": _rope_scaling(rope, fields["max_length"]),
-        "bos_token_id": _first(content.get("bos_token_id")),
-        "eos_token_id": _first(content.get("eos_token_id")),
+        "bos_token_id": _token_id(content, "bos_token_id"),
+        "eos_token_id": _token_id(content, "eos_token_id"),
     }
 
 
 def _check_architecture(content: dict[str, Any]) -> None:
     kind, architectures = content.get("model_type"), content.get("architectures", [])
-    names = [architectures] if isinstance(architectures, str) else list(architectures)
+    names = architectures if isinstance(architectures, list) else [architectures]
     others = [name for name in names if str(name).lower() not in ("llamaforcausallm", "llamamodel")]
     if kind not in ("llama", None) or others or not (kind or names):
         found = " ".join(map(str, [*others, f"(model_type {kind!r})"]))
-        raise ValueError(f"the architecture {found} is not supported. Choose a LlamaForCausalLM checkpoint.")
+        raise BadKey(
+            "architectures" if others else "model_type",
+            f"the architecture {found} is not supported. Choose a LlamaForCausalLM checkpoint.",
+        )
+
+
+def _check_spelling(content: dict[str, Any], settings: tuple[str, ...]) -> None:
+    """Unknown keys are common and harmless, unless one is a misspelt setting, whose default would be used."""
+    absent = [name for name in settings if name not in content]
+    for key in (key for key in content if key not in settings):
+        if meant := difflib.get_close_matches(key.strip().lower(), absent, n=1, cutoff=0.85):
+            raise BadKey(key, f"there is no setting {key!r}. Did you mean {meant[0]!r}?")
+
+
+def _rotary_settings(content: dict[str, Any]) -> dict[str, Any]:
+    # As in `transformers` 5, the older name wins.
+    name = "rope_scaling" if content.get("rope_scaling") else "rope_parameters"
+    if not isinstance(rope := content.get(name, {}), dict):
+        raise BadKey(name, f"{name} must be a JSON object, and is {rope!r}.")
+    _check_spelling(rope, (*_SCALING, "rope_type", "rope_theta"))
+    return _without_nulls(rope)
 
 
 def _rope_scaling(rope: dict[str, Any], max_length: int) -> tuple[float, ...] | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+    key = "rope_type" if "rope_type" in rope else "type"
+    if (kind := rope.get(key, "default")) == "default":
         return None
     if kind != "llama3":
-        raise ValueError(f"rope_type={kind!r} is not supported. Choose a checkpoint with 'llama3' or none.")
+        raise BadKey(key, f"rope_type={kind!r} is not supported. Choose a checkpoint with 'llama3' or none.")
     if missing := [name for name in _SCALING[:3] if name not in rope]:
-        raise ValueError(f"its 'llama3' rotary scaling lacks {', '.join(missing)}. Add it to config.json.")
-    return (*(_number(rope, name, 1.0) for name in _SCALING[:3]), _number(rope, _SCALING[3], max_length))
+        raise BadKey(key, f"the 'llama3' rotary scaling lacks {', '.join(missing)}. Add it.")
+    factor, low, high = (_number(rope, name, 1.0) for name in _SCALING[:3])
+    if high < low:
+        raise BadKey("high_freq_factor", f"high_freq_factor is {high}, and must be at least {low}.")
+    return factor, low, high, _number(rope, _SCALING[3], max_length)
 
 
 def _number(content: dict[str, Any], name: str, default: float) -> Any:
     """The value as the type of `default`, since tools write both 2048.0 and 10000 for either."""
     value, kind = content.get(name, default), type(default)
-    if type(value) not in (int, float) or not 0 < value < math.inf or kind(value) != value:
+    if type(value) not in (int, float) or not 0 < value < 2**53 or kind(value) != value:
         wanted = "integer" if kind is int else "number"
-        raise ValueError(f"{name} must be a positive {wanted}, and is {value!r}. Mend config.json.")
+        raise BadKey(name, f"{name} must be a positive {wanted}, and is {value!r}.")
     return kind(value)
 
 
-def _first(token_ids: int | list[int] | None) -> int | None:
-    return next(iter(token_ids), None) if isinstance(token_ids, list) else token_ids
+def _token_id(content: dict[str, Any], name: str) -> int | None:
+    given = content.get(name)
+    first = next(iter(given), None) if isinstance(given, list) else given
+    if first is not None and type(first) is not int:
+        raise BadKey(name, f"{name} must be an integer or a list of them, and is {given!r}.")
+    return first
 
 
 def _without_nulls(content: dict[str, Any]) -> dict[str, Any]:

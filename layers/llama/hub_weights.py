@@ -20,6 +20,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shunter.layers.llama import hub, hub_config
+from shunter.layers.llama.json_file import JsonFile
 
 if TYPE_CHECKING:
     from shunter.layers.llama.model import Llama
@@ -64,10 +65,13 @@ def load(model: Llama, folder: Path, mesh: Mesh | None, rules: dict[str, Partiti
 
 def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor of the checkpoint, unread, by name."""
-    if (folder / _SINGLE).exists():
-        files = [_SINGLE]
-    elif (folder / _INDEX).exists():
-        files = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
+    if (single := hub.file_in(folder, _SINGLE)).exists():
+        files = [single.name]
+    elif (index := hub.file_in(folder, _INDEX)).exists():
+        homes = JsonFile.open(index).parse().get("weight_map")
+        if not isinstance(homes, dict):
+            raise ValueError(f"{index} has no weight_map. Fetch it again.")
+        files = sorted(set(map(str, homes.values())))
     else:
         raise ValueError(
             f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read: convert other "

@@ -30,7 +30,8 @@ def swap[M: nnx.Module | linen.Module](
         skip: Globs for the modules to leave as they are, with those inside them.
         rules: `{Class: fn}`. `fn(module, *args, **kwargs)` takes the place of the class's `__call__`.
             In Linen it does so in `apply`, and `init` runs the class's own.
-        quantize: `"fp8"` runs the swapped linear layers in FP8.
+        quantize: `"fp8"` runs the swapped linear layers in FP8. A rule that has a keyword-only `quantize`
+            is given it too.
 
     Raises:
         ValueError: A glob matches nothing. A Linen model raises this when it is first run.

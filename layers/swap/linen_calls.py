@@ -12,7 +12,7 @@ import jax
 from flax import linen, traverse_util
 
 from shunter.layers.modules import linen as our_linen
-from shunter.layers.swap.plan import QUANTIZABLE, Kind, Plan, Rule, call_of, kind_of
+from shunter.layers.swap.plan import QUANTIZABLE, Kind, Plan, QuantizedRule, Rule, call_of, kind_of, quantized
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
 from shunter.runtime.records import module_scope, stock_path
@@ -64,8 +64,8 @@ class Verdict:
 
     @property
     def changes(self) -> bool:
-        quantized = self.kind.ours and self.quantize is not None
-        return self.selected and (self.rule is not None or self.kind.swappable or quantized)
+        to_quantize = self.kind.ours and self.quantize is not None
+        return self.selected and (self.rule is not None or self.kind.swappable or to_quantize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,9 @@ class Swap:
         plans = [plan for plan in reversed(self.plans) if plan.selects(path)]
         rule = next(filter(None, (plan.rule_for(type(module)) for plan in plans)), None)
         quantize = next(filter(None, (plan.quantize for plan in plans)), None)
-        return Verdict(kind, bool(plans), rule, quantize if kind.op in QUANTIZABLE else None)
+        rule = rule and quantized(rule, quantize)
+        takes_it = isinstance(rule, QuantizedRule) if rule else kind.op in QUANTIZABLE
+        return Verdict(kind, bool(plans), rule, quantize if takes_it else None)
 
     def __call__(
         self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any, path: Path

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from shunter.layers.modules.nnx import TWINS, SwappedClass
-from shunter.layers.swap.plan import QUANTIZABLE, Plan, Rule, kind_of
+from shunter.layers.swap.plan import QUANTIZABLE, Plan, QuantizedRule, Rule, kind_of, quantized
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
 from shunter.runtime.records import report_fallback
@@ -30,6 +30,13 @@ def rule_of(module: nnx.Module) -> Rule | None:
     return ruled and ruled[1]
 
 
+def is_quantized(module: nnx.Module) -> bool:
+    if rule := rule_of(module):
+        return isinstance(rule, QuantizedRule)
+    kind = kind_of(module, module_calls.original_class(type(module)))
+    return kind.ours and getattr(module, "quantize", None) is not None
+
+
 def swap[M: nnx.Module](model: M, plan: Plan) -> M:
     swapped = nnx.clone(model, graph=True)
     found = list(modules(swapped))
@@ -46,7 +53,7 @@ def _swap_in_place(path: tuple[Any, ...], module: nnx.Module, plan: Plan) -> Non
     plain, earlier_rule = _RULED.get(cls, (cls, None))
     kind = kind_of(module, plain)
     if rule := plan.rule_for(plain) or plan.rule_for(_STOCK.get(plain, plain)) or earlier_rule:
-        cls = _ruled_class(plain, rule)
+        cls = _ruled_class(plain, quantized(rule, plan.quantize))
     elif kind.obstacle:
         report_fallback(
             f"swap left {joined(path) or 'the model'} ({cls.__name__}) alone: {kind.obstacle}. "
@@ -57,7 +64,7 @@ def _swap_in_place(path: tuple[Any, ...], module: nnx.Module, plan: Plan) -> Non
         cls = _fused_class(cls, kind.base)
     # Wrappers such as `remat` stay round the new class.
     object.__setattr__(module, "__class__", module_calls.rebased(dressed, cls))
-    if plan.quantize and (rule or kind.op in QUANTIZABLE):  # A rule may pass it on to its op.
+    if plan.quantize and kind.op in QUANTIZABLE and not rule:
         module.quantize = plan.quantize  # type: ignore[attr-defined]
 
 

@@ -91,6 +91,25 @@ def call_of(cls: type) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
+class QuantizedRule:
+    """A rule with its `quantize` filled in. Unlike a `partial`, it equals another of the same parts."""
+
+    func: Rule
+    quantize: str
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs, quantize=self.quantize)
+
+
+def quantized(rule: Rule, quantize: str | None) -> Rule:
+    """Passes `quantize` on to a rule that has a keyword-only parameter of that name."""
+    plain = rule.func if isinstance(rule, QuantizedRule) else rule
+    parameter = inspect.signature(plain).parameters.get("quantize") if quantize else None
+    asks = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+    return QuantizedRule(plain, quantize) if quantize and asks else rule
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """The arguments of one call of `swap`."""
 

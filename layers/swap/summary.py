@@ -108,7 +108,8 @@ def _entry(
 ) -> Iterator[Entry]:
     names = joined(path), type(module).__name__
     if rule is not None:
-        yield Entry(*names, f"rule {getattr(rule, '__name__', type(rule).__name__)}")
+        function = getattr(rule, "func", rule)
+        yield Entry(*names, f"rule {getattr(function, '__name__', type(function).__name__)}")
     elif kind.op is None:
         if not isinstance(module, _CONTAINERS):
             yield Entry(*names, None, "no op or rule for this class")

@@ -35,7 +35,8 @@ def verify(
         check = checks.begin(joined(path), module)
         layer = _Layer(module)
         functions = layer.function(None), layer.function(_Within(swap, path))
-        in_fp8 = quantized and verdict.kind.op not in ("rms_norm", "layer_norm")
+        has_parts = any("/" in name for name in _floats(module.variables))
+        in_fp8 = verdict.quantize is not None or (quantized and has_parts)
         compare(
             check,
             *functions,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shunter.layers.swap.nnx_graph import modules
+from shunter.layers.swap.nnx_graph import is_quantized, modules
 from shunter.layers.verify.comparison import Function, compare, comparing, run_compiled
 from shunter.layers.verify.report import Check, Checks
 from shunter.runtime import module_calls
@@ -105,7 +105,7 @@ def verify(
 
     def probe_of(path: tuple[Any, ...], module: nnx.Module) -> _Probe:
         other = others[path]
-        quantized = any(getattr(part, "quantize", None) for _, part in modules(other))
+        quantized = any(is_quantized(part) for _, part in modules(other))
         graphs = nnx.graphdef(module, graph=True), nnx.graphdef(other, graph=True)
         return _Probe(joined(path), *graphs, frozenset(_variables(module)), quantized, tolerance, checks)
 
@@ -131,5 +131,4 @@ def verify(
 
 
 def _changed(module: nnx.Module, other: nnx.Module) -> bool:
-    quantized = getattr(module, "quantize", None) != getattr(other, "quantize", None)
-    return quantized or type(module) is not type(other)
+    return type(module) is not type(other) or is_quantized(module) != is_quantized(other)

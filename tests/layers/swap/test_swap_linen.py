@@ -117,3 +117,9 @@ def test_quantize_reaches_the_dense_layers():
     model = linen.Dense(16)
     ours, stock = (m.apply(variables_of(model), X) for m in (shunter.swap(model, quantize="fp8"), model))
     assert 5e-3 < relative_error(ours, stock) < 0.1
+
+
+def test_quantize_is_passed_to_the_rules_that_ask_for_it():
+    swapped = shunter.swap(LinenOwnNorm(), rules={LinenOwnNorm: lambda _, x, *, quantize=None: quantize})
+    assert swapped.apply({}, X) is None
+    assert shunter.swap(swapped, quantize="fp8").apply({}, X) == "fp8"

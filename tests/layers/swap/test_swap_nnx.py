@@ -136,3 +136,10 @@ def test_an_optimizer_state_made_before_the_swap_says_what_to_do():
 def test_mistaken_arguments_are_explained(model, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         shunter.swap(model, **options)
+
+
+def test_quantize_is_passed_to_the_rules_that_ask_for_it():
+    rules = {OwnNorm: lambda _, x, *, quantize=None: quantize}
+    swapped = shunter.swap(OwnNorm(), rules=rules)
+    assert swapped(X) is None
+    assert shunter.swap(swapped, quantize="fp8")(X) == "fp8"

@@ -135,3 +135,20 @@ def test_models_that_cannot_be_compared_are_refused():
         shunter.verify(OwnNorm(), LinenOwnNorm(), X)
     with pytest.raises(ValueError, match="Only one of the two models has the variable"):
         shunter.verify(OwnNorm(), build(), X)
+
+
+@pytest.mark.slow
+def test_fp8_widens_the_tolerance_only_for_the_layers_that_use_it():
+    op = faulty_kernel(1.01)
+    for model, rules in (
+        (
+            nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), OwnNorm()),
+            {OwnNorm: lambda m, x: op(own_norm(m, x))},
+        ),
+        (
+            linen.Sequential([linen.Dense(8), LinenOwnNorm()]),
+            {LinenOwnNorm: lambda m, x: op(linen_own_norm(m, x))},
+        ),
+    ):
+        report = shunter.verify(model, shunter.swap(model, rules=rules, quantize="fp8"), X)
+        assert [layer.ok for layer in report.layers] == [True, False, True]

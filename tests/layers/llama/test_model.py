@@ -1,0 +1,74 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import shunter
+from shunter import Llama
+from tests.layers.llama.small_llama import CONFIG, TOKENS, build
+from tests.layers.serving import kernel_calls, ops_in
+from tests.numerics import assert_close
+
+SEGMENTS = np.tile((np.arange(16) >= 6).astype(np.int32), (4, 1))
+POSITIONS = np.tile(np.r_[:6, :10].astype(np.int32), (4, 1))
+LABELS = np.where(np.arange(16) % 5 == 0, -100, TOKENS[::-1])
+
+
+def fused(model):
+    return shunter.swap(model, rules=Llama.swap_rules())
+
+
+def loss(model):
+    return model.loss(TOKENS, LABELS, POSITIONS, SEGMENTS)
+
+
+def loss_and_gradients(model):
+    return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(model))
+
+
+@functools.cache
+def of_the_stock_model():
+    return loss_and_gradients(build())
+
+
+def test_only_the_swapped_model_calls_our_ops():
+    assert kernel_calls(loss, build()) == set()
+    assert ops_in(loss, fused(build())) == {
+        "attention", "gated_mlp", "linear", "linear_cross_entropy", "rms_norm", "rotary",
+    }  # fmt: skip
+
+
+def test_the_swapped_model_has_the_stock_loss_and_gradients():
+    assert_close(loss_and_gradients(fused(build())), of_the_stock_model(), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [
+        (fused, {"fsdp": 2, "tensor": 4}),  # More tensor shards than KV heads.
+        pytest.param(fused, {"data": 2, "tensor": 2, "context": 2}, marks=pytest.mark.slow),
+        pytest.param(nnx.clone, {"fsdp": 2, "tensor": 2, "context": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_mesh_does_not_change_the_result(form, sizes):
+    mesh = shunter.mesh(**sizes)
+    model = shunter.shard(form(build()), mesh, rules=CONFIG.sharding_rules(mesh))
+    with jax.set_mesh(mesh):
+        actual = loss_and_gradients(model)
+    assert_close(actual, of_the_stock_model(), 2e-5)
+
+
+@pytest.mark.parametrize("form", [nnx.clone, fused])
+def test_a_packed_document_is_scored_as_it_is_alone(form):
+    losses = jax.jit(lambda model, *batch: model.loss(*batch, reduction="none"))
+    model = form(build())
+    packed = losses(model, TOKENS, LABELS, POSITIONS, SEGMENTS)
+    assert_close(packed[:, 6:], losses(model, TOKENS[:, 6:], LABELS[:, 6:]), 1e-5)
+    assert np.array_equal(packed == 0, LABELS == -100)
+
+
+def test_a_tensor_axis_that_does_not_divide_the_heads_is_refused():
+    with pytest.raises(ValueError, match=r"tensor=8.*4 attention heads"):
+        CONFIG.sharding_rules(shunter.mesh(tensor=8))
