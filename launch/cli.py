@@ -17,6 +17,7 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
     "train": ("commands.train:train", {}),
     "export": ("commands.export:export", {}),
     "launch": ("commands.launch:launch", {"context_settings": {"allow_interspersed_args": False}}),
+    "tune": ("commands.tune:tune", {}),
     "doctor": ("commands.doctor:doctor", {}),
 }
 

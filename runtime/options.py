@@ -20,6 +20,7 @@ class Options:
     axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     on_host: bool = False
     explaining: bool = False  # Calls then record the path of their module, which takes time.
+    tuning: bool = False  # Calls then wait for their shards even if only the reference would serve.
     target: Hardware | None = None  # Set while compiling for hardware that is absent.
 
     def preferred(self, op: str) -> str | None:

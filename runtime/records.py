@@ -106,17 +106,17 @@ def records_in(op_name: str) -> list[Record]:
     return [record for _, record in sited_records_in(op_name)]
 
 
-def sited_records_in(op_name: str) -> Iterator[tuple[tuple[int, ...], Record]]:
-    """Each record, with the call sites that enclose it."""
-    sites: dict[int, None] = {}
-    for site, digest, op, implementation in _MARK.findall(op_name):
-        if site:
-            sites[int(site)] = None
+def sited_records_in(op_name: str) -> Iterator[tuple[int, Record]]:
+    """Each record, with the number of its call site. XLA joins the names of instructions that it merges."""
+    site = -1
+    for number, digest, op, implementation in _MARK.findall(op_name):
+        if number:
+            site = int(number)
         elif digest in _records:
-            yield from ((tuple(sites), record) for record in _records[digest])
+            yield from ((site, record) for record in _records[digest])
         elif op:
             yield (
-                tuple(sites),
+                site,
                 KernelCall(op, implementation, "chosen by the process that compiled the program"),
             )
 

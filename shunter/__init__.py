@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shunter.runtime.batch_sharding import shard_batch as shard_batch
     from shunter.runtime.explain.api import explain as explain
     from shunter.runtime.kernel import kernel as kernel
+    from shunter.runtime.kernel.check import check_backend as check_backend
     from shunter.runtime.meshes import mesh as mesh
     from shunter.runtime.model_sharding import shard as shard
     from shunter.runtime.options import options as options
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from shunter.runtime.placement.remat import remat as remat
     from shunter.runtime.records import FallbackError as FallbackError
     from shunter.runtime.records import FallbackWarning as FallbackWarning
+    from shunter.runtime.tuning.api import tune as tune
 
 _MODULES = ("host", "linen", "nnx", "ops")
 
@@ -44,6 +46,7 @@ _HOMES: dict[str, str] = {
     "Llama": "layers.llama.model",
     "LlamaConfig": "layers.llama.config",
     "host_adamw": "runtime.placement.host_adamw",
+    "check_backend": "runtime.kernel.check",
     "explain": "runtime.explain.api",
     "init": "launch.startup",
     "kernel": "runtime.kernel",
@@ -58,6 +61,7 @@ _HOMES: dict[str, str] = {
     "shard_batch": "runtime.batch_sharding",
     "swap": "layers.swap.api",
     "swap_summary": "layers.swap.summary",
+    "tune": "runtime.tuning.api",
     "verify": "layers.verify.api",
 }
 
@@ -67,6 +71,7 @@ __all__ = [
     "FallbackWarning",
     "Llama",
     "LlamaConfig",
+    "check_backend",
     "explain",
     "host",
     "host_adamw",
@@ -86,6 +91,7 @@ __all__ = [
     "shard_batch",
     "swap",
     "swap_summary",
+    "tune",
     "verify",
 ]
 

@@ -22,18 +22,18 @@ class Call:
 
 
 def kernel_calls(flow: Flow) -> list[Call]:
-    calls: dict[object, Call] = {}
+    calls: dict[tuple[int, records.KernelCall], Call] = {}
     for step in flow.steps:
         # XLA shares constants among calls, and keeps the name of any one of them.
         if step.opcode in ("constant", "broadcast", "iota"):
             continue
         module = ""
-        for sites, record in records.sited_records_in(step.name):
+        for site, record in records.sited_records_in(step.name):
             if isinstance(record, records.Module):
                 module = record.path
             elif isinstance(record, records.KernelCall):
-                calls.setdefault((sites, record), Call(record, module)).steps.append(step)
-    return [calls[key] for key in sorted(calls, key=lambda key: key[0])]  # type: ignore[index]
+                calls.setdefault((site, record), Call(record, module)).steps.append(step)
+    return [calls[key] for key in sorted(calls, key=lambda key: key[0])]
 
 
 def kernels(flow: Flow) -> list[rows.Kernel]:
@@ -63,6 +63,12 @@ def _kernel(flow: Flow, call: Call) -> rows.Kernel:
         notes=record.notes,
         confirmed={what: present(pattern) for what, pattern in record.expects},
     )
+
+
+def place_of(flow: Flow, step: Step) -> str:
+    """The path of the instruction's module, or else its line in the user's code."""
+    modules = [record.path for record in records.records_in(step.name) if isinstance(record, records.Module)]
+    return modules[-1] if modules and ":" not in step.name else flow.module.source_of(step.instruction)
 
 
 def callback_of(step: Step) -> records.Callback | None:

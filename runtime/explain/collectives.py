@@ -10,6 +10,7 @@ import numpy as np
 
 from shunter.runtime import records
 from shunter.runtime.explain import rows
+from shunter.runtime.explain.calls import place_of
 from shunter.runtime.explain.flow import COLLECTIVES, Flow, Step, Value, reach
 from shunter.runtime.explain.hlo import Instruction, device_groups
 
@@ -46,7 +47,7 @@ class _Traffic:
                     exact=step.scope.exact,
                     bytes=step.scope.count * sum(value.array.bytes for value in arrays),
                     moves=self._moves(step) if step.opcode == "all-gather" else "",
-                    source=self.flow.module.source_of(step.instruction),
+                    source=place_of(self.flow, step),
                 )
             )
         return found
@@ -76,7 +77,7 @@ class _Traffic:
         return "a result" if self._replaces_an_argument(gathered) else ACTIVATIONS
 
     def _is_one_argument(self, gathered: Value) -> bool:
-        """A weight may be cast, sliced or scaled before its gather. An activation is made of several arrays."""
+        """A weight may be cast, sliced or scaled first. An activation is made of several arrays."""
         earlier = reach(gathered, lambda value: value.sources)
         arguments = (v for v in earlier if v.opcode == "parameter" and v.array.size > 1)
         return len(list(itertools.islice(arguments, 2))) < 2

@@ -55,10 +55,10 @@ def _only_lacks_hardware(kernel: rows.Kernel) -> bool:
 
 def of_regions(regions: Sequence[rows.Region]) -> Iterator[Finding]:
     for same in _grouped(((r.where, r.reason), r) for r in regions if not r.honoured):
-        first = same[0]
+        first, names = same[0], _listed(r.name for r in same) or "A region"
         yield Finding(
             "placement",
-            f"{_listed(r.name for r in same) or 'A region'} is not on {first.where}: {first.reason.rstrip('.')}.",
+            f"{names} is not on {first.where}: {first.reason.rstrip('.')}.",
             "Remove the placement, or check it on the hardware that it is meant for, with target=.",
         )
 
@@ -92,7 +92,7 @@ def of_buffers(flow: Flow) -> Iterator[Finding]:
 
 
 def _added_into(output: Value) -> Iterator[Value]:
-    """The values that reach `output` entry by entry through a sum, or through a kernel that overwrites them."""
+    """The values that reach `output` entry by entry through a sum, or a kernel that overwrites them."""
 
     def sources(value: Value) -> list[Value]:
         opaque = value.opcode in ("dot", "convolution", "custom-call") and not overwrites(value)
@@ -121,5 +121,5 @@ def of_hardware(program: Program, memory: rows.Memory) -> Iterator[Finding]:
         yield Finding(
             "devices",
             f"The program runs on one device of {program.target}, since nothing in it is sharded.",
-            f"Give the arguments shardings on a mesh of {program.target.count} devices, which may be abstract.",
+            f"Shard the arguments over a mesh of {program.target.count} devices, which may be abstract.",
         )

@@ -128,6 +128,8 @@ class Module:
     def source_of(self, instruction: Instruction) -> str:
         """The innermost `file:line` of the user's that led to the instruction, or ""."""
         for file, line in self._stack(int(instruction.find(r"stack_frame_id=(\d+)") or 0)):
+            if file.parent == PurePath(__file__).parent:
+                break
             if "site-packages" not in file.parts and not file.is_relative_to(_LIBRARY):
                 return f"{file.name}:{line}"
         return ""

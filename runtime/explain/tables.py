@@ -1,8 +1,9 @@
-"""A report's tables, for the terminal and the page alike. Rows that differ only in a layer's number are one."""
+"""A report's tables, for the terminal and the page. Rows that differ only in a layer's number are one."""
 
 import collections
 import dataclasses
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -50,24 +51,35 @@ def _kernels(report: "Report") -> Iterator[Row]:
     for k in report.kernels:
         why = [
             k.reason,
-            *(f"{name}: {lost}" for name, lost in k.rejected.items() if lost not in k.reason),
-            *([f"tiling {k.tiling}"] if k.tiling else []),
+            *(f"{name}: {lost}" for name, lost in k.rejected.items() if _worth_a_line(lost, k.reason)),
+            *([textwrap.shorten(f"tiling {k.tiling}", 60, placeholder=" …")] if k.tiling else []),
             *(f"{what}: {'confirmed' if there else 'MISSING'}" for what, there in k.confirmed.items()),
             *k.gathered,
             *k.notes,
         ]
-        shards = "\n".join(shape for shape in k.shard_shapes if shape != "None")
+        shapes = dict.fromkeys(shape for shape in k.shard_shapes if shape != "None")
+        shards = "\n".join(shapes).replace("float", "f")
         backend = k.implementation + " (fallback)" * k.fallback
-        where = re.sub(r"(?<=[/_])\d+\b", "*", k.module) or k.source
+        where = _any_layer(k.module) or k.source
         groups[k.op, where, backend, shards, "\n".join(why)].append(k)
     for (op, where, *rest), same in groups.items():
         yield (op, same[0].module or where if len(same) == 1 else where, str(len(same)), *rest)
 
 
+def _worth_a_line(lost: str, reason: str) -> bool:
+    return lost not in reason and not lost.startswith("runs on ")
+
+
+def _any_layer(path: str) -> str:
+    return re.sub(r"(?<=[/_])\d+(?=/|$)", "*", path)
+
+
 def _collectives(report: "Report") -> Iterator[Row]:
     groups = collections.defaultdict(list)
     for c in report.collectives:
-        groups[c.kind + f" of {c.moves}" * bool(c.moves), ", ".join(c.axes), c.shape, c.source].append(c)
+        groups[
+            c.kind + f" of {c.moves}" * bool(c.moves), ", ".join(c.axes), c.shape, _any_layer(c.source)
+        ].append(c)
     for (*key, source), same in sorted(groups.items(), key=lambda item: -sum(c.bytes for c in item[1])):
         runs = str(sum(c.count for c in same)) + ("" if all(c.exact for c in same) else " (varies)")
         yield (*key, runs, readable(sum(c.bytes for c in same)), source)

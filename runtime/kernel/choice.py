@@ -115,10 +115,14 @@ def attempt(request: Request, backend: Backend, arrival: Arrival) -> Choice | st
     return dataclasses.replace(choice, tiling=choice.tilings()[0])
 
 
-def tuning_key(request: Request, arrival: Arrival) -> str:
+def shared_shards(request: Request, arrival: Arrival) -> list[Shape | None]:
+    """The shards that any backend would see, but for one that runs its own collectives."""
     layout = arrival.layout(request.rule.split)
-    shards = spread([layout.shard(dims) for dims in request.operands], request.shapes)
-    return cache.call_key(request.op, [describe(shard) for shard in shards], request.keywords)
+    return spread([layout.shard(dims) for dims in request.operands], request.shapes)
+
+
+def tuning_key(request: Request, arrival: Arrival) -> str:
+    return cache.call_key(request.op, list(map(describe, shared_shards(request, arrival))), request.keywords)
 
 
 def choose(request: Request, arrival: Arrival) -> Choice:
@@ -130,17 +134,8 @@ class _Contest:
     def __init__(self, request: Request, arrival: Arrival) -> None:
         self.request, self.arrival = request, arrival
         self.attempt = functools.cache(lambda backend: attempt(request, backend, arrival))
-        self.layout = arrival.layout(request.rule.split)
-        shards = spread([self.layout.shard(dims) for dims in request.operands], request.shapes)
-        self.priority = {
-            b: b.priority(*shards, **request.keywords) if callable(b.priority) else b.priority
-            for b in request.backends
-        }
-        # Nobody on a TPU misses a GPU's kernel, nor the reverse: that is no fallback.
-        on_tpu = request.hardware.platform == "tpu"
-        self.priority |= {b: 0 for b in request.backends if b.platform and (b.platform == "tpu") != on_tpu}
-        # At equal priority "xla" comes first, so that 0 means "only if named or measured".
-        self.order = sorted(request.backends[::-1], key=lambda b: (-self.priority[b], b.name != XLA))
+        self.priority = request.ranked(shared_shards(request, arrival))
+        self.order = list(self.priority)
         self.refused: dict[str, str] = {}
 
     def decide(self) -> Choice:
@@ -175,9 +170,7 @@ class _Contest:
         if measured:
             return self._won(choice, _MEASURED)
         alone = len({backend.name for backend in self.order}) == 1
-        return self._won(
-            choice, "the only backend" if alone else "the first choice that can serve these shapes"
-        )
+        return self._won(choice, "the only backend" if alone else "the default for these shapes")
 
     def _called(self, name: str) -> list[Backend]:
         return [backend for backend in self.order if backend.name == name]

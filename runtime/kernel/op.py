@@ -1,7 +1,9 @@
 """`shunter.kernel`, and the op that it returns."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +18,27 @@ from shunter.runtime.kernel.rule import Rule
 
 # Equal calls share one request, and so what it has worked out.
 _request = private_api.cache_by_trace_context(Request)
+_observed = contextvars.ContextVar[list[tuple[Request, list[jax.Array]]] | None]("observed", default=None)
+
+
+@contextlib.contextmanager
+def observing() -> Iterator[list[tuple[Request, list[jax.Array]]]]:
+    """Collects the calls that the block makes on concrete arrays."""
+    calls: list[tuple[Request, list[jax.Array]]] = []
+    token = _observed.set(calls)
+    try:
+        yield calls
+    finally:
+        _observed.reset(token)
 
 
 class Kernel:
     """An op that chooses a backend and runs it on each shard. `shunter.kernel` makes one."""
 
-    def __init__(self, rule: Rule, reference: Callable[..., Any] | None, result_shapes: Any) -> None:
-        self._rule = rule
+    def __init__(
+        self, rule: Rule, reference: Callable[..., Any] | None, result_shapes: Any, example: Any
+    ) -> None:
+        self._rule, self._example = rule, example
         self._backends = () if reference is None else (Backend(XLA, reference, is_reference=True),)
 
         def shapes(*operands: Any, **static: Any) -> Any:
@@ -139,7 +155,10 @@ class Kernel:
             active,
             HOST if active.on_host else active.target or _hardware(arrays),
             jax.config.jax_default_matmul_precision,
+            self._example,
         )
+        if (calls := _observed.get()) is not None and private_api.is_eager():
+            calls.append((request, arrays))
         with records.call_site():
             return request.pack(routes.run(request, arrays))
 
@@ -185,6 +204,7 @@ def kernel(
     *,
     name: str | None = None,
     result_shapes: Any = None,
+    example: Callable[..., Mapping[int, Any]] | None = None,
 ) -> Kernel:
     """Makes an op that works under `jit`, `grad`, `vmap` and any mesh, whatever its backends hold.
 
@@ -198,6 +218,8 @@ def kernel(
         name: What `options` and `explain` call the op. By default, the reference's name.
         result_shapes: With no reference, the results as `jax.ShapeDtypeStruct`s, or a function of
             `(*operand_shapes, **static)` that returns them.
+        example: A function of the shards that returns `{operand's number: value}`, for `shunter.tune` to
+            time the op on. Its own values are random floats, integers that are 0 and masks that are True.
 
     Example:
         >>> double = kernel(lambda x: 2 * x, rule="... -> ...", name="double")
@@ -210,4 +232,4 @@ def kernel(
     if reference is None and result_shapes is None:
         raise TypeError("shunter.kernel needs a reference, or else result_shapes=.")
     name = name or getattr(getattr(reference, "func", reference), "__name__", "kernel")
-    return Kernel(Rule.parse(name, rule, split), reference, result_shapes)
+    return Kernel(Rule.parse(name, rule, split), reference, result_shapes, example)

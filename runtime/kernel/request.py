@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware
-from shunter.runtime.kernel.backend import Backend
+from shunter.runtime.kernel.backend import XLA, Backend
 from shunter.runtime.kernel.layout import Arrival
 from shunter.runtime.kernel.rule import Dims, Rule, Shape, Sizes
 
@@ -45,6 +45,7 @@ class Request:
     options: options.Options
     hardware: Hardware
     precision: str | None
+    example: Callable[..., Mapping[int, Any]] | None = None
 
     @property
     def op(self) -> str:
@@ -62,6 +63,20 @@ class Request:
     @functools.cached_property
     def results(self) -> tuple[Dims, ...]:
         return self.sizes().match("result", self.rule.results, self._flat_results[0])
+
+    def ranked(self, shards: Sequence[Shape | None]) -> dict[Backend, float]:
+        """Each backend's priority for these shards, the first choice first."""
+
+        def priority(backend: Backend) -> float:
+            # A GPU's kernel is no first choice on a TPU, and a TPU's is none elsewhere.
+            if backend.platform and (backend.platform == "tpu") != (self.hardware.platform == "tpu"):
+                return 0
+            given = backend.priority
+            return given(*shards, **self.keywords) if callable(given) else given
+
+        # At equal priority "xla" comes first, so that 0 means "only if named or measured"; then the latest.
+        latest_first = [(backend, priority(backend)) for backend in reversed(self.backends)]
+        return dict(sorted(latest_first, key=lambda pair: (-pair[1], pair[0].name != XLA)))
 
     def sizes(self) -> Sizes:
         sizes = Sizes(self.rule)

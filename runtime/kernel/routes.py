@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 from shunter.runtime import private_api, records
 from shunter.runtime.kernel import shard_code
@@ -113,8 +113,17 @@ def _named_arrival(
 def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
     """For a call whose shards are known while tracing."""
     choice.announce()
-    if choice.backend.is_reference:
+    return _reference(choice) if choice.backend.is_reference else on_mesh(choice, mesh)
+
+
+def on_one_device(choice: Choice) -> Function:
+    """The chosen backend, as a function of one shard."""
+    if choice.backend.is_reference and not choice.layout.axes:
         return _reference(choice)
+    return Call(choice, redo=_redo).forward
+
+
+def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
     call, request, layout = Call(choice, redo=_redo), choice.request, choice.layout
     open_axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in open_axes):
@@ -186,7 +195,9 @@ def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
         choose(request, arrival)
         for arrival in possible_arrivals(request.operands, request.rule.split, devices)
     )
-    if _is_settled(whole) and (_ignores_shapes(request) or all(map(_is_settled, choices))):
+    if _is_settled(whole) and (
+        _ignores_shapes(request) or (not request.options.tuning and all(map(_is_settled, choices)))
+    ):
         whole.announce()
         if whole.backend.is_reference:
             return _reference(whole, *["XLA partitions it, so these shapes are whole"] * (not mesh.empty))

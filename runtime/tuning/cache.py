@@ -1,9 +1,14 @@
-"""The measurements of `shunter.tune`, in one JSON file for each card and set of library versions."""
+"""The measurements of `shunter.tune`, in one JSON file for each card and set of library versions.
 
+The ranks of a job may have different files. Whichever reads its own first shares it with the others.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import re
@@ -12,7 +17,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shunter.runtime.hardware import Hardware
+import jax
+
+from shunter.runtime import private_api
+from shunter.runtime.hardware import Hardware, hardware_of
 
 _FORMAT = 1
 _LIBRARIES = (
@@ -20,10 +28,12 @@ _LIBRARIES = (
     "jax",
     "jaxlib",
     "nvidia-cutlass-dsl",
+    "nvidia-cublas",
     "nvidia-cudnn-cu12",
     "nvidia-cudnn-cu13",
     "libtpu",
 )
+_PATIENCE_MS = 3_600_000  # For the slowest rank to finish measuring.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +44,7 @@ class Entry:
 
 
 _loaded: dict[Path, dict[str, Entry]] = {}
+_stores = itertools.count()
 
 
 def call_key(op: str, shards: Sequence[str], static: Mapping[str, Any]) -> str:
@@ -46,46 +57,94 @@ def call_key(op: str, shards: Sequence[str], static: Mapping[str, Any]) -> str:
 def _versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return versions
 
 
 def path_for(hardware: Hardware) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shunter"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shunter"
     digest = hashlib.sha256(json.dumps([_FORMAT, _versions()]).encode()).hexdigest()[:12]
     card = re.sub(r"\W+", "-", hardware.kind).lower()
-    return Path(os.environ.get("SHUNTER_CACHE_DIR") or default) / "tuning" / f"{card}-{digest}.json"
+    folder = os.path.expanduser(os.environ.get("SHUNTER_CACHE_DIR") or default)
+    return Path(folder, "tuning", f"{card}-{digest}.json")
 
 
 def lookup(hardware: Hardware, key: str) -> Entry | None:
     return _entries(hardware).get(key)
 
 
+def store(measured: Mapping[Hardware, Mapping[str, Entry]]) -> None:
+    """Adds to the file and to this process's choices. In a job, every rank calls it and keeps rank 0's."""
+    number = next(_stores)
+    client = private_api.coordinator_client()
+    if client:
+        if jax.process_index() == 0:
+            shared = {hardware.platform: _written(entries) for hardware, entries in measured.items()}
+            client.key_value_set(f"shunter/tuned/{number}", json.dumps(shared))
+        shared = json.loads(client.blocking_key_value_get(f"shunter/tuned/{number}", _PATIENCE_MS))
+        devices = {platform: jax.local_devices(backend=platform)[0] for platform in shared}
+        measured = {hardware_of(devices[platform]): _parsed(text) for platform, text in shared.items()}
+    for hardware, entries in measured.items():
+        _entries(hardware).update(entries)
+        _save(path_for(hardware), entries)
+
+
+def _save(path: Path, entries: Mapping[str, Entry]) -> None:
+    import filelock
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):
+            partial = path.with_suffix(".partial")
+            partial.write_text(_written({**_read(path, quietly=True), **entries}), encoding="utf-8")
+            partial.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write the tuning cache {path} ({error.strerror}), so only this process has the "
+            "measurements. Set SHUNTER_CACHE_DIR to a folder that can be written.",
+            stacklevel=4,
+        )
+
+
 def _entries(hardware: Hardware) -> dict[str, Entry]:
     path = path_for(hardware)
     if path not in _loaded:
         _loaded[path] = _read(path)
+        if client := private_api.coordinator_client():
+            # No rank waits for another here: some may never trace an op.
+            key = f"shunter/tuning/{hardware.platform}"
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another rank was first.
+                client.key_value_set(key, _written(_loaded[path]))
+            _loaded[path] = _parsed(client.blocking_key_value_get(key, _PATIENCE_MS))
     return _loaded[path]
 
 
-def _read(path: Path) -> dict[str, Entry]:
+def _read(path: Path, quietly: bool = False) -> dict[str, Entry]:
     try:
-        return _parse(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
+        return _parsed(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        warnings.warn(
-            f"Ignoring the damaged tuning cache {path} ({error}). Run `shunter tune` to write it again.",
-            stacklevel=2,
-        )
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        if not quietly:
+            warnings.warn(
+                f"Ignoring the damaged tuning cache {path} ({error}). Run `shunter tune` to write it again.",
+                stacklevel=2,
+            )
         return {}
 
 
-def _parse(text: str) -> dict[str, Entry]:
+def _written(entries: Mapping[str, Entry]) -> str:
+    calls = {key: dataclasses.asdict(entry) for key, entry in entries.items()}
+    return json.dumps({"versions": _versions(), "calls": calls}, indent=1)
+
+
+def _parsed(text: str | bytes) -> dict[str, Entry]:
     return {
-        key: Entry(str(entry["backend"]), dict(entry["tilings"]), dict(entry["milliseconds"]))
+        key: Entry(
+            str(entry["backend"]),
+            dict(entry["tilings"]),
+            {name: float(taken) for name, taken in entry["milliseconds"].items()},
+        )
         for key, entry in json.loads(text)["calls"].items()
     }

@@ -17,6 +17,7 @@ op = kernel(
     reference.attention,
     rule=f"{OPERANDS} -> {QUERIES}",
     split="batch heads",
+    example=lambda query, key, *_, **unused: {5: query.shape[1], 6: key.shape[1]},  # The sequences' lengths.
 )
 op.register("xla", xla.forward, supports=xla.supports)
 op.register("cudnn", "shunter.layers.ops.attention.cudnn", platform="cuda", capability=">=8.0", priority=1)
