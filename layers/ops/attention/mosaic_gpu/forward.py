@@ -27,6 +27,8 @@ from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Til
 
 # The running maximum starts finite, so that a row whose first tiles are all hidden never sees inf - inf.
 _BELOW_ANY_LOGIT = -1e15
+# Under such a cap, exp(logit) and its sums lie well inside bfloat16's range with no maximum taken off.
+_HIGHEST_SAFE_CAP = 50.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +105,7 @@ def attend(
     tile_shape, out_shape = (WARPGROUP_ROWS, tiling.keys), (WARPGROUP_ROWS, size)
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
+    tracks_peak = dtype != jnp.bfloat16 or (settings.soft_cap or math.inf) > _HIGHEST_SAFE_CAP
 
     def produce(
         inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any, turn: Ref
@@ -132,12 +135,15 @@ def attend(
             def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
                 logits = scores.logits(products, visit[1], settings, masks, grid, at)
-                new_peak = jnp.maximum(peak, logits.max(1))
-                decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
-                offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
+                new_peak, decay, offset = peak, None, 0.0
+                if tracks_peak:
+                    new_peak = jnp.maximum(peak, logits.max(1))
+                    decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
+                    offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
+                    total *= decay
                 weights = scores.weights(logits, offset, settings)
                 kept = scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
-                return kept, decay, new_peak, total * decay + weights.sum(1)
+                return kept, decay, new_peak, total + weights.sum(1)
 
             def first_tile(products: Ref) -> Any:
                 visit = plan.visit(task, jnp.int32(0))
@@ -148,7 +154,7 @@ def attend(
                 turns.hand_on()
                 ready = products[...]
                 k_ring.release(slot)
-                start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT, 0.0))
+                start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT * tracks_peak, 0.0))
                 weights, _, peak, total = softmax(ready, visit, *start)
                 v_ring.wait(slot)
                 return slot, weights.astype(dtype), hopper.filled(out_shape, 0.0), peak, total
@@ -171,7 +177,9 @@ def attend(
                     v_ring.wait(slot)
                     summed = finish()
                     v_ring.release(last_slot)
-                    return slot, weights.astype(dtype), summed * along_rows(decay, out_shape), *statistics
+                    if tracks_peak:
+                        summed *= along_rows(decay, out_shape)
+                    return slot, weights.astype(dtype), summed, *statistics
 
                 return pl.run_scoped(overlap, plgpu.ACC(tile_shape), plgpu.ACC(out_shape))
 

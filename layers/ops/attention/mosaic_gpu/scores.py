@@ -30,7 +30,7 @@ def logits(
     )
 
 
-def weights(logits: jax.Array, offset: jax.Array, settings: Settings) -> jax.Array:
+def weights(logits: jax.Array, offset: jax.Array | float, settings: Settings) -> jax.Array:
     return jnp.exp2(logits * exponent_scale(settings) - offset)
 
 
