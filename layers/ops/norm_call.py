@@ -38,7 +38,7 @@ def forward(
     dtype: jnp.dtype,
     centered: bool,
     per_lane: int = 16,
-    threads: int = 128,
+    threads: int = 256,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the norm of `x + residual`, and that sum if there is a residual."""
     from shunter.layers.ops import norm_kernel

@@ -107,7 +107,7 @@ class _Shard:
         self.wide = jnp.promote_types(dtype, jnp.float32)
         self.table = table = jnp.pad(table, ((0, -self.columns % _ALIGNMENT), (0, 0)))
         self.products = (
-            FP8Products(table, self.wide, backend.arithmetic)
+            FP8Products(table, dtype, self.wide, backend.arithmetic)
             if quantize
             else Products(table, dtype, self.wide)
         )
@@ -120,7 +120,7 @@ class _Shard:
     def _cut(self, array: jax.Array) -> jax.Array:
         """`[*token_shape, ...]` to `[chunks, chunk_size, ...]`. The padding is zero, and so is its weight."""
         rest = array.shape[len(self.token_shape) :]
-        padding = -self.tokens % self.chunk_size
+        padding = -self.tokens % self.chunk_size if self.tokens else self.chunk_size
         array = jnp.pad(array.reshape(self.tokens, *rest), [(0, padding)] + [(0, 0)] * len(rest))
         return array.reshape(len(array) // self.chunk_size, self.chunk_size, *rest)
 
@@ -148,7 +148,7 @@ class _Shard:
     def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
         """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
 
-        def chunk(d_table: jax.Array, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+        def chunk(d_table: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
             hidden, labels, weights, log_sums = operands
             logits = self.products.logits(hidden)
             if self.part.axes and log_sums is None:
@@ -161,6 +161,12 @@ class _Shard:
             return d_table, (d_hidden, statistics)
 
         chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
-        d_table, stacked = jax.lax.scan(chunk, jnp.zeros(self.table.shape, self.wide), chunks)
+        # The first chunk starts the sum, which saves writing a table of zeros and reading it back. The barrier
+        # keeps XLA from holding that chunk's logits through the loop.
+        d_table, first = jax.lax.optimization_barrier(chunk(None, jax.tree.map(lambda x: x[0], chunks)))
+        stacked = jax.tree.map(lambda x: x[None], first)
+        if len(self.hidden) > 1:
+            d_table, rest = jax.lax.scan(chunk, d_table, jax.tree.map(lambda x: x[1:], chunks))
+            stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), stacked, rest)
         d_hidden, statistics = jax.tree.map(self._join, stacked)
         return d_hidden, d_table[: self.columns], statistics

@@ -16,27 +16,28 @@ class Products:
         return jnp.einsum("tf,vf->tv", hidden, self.table)
 
     def gradients(
-        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array
+        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """The gradient of `hidden`, and `d_table` with this chunk's added. `bound` is that of `d_logits`."""
-        return (
-            jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide),
-            d_table + jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide),
-        )
+        d_hidden = jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide)
+        term = jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide)
+        return d_hidden, term if d_table is None else d_table + term
 
 
 class FP8Products:
     """The same in FP8. The table is rounded once, for all the chunks."""
 
-    def __init__(self, table: jax.Array, wide: jnp.dtype, arithmetic: fp8.Arithmetic) -> None:
+    def __init__(
+        self, table: jax.Array, dtype: jnp.dtype, wide: jnp.dtype, arithmetic: fp8.Arithmetic
+    ) -> None:
         self.quantize, self.matmul, self.wide = arithmetic.quantize, arithmetic.matmul, wide
-        self.table, self.table_t = self.quantize(table, fp8.VALUES)
+        self.table, self.table_t = self.quantize(table, fp8.VALUES, through=dtype)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return self.matmul((self.quantize(hidden, fp8.VALUES)[0], self.table), dtype=hidden.dtype)
 
     def gradients(
-        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array
+        self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         plain, transposed = self.quantize(d_logits, fp8.GRADIENTS, bound)
         return (

@@ -93,7 +93,7 @@ def test_the_full_logits_never_exist_and_a_mean_takes_three_matmuls():
     gradient = jax.jit(jax.value_and_grad(linear_cross_entropy, (0, 1)))
     program = gradient.lower(hidden, table, jax.ShapeDtypeStruct((65536,), jnp.int32)).as_text()
     assert max(map(int, re.findall(r"<(\d+)x128256x", program))) == 2048
-    assert program.count("dot_general") == 3
+    assert program.count("dot_general") == 2 * 3  # The first chunk, and the loop over the rest.
 
 
 def test_it_composes_with_vmap_remat_jvp_and_a_second_derivative():
