@@ -40,6 +40,19 @@ SHUNTER_INLINE void Store(BF16& slot, float value) {
   slot = (value != value ? 0x7FC00000 : nearest_even) >> 16;
 }
 
+SHUNTER_INLINE float Rounded(float value) {
+  uint32_t bits = std::bit_cast<uint32_t>(value);
+  return std::bit_cast<float>((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000);
+}
+
+// A bf16 parameter follows its master by an f32 update, which cannot reach every value very near zero. Such a
+// master moves to the one that it does reach, by less than the rounding error of the step.
+SHUNTER_INLINE float Reachable(float before, float after) {
+  float parameter = Rounded(before), wanted = Rounded(after);
+  float reached = Rounded(parameter + (wanted - parameter));
+  return std::fabs(reached - wanted) > 0 ? reached : after;
+}
+
 template <bool kHasWeights, typename Gradient, typename Out>
 SHUNTER_INLINE void Step(const AdamWScalars s, const Gradient* __restrict gradient, float* __restrict mu,
                          float* __restrict nu, float* __restrict weights, Out* __restrict out, size_t begin,
@@ -53,7 +66,9 @@ SHUNTER_INLINE void Step(const AdamWScalars s, const Gradient* __restrict gradie
         (s.moment_scale * m + s.gradient_scale * g) / (std::sqrt(s.variance_scale * v + s.eps_root) + s.eps);
     float result;
     if constexpr (kHasWeights) {
-      result = weights[i] -= s.learning_rate * (direction + s.weight_decay * weights[i]);
+      result = weights[i] - s.learning_rate * (direction + s.weight_decay * weights[i]);
+      if constexpr (std::is_same_v<Out, BF16>) result = Reachable(weights[i], result);
+      weights[i] = result;
     } else {
       result = -s.learning_rate * direction;
     }

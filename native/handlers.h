@@ -24,6 +24,7 @@ struct StateType {
 std::vector<Target> CallbackTargets(bool cuda);
 StateType CallbackStateType(bool cuda);
 Target AdamWTarget(bool cuda);
+Target CopyTarget(bool cuda);
 
 // No exception may cross into XLA.
 template <typename Body>

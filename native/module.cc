@@ -1,7 +1,7 @@
 // The Python module. shunter/_native.pyi documents it.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,6 +10,7 @@
 
 #include "adamw.h"
 #include "callback.h"
+#include "dlpack.h"
 #include "handlers.h"
 #include "tap.h"
 
@@ -39,6 +40,7 @@ std::optional<Handle> Register(int64_t id, nb::object run, std::vector<nb::objec
 nb::dict Targets(bool cuda) {
   std::vector<Target> targets = CallbackTargets(cuda);
   targets.push_back(AdamWTarget(cuda));
+  targets.push_back(CopyTarget(cuda));
   nb::dict by_name;
   for (const Target& target : targets) {
     nb::dict stages;
@@ -108,12 +110,6 @@ nb::dict Memory() {
   return bytes;
 }
 
-nb::ndarray<> DeviceCapsule(uintptr_t address, const std::vector<size_t>& shape, uint8_t type_code, uint8_t bits,
-                            int device, nb::handle owner) {
-  return {reinterpret_cast<void*>(address), shape.size(), shape.data(), owner, nullptr,
-          {type_code, bits, 1}, nb::device::cuda::value, device};
-}
-
 }  // namespace
 }  // namespace shunter
 
@@ -130,6 +126,6 @@ NB_MODULE(_native, m) {
   m.def("wait_for_taps", WaitForTaps);
   m.def("close", Close);
   m.def("memory", Memory);
-  m.def("device_capsule", DeviceCapsule, nb::rv_policy::reference);
+  m.def("dlpack_capsule", DLPackCapsule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   m.def("instruction_sets", InstructionSets);
 }
