@@ -7,13 +7,23 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 
-def in_compute_dtype(dtype: DTypeLike | None, x: ArrayLike, *weights: ArrayLike) -> list[jax.Array]:
-    """Casts every operand. Done before the op, so that FSDP gathers and reduces the narrower dtype."""
+def in_compute_dtype(
+    dtype: DTypeLike | None, quantize: str | None, x: ArrayLike, *weights: ArrayLike
+) -> list[jax.Array]:
+    """Casts the operands. Done before the op, so that FSDP gathers and reduces the narrower dtype.
+
+    On one device, float32 weights that are to be quantized are left to the kernel that does that.
+    """
     if dtype is None:
         dtype = jnp.result_type(x)
         if not jnp.issubdtype(dtype, jnp.inexact):
             dtype = jnp.result_type(x, *weights)
-    return [jnp.asarray(operand).astype(dtype) for operand in (x, *weights)]
+    later = quantize and (jax.sharding.get_abstract_mesh().size or jax.device_count()) == 1
+    arrays = map(jnp.asarray, weights)
+    return [
+        jnp.asarray(x).astype(dtype),
+        *(w if later and w.dtype == jnp.float32 else w.astype(dtype) for w in arrays),
+    ]
 
 
 def check_quantize(op: str, quantize: str | None, dtype: DTypeLike) -> None:

@@ -45,9 +45,7 @@ def _kernel(flow: Flow, call: Call) -> rows.Kernel:
     instructions = [step.instruction for step in call.steps]
 
     def present(pattern: str) -> bool:
-        return any(
-            re.search(pattern, f"{i.shape} {i.opcode}({i.arguments}), {i.attributes}") for i in instructions
-        )
+        return any(re.search(pattern, _with_operand_shapes(step)) for step in call.steps)
 
     return rows.Kernel(
         op=record.op,
@@ -63,6 +61,11 @@ def _kernel(flow: Flow, call: Call) -> rows.Kernel:
         notes=record.notes,
         confirmed={what: present(pattern) for what, pattern in record.expects},
     )
+
+
+def _with_operand_shapes(step: Step) -> str:
+    operands = ", ".join(str(value.array) for value in step.operands)
+    return f"{step.instruction.shape} {step.opcode}({operands}), {step.instruction.attributes}"
 
 
 def place_of(flow: Flow, step: Step) -> str:

@@ -13,10 +13,12 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.matmul.schedule import PROCESSORS
 
 TILE, WARPS = 128, 4
 _ROWS, _COLUMNS = 16, 8
 _SAMPLED_ROWS = 128
+_DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 _LARGEST = {cutlass.Float8E4M3FN: 448.0, cutlass.Float8E5M2: 57344.0}
 # The guess leaves room for this many times the sample's sum, which is 1024 times its mean.
 _HEADROOM = {cutlass.Float8E4M3FN: 1.0, cutlass.Float8E5M2: 16.0}
@@ -37,24 +39,27 @@ def store_rows(
         words.store(target + i * words.row_bytes(matrix), packed, when, hint)
 
 
-def _load_rows(x: cute.Tensor, starts: list[Any]) -> list[list[Float32]]:
+def _load_rows(x: cute.Tensor, starts: list[Any], through: str) -> list[list[Float32]]:
     vectors = range(0, x.element_type.width, 16)
     loaded = [[word for offset in vectors for word in words.load(start + offset, 4)] for start in starts]
-    return [words.unpack(row, x.element_type) for row in loaded]
+    rows, dtype = [words.unpack(row, x.element_type) for row in loaded], _DTYPES[through]
+    return rows if dtype is x.element_type else [words.unpack(words.pack(row, dtype), dtype) for row in rows]
 
 
-def _guess(x: cute.Tensor, dtype: Any) -> Float32:
+def _guess(x: cute.Tensor, dtype: Any, through: str) -> Float32:
     picks = [cute.arch.lane_idx() + first for first in range(0, _SAMPLED_ROWS, 32)]
     # An odd stride keeps the sample off the first token of every sequence, which is often an outlier.
     stride = (x.shape[0] // _SAMPLED_ROWS - 1) | 1 if x.shape[0] > _SAMPLED_ROWS else 1
     starts = [words.address(x, i * stride % x.shape[0], i * (37 * _COLUMNS) % x.shape[1]) for i in picks]
-    total = sum(cute.arch.fmax(value, -value) for row in _load_rows(x, starts) for value in row)
+    total = sum(cute.arch.fmax(value, -value) for row in _load_rows(x, starts, through) for value in row)
     return scale_for(cute.arch.warp_reduction_sum(total) * _HEADROOM[dtype], dtype)
 
 
-def _cast_block(x: Any, factor: Float32, plain: Any, transposed: Any, row: Any, column: Any) -> Float32:
+def _cast_block(
+    x: Any, factor: Float32, plain: Any, transposed: Any, row: Any, column: Any, through: str
+) -> Float32:
     source = words.address(x, row, column)
-    rows = _load_rows(x, [source + i * words.row_bytes(x) for i in range(_ROWS)])
+    rows = _load_rows(x, [source + i * words.row_bytes(x) for i in range(_ROWS)], through)
     peak, packed = Float32(0), []
     for values in rows:
         peak = words.largest(peak, values)
@@ -65,7 +70,7 @@ def _cast_block(x: Any, factor: Float32, plain: Any, transposed: Any, row: Any, 
 
 
 @cute.jit
-def _cast_tiles(x: Any, scale: Float32, plain: Any, transposed: Any) -> Float32:
+def _cast_tiles(x: Any, scale: Float32, plain: Any, transposed: Any, through: Constexpr) -> Float32:
     """Casts this block's share, and returns the largest magnitude that this thread met."""
     thread, across = cute.arch.thread_idx()[0], -(-x.shape[1] // TILE)
     tiles, factor, peak = -(-x.shape[0] // TILE) * across, 1.0 / scale, Float32(0)
@@ -73,19 +78,23 @@ def _cast_tiles(x: Any, scale: Float32, plain: Any, transposed: Any) -> Float32:
         row = tile // across * TILE + thread // 64 * 64 + thread % 32 // 8 * _ROWS
         column = tile % across * TILE + thread // 32 % 2 * 64 + thread % 8 * _COLUMNS
         if (row < x.shape[0]) & (column < x.shape[1]):
-            peak = cute.arch.fmax(peak, _cast_block(x, factor, plain, transposed, row, column))
+            peak = cute.arch.fmax(peak, _cast_block(x, factor, plain, transposed, row, column, through))
     return peak
 
 
 @cute.kernel
-def _cast(x: cute.Tensor, scale: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor) -> None:
-    _cast_tiles(x, scale[0], plain, transposed)
+def _cast(
+    x: cute.Tensor, scale: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor, through: Constexpr
+) -> None:
+    _cast_tiles(x, scale[0], plain, transposed, through)
 
 
 @cute.kernel
-def _attempt(x: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor, notes: cute.Tensor) -> None:
-    guess = _guess(x, plain.element_type)
-    peak = cute.arch.warp_reduction_max(_cast_tiles(x, guess, plain, transposed))
+def _attempt(
+    x: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor, notes: cute.Tensor, through: Constexpr
+) -> None:
+    guess = _guess(x, plain.element_type, through)
+    peak = cute.arch.warp_reduction_max(_cast_tiles(x, guess, plain, transposed, through))
     warp = cute.arch.block_idx()[0] * WARPS + cute.arch.warp_idx()
     if cute.arch.lane_idx() == 0:
         notes[warp] = peak
@@ -95,7 +104,12 @@ def _attempt(x: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor, notes:
 
 @cute.kernel
 def _mend(
-    x: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor, notes: cute.Tensor, scale: cute.Tensor
+    x: cute.Tensor,
+    plain: cute.Tensor,
+    transposed: cute.Tensor,
+    notes: cute.Tensor,
+    scale: cute.Tensor,
+    through: Constexpr,
 ) -> None:
     count, peak = notes.shape[0] - 1, Float32(0)
     for first in cutlass.range_constexpr(0, count, 32):
@@ -104,7 +118,7 @@ def _mend(
     # The sample's sum can overflow although every number is finite.
     if (tight > chosen) | (chosen > 2.0**127):
         chosen = tight
-        _cast_tiles(x, chosen, plain, transposed)
+        _cast_tiles(x, chosen, plain, transposed, through)
     if (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0):
         scale[0] = chosen + chosen * 0.0  # Infinity becomes NaN.
 
@@ -117,9 +131,12 @@ def cast(
     plain: cute.Tensor,
     transposed: cute.Tensor,
     blocks: Constexpr,
+    through: Constexpr,
 ) -> None:
-    """Writes `x / scale`."""
-    _cast(x, scale, plain, transposed).launch(grid=(blocks, 1, 1), block=(32 * WARPS, 1, 1), stream=stream)
+    """Writes `x / scale`, having first rounded `x` to the dtype named `through`."""
+    _cast(x, scale, plain, transposed, through).launch(
+        grid=(blocks, 1, 1), block=(32 * WARPS, 1, 1), stream=stream
+    )
 
 
 @cute.jit
@@ -131,8 +148,11 @@ def scale_and_cast(
     scale: cute.Tensor,
     notes: cute.Tensor,
     blocks: Constexpr,
+    through: Constexpr,
 ) -> None:
     """Writes a scale and `x / scale`. `notes` is scratch: a number for each warp, and one more."""
     block = (32 * WARPS, 1, 1)
-    _attempt(x, plain, transposed, notes).launch(grid=(blocks, 1, 1), block=block, stream=stream)
-    _mend(x, plain, transposed, notes, scale).launch(grid=(-(-blocks // 2), 1, 1), block=block, stream=stream)
+    _attempt(x, plain, transposed, notes, through).launch(grid=(blocks, 1, 1), block=block, stream=stream)
+    _mend(x, plain, transposed, notes, scale, through).launch(
+        grid=(min(blocks, 2 * PROCESSORS), 1, 1), block=block, stream=stream
+    )

@@ -13,8 +13,8 @@ VALUES = jnp.float8_e4m3fn  # Activations and weights need precision,
 GRADIENTS = jnp.float8_e5m2  # and gradients need range.
 ALIGNMENT = 16  # Hopper needs every size of an FP8 product to be a multiple of this.
 
-# What `explain` looks for in the compiled program: a call to cuBLAS, or a product that XLA generates.
-EXPECTED = {"FP8 matmul": r"__cublas\$lt\$matmul\$f8|f8e(4m3fn|5m2)\[.*\bdot\("}
+# What `explain` looks for in the compiled program: a product or a kernel that starts with two FP8 operands.
+EXPECTED = {"FP8 matmul": r"\b(dot|custom-call)\(f8e\w+\[[\d,]*\], f8e"}
 
 
 class Operand(NamedTuple):
@@ -39,15 +39,24 @@ def peak(matrix: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(matrix), initial=0)
 
 
+def quantize(
+    matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None, through: DTypeLike | None = None
+) -> tuple[Operand, Operand]:
+    """The matrix and its transpose in FP8.
+
+    `bound` is no less than any magnitude in it. `through` is a dtype to round it to first.
+    """
+    return _quantize(matrix.astype(through or matrix.dtype), dtype, bound)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def quantize(matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None) -> tuple[Operand, Operand]:
-    """The matrix and its transpose in FP8. `bound`, if given, is no less than any magnitude in it."""
+def _quantize(matrix: jax.Array, dtype: DTypeLike, bound: jax.Array | None) -> tuple[Operand, Operand]:
     scale = scale_for(peak(matrix) if bound is None else bound, dtype)
     values = (matrix.astype(jnp.float32) * (1 / scale)).astype(dtype)
     return Operand(values, scale), Operand(values.T, scale)
 
 
-@quantize.defjvp
+@_quantize.defjvp
 def _refuse_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError(
         "With quantize='fp8', this op has only a first derivative, in reverse mode. "

@@ -57,7 +57,7 @@ def gated_mlp(
         >>> y.shape, y.dtype.name, float(y[0, 0])
         ((2, 8), 'bfloat16', 1024.0)
     """
-    x, gate, up, down = in_compute_dtype(dtype, x, gate, up, down)
+    x, gate, up, down = in_compute_dtype(dtype, quantize, x, gate, up, down)
     if not (down.ndim == 2 and x.ndim > 0 and gate.shape == up.shape == (x.shape[-1], down.shape[0])):
         raise ValueError(
             "gated_mlp takes x as [..., in], gate and up as [in, hidden] and down as [hidden, out], but got "

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from shunter.layers.ops import cute_call
 from shunter.layers.ops.gated_mlp import fused_kernel
 from shunter.layers.ops.gated_mlp.reference import Activation
-from shunter.layers.ops.matmul_schedule import Schedule
+from shunter.layers.ops.matmul.call import Term, matmul
+from shunter.layers.ops.matmul.schedule import Schedule
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
 tilings = (8, 4, 16)
@@ -56,7 +57,7 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         hint=".cs",
         ahead=True,
     )
-    dx = shaped_like(d_gated @ gate.T + d_raised @ up.T, x)
+    dx = shaped_like(matmul(Term(d_gated, gate), Term(d_raised, up), dtype=x.dtype), x)
     return dx, rows.T @ d_gated, rows.T @ d_raised, product.T @ dy
 
 

@@ -14,7 +14,7 @@ from shunter.layers.ops import cute_call
 from shunter.layers.ops.fp8 import cutlass
 from shunter.layers.ops.fp8.reference import EXPECTED, GRADIENTS, VALUES, Operand, scale_for
 from shunter.layers.ops.gated_mlp import fp8_kernel, reference
-from shunter.layers.ops.matmul_schedule import PROCESSORS, Schedule
+from shunter.layers.ops.matmul.schedule import PROCESSORS, Schedule
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
 _SAMPLE = 128
@@ -35,7 +35,10 @@ def supports(*shards: ShapeDtypeStruct, activation: reference.Activation) -> str
 def _guess_scale(rows: jax.Array, gate: jax.Array, up: jax.Array, activation: str) -> jax.Array:
     """A scale for the gated product that suits a small sample of it."""
     rows = rows[:: max(1, len(rows) // _SAMPLE)]
-    gated, raised = (jnp.dot(rows, w[:, :_SAMPLE], preferred_element_type=jnp.float32) for w in (gate, up))
+    gated, raised = (
+        jnp.dot(rows, w[:, :_SAMPLE].astype(rows.dtype), preferred_element_type=jnp.float32)
+        for w in (gate, up)
+    )
     return scale_for(jnp.mean(jnp.abs(reference.product(gated, raised, activation))) * _HEADROOM, VALUES)
 
 
@@ -49,7 +52,7 @@ def _forward(
     matrix = as_rows(x, cutlass.ALIGNMENT)
     rows, rows_t = cutlass.quantize(matrix, VALUES)
     weights, (gate_t, up_t, down_t) = zip(
-        *(cutlass.quantize(w, VALUES) for w in (gate, up, down)), strict=True
+        *(cutlass.quantize(w, VALUES, through=x.dtype) for w in (gate, up, down)), strict=True
     )
     guess = _guess_scale(matrix, gate, up, activation)
 
@@ -76,18 +79,18 @@ def _forward(
         processors=PROCESSORS,
     )
     # By Cauchy and Schwarz, no gradient of a pre-activation exceeds this times the cotangent's longest row.
-    gain = _longest_row(down) * jnp.maximum(peaks[0], _STEEPEST_SLOPE * peaks[1])
+    gain = _longest_row(weights[2].values) * down_t.scale * jnp.maximum(peaks[0], _STEEPEST_SLOPE * peaks[1])
     y = shaped_like(cutlass.matmul((Operand(hidden, scale), down_t), dtype=x.dtype), x)
-    return y, (rows_t, *weights, gated, raised, tight, gain)
+    return y, ((gate, up, down), rows_t, *weights, gated, raised, tight, gain)
 
 
 def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[jax.Array, ...]:
-    rows_t, gate, up, down, gated, raised, hidden_scale, gain = saved
+    operands, rows_t, gate, up, down, gated, raised, hidden_scale, gain = saved
     dtype, matrix = cotangent.dtype, as_rows(cotangent, cutlass.ALIGNMENT)
     longest = _longest_row(matrix)
     dy, dy_t = cutlass.quantize(matrix, GRADIENTS, longest)
-    # Rounding its two factors can enlarge a product by a fifth.
-    scale = scale_for(1.25 * longest * gain, GRADIENTS)
+    # Rounding can lengthen a row by an eighth.
+    scale = scale_for(1.125 * longest * gain, GRADIENTS)
 
     plain, transposed = (
         ShapeDtypeStruct(gated.shape, GRADIENTS),
@@ -108,13 +111,13 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         hint=".cs",
         height=4,
         across=4,
+        early=True,
     )
     d_gated, d_raised, d_gated_t, d_raised_t = (Operand(values, scale) for values in gradients)
+    terms = (rows_t, d_gated_t), (rows_t, d_raised_t), (Operand(hidden_t, hidden_scale), dy_t)
     return (
         shaped_like(cutlass.matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
-        cutlass.matmul((rows_t, d_gated_t), dtype=dtype),
-        cutlass.matmul((rows_t, d_raised_t), dtype=dtype),
-        cutlass.matmul((Operand(hidden_t, hidden_scale), dy_t), dtype=dtype),
+        *(cutlass.matmul(term, dtype=dtype).astype(w.dtype) for term, w in zip(terms, operands, strict=True)),
     )
 
 

@@ -1,4 +1,4 @@
-# The gated MLP's fused kernels in FP8: epilogues for the product in matmul_kernel.py.
+# The gated MLP's fused kernels in FP8: epilogues for the product in matmul/kernel.py.
 #
 # Forward:  Writes both pre-activations in bfloat16, and their gated product in e4m3 under a guessed scale.
 #           It records the largest magnitudes that it met. `mend` follows it, and returns at once unless
@@ -15,11 +15,11 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops import matmul_kernel
 from shunter.layers.ops.fp8.cast_kernel import store_rows
 from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.gated_mlp.fused_kernel import BACKWARD_TILE, FORWARD_TILE, prefetch_half
-from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
+from shunter.layers.ops.matmul import kernel as matmul_kernel
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
 
 _MEND_THREADS = 512
 
@@ -70,6 +70,7 @@ class _Backward:
     hint: str
     height: int
     across: int
+    early: bool
 
     def prefetch(self, tensors: Any, half: Half) -> None:
         prefetch_half(*tensors[1:3], half)
@@ -77,42 +78,60 @@ class _Backward:
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
         row, column, thread = half.row, half.column, half.thread
-        factors = [tensors[0][i] for i in range(2)]
-        wide, tall = 8 * self.across, self.height * 32 // self.across
-        for block in cutlass.range(thread // 32, ROWS // tall * (PANEL // wide), EPILOGUE_WARPS, unroll=1):
-            down = block // (PANEL // wide) * tall + thread % 32 // self.across * self.height
-            right = block % (PANEL // wide) * wide + thread % self.across * 8
-            self._block(
-                tensors[1:],
-                factors,
-                row + down,
-                column + right,
-                half.address + down * HALF_ROW_BYTES + 2 * right,
-            )
+        factors, blocks = [tensors[0][i] for i in range(2)], ROWS * PANEL // (32 * 8 * self.height)
+        ahead = cute.make_rmem_tensor((4, 2, self.height), Int32)
+        if cutlass.const_expr(self.early):
+            self._load(tensors[1:3], half, half.thread // 32, True, ahead)
+        for block in cutlass.range(half.thread // 32, blocks, EPILOGUE_WARPS, unroll=1):
+            if cutlass.const_expr(not self.early):
+                self._load(tensors[1:3], half, block, True, ahead)
+            saved = [[[ahead[k, j, i] for k in range(4)] for j in range(2)] for i in range(self.height)]
+            if cutlass.const_expr(self.early):
+                self._load(tensors[1:3], half, block + EPILOGUE_WARPS, block + EPILOGUE_WARPS < blocks, ahead)
+            self._block(tensors[3:], factors, half, block, saved)
 
-    def _block(self, tensors: Any, factors: Any, row: Int32, column: Int32, source: Int32) -> None:
-        gated, raised, d_gated, d_raised, *transposes = tensors
-        exists = words.inside(gated.shape, row, column, BACKWARD_TILE)
-        starts, stride = [words.address(x, row, column) for x in (gated, raised)], words.row_bytes(gated)
+    def _place(self, half: Half, block: Int32) -> tuple[Int32, Int32]:
+        """Where in the half this thread's share of a warp's block starts."""
+        wide, tall = 8 * self.across, self.height * 32 // self.across
+        down = block // (PANEL // wide) * tall + half.thread % 32 // self.across * self.height
+        return down, block % (PANEL // wide) * wide + half.thread % self.across * 8
+
+    def _load(self, saved: Any, half: Half, block: Int32, when: Any, target: cute.Tensor) -> None:
+        down, right = self._place(half, block)
+        row, column = half.row + down, half.column + right
+        exists = words.inside(saved[0].shape, row, column, BACKWARD_TILE) & when
+        for j, matrix in enumerate(saved):
+            start = words.address(matrix, row, column)
+            for i in range(self.height):
+                for k, word in enumerate(
+                    words.load(start + i * words.row_bytes(matrix), 4, exists, self.hint)
+                ):
+                    target[k, j, i] = word
+
+    def _block(self, results: Any, factors: Any, half: Half, block: Int32, saved: Any) -> None:
+        d_gated, d_raised, *transposes = results
+        down, right = self._place(half, block)
+        row, column, source = (
+            half.row + down,
+            half.column + right,
+            half.address + down * HALF_ROW_BYTES + 2 * right,
+        )
+        exists = words.inside(d_gated.shape, row, column, BACKWARD_TILE)
         blocks: list[list[Any]] = [[], [], []]
-        for first in range(0, self.height, 4):
-            saved = [
-                [words.load(x + (first + i) * stride, 4, exists, self.hint) for x in starts] for i in range(4)
-            ]
-            for i in range(4):
-                cotangents = words.unpack(words.load_shared(source + (first + i) * HALF_ROW_BYTES), BFloat16)
-                product, d_gate, d_up = activation_kernel.product_and_gradients(
-                    self.activation,
-                    *(words.unpack(x, BFloat16) for x in saved[i]),
-                    _times(cotangents, factors[0]),
-                )
-                results = (d_gate, d_up, _times(product, factors[1]))
-                for block, values, matrix in zip(blocks, results, transposes, strict=True):
-                    block.append(words.pack(values, matrix.element_type))
-        for matrix, block in zip((d_gated, d_raised), blocks, strict=False):
-            store_rows(matrix, row, column, block, exists, self.hint)
-        for matrix, block in zip(transposes, blocks, strict=True):
-            store_rows(matrix, column, row, words.transpose_bytes(block), exists, self.hint)
+        for i in range(self.height):
+            cotangents = words.unpack(words.load_shared(source + i * HALF_ROW_BYTES), BFloat16)
+            product, d_gate, d_up = activation_kernel.product_and_gradients(
+                self.activation,
+                *(words.unpack(x, BFloat16) for x in saved[i]),
+                _times(cotangents, factors[0]),
+            )
+            rows = (d_gate, d_up, _times(product, factors[1]))
+            for packed, values, matrix in zip(blocks, rows, transposes, strict=True):
+                packed.append(words.pack(values, matrix.element_type))
+        for matrix, packed in zip((d_gated, d_raised), blocks, strict=False):
+            store_rows(matrix, row, column, packed, exists, self.hint)
+        for matrix, packed in zip(transposes, blocks, strict=True):
+            store_rows(matrix, column, row, words.transpose_bytes(packed), exists, self.hint)
 
 
 @cute.jit
@@ -154,11 +173,17 @@ def backward(
     hint: Constexpr,
     height: Constexpr,
     across: Constexpr,
+    early: Constexpr,
 ) -> None:
     """`factors` multiply the gradients and the product."""
     tensors = (factors, gated, raised, d_gated, d_raised, d_gated_t, d_raised_t, product_t)
     matmul_kernel.launch(
-        stream, [(cotangent, down)], _Backward(activation, hint, height, across), tensors, BFloat16, schedule
+        stream,
+        [(cotangent, down)],
+        _Backward(activation, hint, height, across, early),
+        tensors,
+        BFloat16,
+        schedule,
     )
 
 

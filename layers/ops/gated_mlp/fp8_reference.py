@@ -21,26 +21,25 @@ def result(*operands: jax.Array, activation: Activation) -> jax.Array:
 def forward(
     x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: Activation
 ) -> tuple[jax.Array, Any]:
+    operands = gate, up, down
     rows, rows_t = quantize(as_rows(x), VALUES)
-    weights, (gate_t, up_t, down_t) = zip(*(quantize(w, VALUES) for w in (gate, up, down)), strict=True)
-    gated, raised = matmul((rows, gate_t), dtype=jnp.bfloat16), matmul((rows, up_t), dtype=jnp.bfloat16)
+    weights, transposes = zip(*(quantize(w, VALUES, through=x.dtype) for w in operands), strict=True)
+    gated, raised = (matmul((rows, weight_t), dtype=jnp.bfloat16) for weight_t in transposes[:2])
     hidden, _ = quantize(product(gated.astype(jnp.float32), raised.astype(jnp.float32), activation), VALUES)
-    return shaped_like(matmul((hidden, down_t), dtype=x.dtype), x), (rows_t, *weights, gated, raised)
+    y = shaped_like(matmul((hidden, transposes[2]), dtype=x.dtype), x)
+    return y, (operands, rows_t, *weights, gated, raised)
 
 
 def backward(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tuple[jax.Array, ...]:
-    rows_t, gate, up, down, gated, raised = saved
-    dtype = cotangent.dtype
+    (operands, rows_t, gate, up, down, gated, raised), dtype = saved, cotangent.dtype
     dy, dy_t = quantize(as_rows(cotangent), GRADIENTS)
+    d_hidden = matmul((dy, down), dtype=jnp.bfloat16)
     # Without the barrier XLA would keep the forward pass's product, rather than make it again.
-    gated, raised, d_hidden = _widened(
-        *jax.lax.optimization_barrier((gated, raised, matmul((dy, down), dtype=jnp.bfloat16)))
-    )
+    gated, raised, d_hidden = _widened(*jax.lax.optimization_barrier((gated, raised, d_hidden)))
     hidden, pull_back = jax.vjp(lambda gated, raised: product(gated, raised, activation), gated, raised)
     (d_gated, d_gated_t), (d_raised, d_raised_t) = (quantize(d, GRADIENTS) for d in pull_back(d_hidden))
+    terms = (rows_t, d_gated_t), (rows_t, d_raised_t), (quantize(hidden, VALUES)[1], dy_t)
     return (
         shaped_like(matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
-        matmul((rows_t, d_gated_t), dtype=dtype),
-        matmul((rows_t, d_raised_t), dtype=dtype),
-        matmul((quantize(hidden, VALUES)[1], dy_t), dtype=dtype),
+        *(matmul(term, dtype=dtype).astype(w.dtype) for term, w in zip(terms, operands, strict=True)),
     )

@@ -1,4 +1,4 @@
-# The gated MLP's two fused kernels in 16 bits: epilogues for the product in matmul_kernel.py.
+# The gated MLP's two fused kernels in 16 bits: epilogues for the product in matmul/kernel.py.
 #
 # Forward:  x @ gate and x @ up share each tile of x. The epilogue writes both, and their gated product.
 # Backward: The product's cotangent, dy @ down.T, never reaches memory. The epilogue reads the two
@@ -13,9 +13,9 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops import matmul_kernel
 from shunter.layers.ops.gated_mlp import activation_kernel
-from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
+from shunter.layers.ops.matmul import kernel as matmul_kernel
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
 
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 

@@ -28,4 +28,5 @@ def gated_mlp(
     def project(gated: jax.Array, raised: jax.Array, down: jax.Array) -> jax.Array:
         return jnp.dot(product(gated, raised, activation), down)
 
+    gate, up, down = (weight.astype(x.dtype) for weight in (gate, up, down))
     return project(jnp.dot(x, gate), jnp.dot(x, up), down)

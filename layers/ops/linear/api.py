@@ -49,7 +49,7 @@ def linear(
         >>> y.shape, y.dtype.name, float(y[0, 0])
         ((2, 4), 'bfloat16', 8.0)
     """
-    x, kernel = in_compute_dtype(dtype, x, kernel)
+    x, kernel = in_compute_dtype(dtype, quantize, x, kernel)
     if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             f"linear takes x as [..., in] and kernel as [in, out], but got {x.shape} and {kernel.shape}. "

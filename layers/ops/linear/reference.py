@@ -5,4 +5,4 @@ import jax.numpy as jnp
 
 
 def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jnp.dot(x, kernel)
+    return jnp.dot(x, kernel.astype(x.dtype))

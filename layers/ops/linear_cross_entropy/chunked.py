@@ -161,8 +161,8 @@ class _Shard:
             return d_table, (d_hidden, statistics)
 
         chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
-        # The first chunk starts the sum, which saves writing a table of zeros and reading it back. The barrier
-        # keeps XLA from holding that chunk's logits through the loop.
+        # The first chunk starts the sum, which saves writing a table of zeros and reading it back. The
+        # barrier keeps XLA from holding that chunk's logits through the loop.
         d_table, first = jax.lax.optimization_barrier(chunk(None, jax.tree.map(lambda x: x[0], chunks)))
         stacked = jax.tree.map(lambda x: x[None], first)
         if len(self.hidden) > 1:

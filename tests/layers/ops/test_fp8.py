@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import shunter
 from shunter import ops
 from shunter.layers.ops.fp8 import reference as fp8
 from tests.layers.ops import stock_matmuls as stock
@@ -96,3 +97,8 @@ def test_the_head_refuses_a_forward_derivative():
     )
     with pytest.raises(NotImplementedError, match="quantize=None"):
         jax.jvp(loss, (hidden, table), (hidden, table))
+
+
+def test_explain_says_that_a_cpu_only_imitates_fp8():
+    (row,) = shunter.explain(linear, normal(0, (16, 16)), normal(1, (16, 16))).to_dict()["kernels"]
+    assert row["confirmed"] == {"FP8 matmul": False}

@@ -1,8 +1,8 @@
-# Sums of scaled FP8 products: an epilogue for the product in ../matmul_kernel.py.
+# Sums of products: an epilogue for the product in kernel.py.
 #
 # Tiling:   A thread takes 8 columns of 4 rows, and neighbouring threads take neighbouring columns. It adds
 #           each part of a sum to what it wrote for the last, which is still in L2.
-# Limits:   Every size is a multiple of 16. Scales are powers of two, so applying them rounds nothing.
+# Limits:   The result's columns are a multiple of 8. Scales are powers of two, so applying them rounds nothing.
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,8 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops import matmul_kernel
-from shunter.layers.ops.matmul_kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half, Schedule
+from shunter.layers.ops.matmul import kernel as matmul_kernel
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half, Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,8 @@ class _Store:
     schedule: Schedule
     adds: bool  # Whether the result starts with something to add to.
     rows: int
+    parts: int
+    handed: Any  # The dtype of a half.
 
     def prefetch(self, tensors: Any, half: Half) -> None:
         pass
@@ -27,13 +29,11 @@ class _Store:
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
         scales, result = tensors
-        factor = scales[0][0][0] * scales[0][1][0]
-        for term in cutlass.range_constexpr(1, len(scales)):
+        factor = Float32(1)
+        for term in cutlass.range_constexpr(len(scales)):
             if half.part // self.schedule.pieces == term:
                 factor = scales[term][0][0] * scales[term][1][0]
-        if cutlass.const_expr(
-            self.schedule.apart or (self.schedule.pieces * len(scales) == 1 and not self.adds)
-        ):
+        if cutlass.const_expr(self.schedule.apart or (self.parts == 1 and not self.adds)):
             self._rows(result, factor, half, False)
         elif (half.part > 0) | self.adds:
             self._rows(result, factor, half, True)
@@ -50,35 +50,36 @@ class _Store:
         row, column = half.row + line, half.column + half.thread % 16 * 8
         source = half.address + line * HALF_ROW_BYTES + half.thread % 16 * 16
         target = words.address(result, row + half.part * self.rows if self.schedule.apart else row, column)
-        exists = words.inside((self.rows, result.shape[1]), row, column, (2 * ROWS, 2 * PANEL))
+        shape = self.rows, result.shape[1]
+        exists = [words.inside(shape, row + i, column, (2 * ROWS, 2 * PANEL)) for i in range(4)]
         offsets = range(0, dtype.width, 16)
         earlier = [
-            [word for at in offsets for word in words.load(target + (i * stride + at), 4, exists)]
+            [word for at in offsets for word in words.load(target + (i * stride + at), 4, exists[i])]
             for i in range(4 * adds)
         ]
         for i in range(4):
             values = [
-                x * factor for x in words.unpack(words.load_shared(source + i * HALF_ROW_BYTES), BFloat16)
+                x * factor for x in words.unpack(words.load_shared(source + i * HALF_ROW_BYTES), self.handed)
             ]
             if adds:
                 values = [x + y for x, y in zip(values, words.unpack(earlier[i], dtype), strict=True)]
             packed = words.pack(values, dtype)
             for at in offsets:
-                words.store(target + (i * stride + at), packed[at // 4 : at // 4 + 4], exists)
+                words.store(target + (i * stride + at), packed[at // 4 : at // 4 + 4], exists[i])
 
 
-@cute.jit
-def matmul(stream: Any, *tensors: cute.Tensor | None, schedule: Constexpr) -> None:
+def matmul(stream: Any, *tensors: Any, schedule: Schedule) -> None:
     """Takes `left, right, left's scale, right's scale` for each term, what to add to or None, and the result.
 
     What to add to must be the result's buffer. Pieces that are kept apart follow each other in its rows.
     """
     terms = [tensors[i : i + 4] for i in range(0, len(tensors) - 2, 4)]
+    scales = tuple([term[2:] for term in terms if term[2] is not None])
+    # Before it is scaled, a sum of FP8 products needs the range of bfloat16.
+    handed = BFloat16 if scales else tensors[0].element_type
+    epilogue = _Store(
+        schedule, tensors[-2] is not None, tensors[0].shape[0], len(terms) * schedule.pieces, handed
+    )
     matmul_kernel.launch(
-        stream,
-        [(term[0], term[1]) for term in terms],
-        _Store(schedule, tensors[-2] is not None, tensors[0].shape[0]),
-        (tuple([term[2:] for term in terms]), tensors[-1]),
-        BFloat16,
-        schedule,
+        stream, [term[:2] for term in terms], epilogue, (scales, tensors[-1]), handed, schedule
     )

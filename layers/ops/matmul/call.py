@@ -1,0 +1,44 @@
+"""Calls the plain product from JAX. This file imports without the CuTe DSL."""
+
+from typing import NamedTuple
+
+import jax
+from jax.typing import DTypeLike
+
+from shunter.layers.ops import cute_call
+from shunter.layers.ops.matmul.schedule import PAIR, PANEL, PROCESSORS, ROWS, Schedule
+
+_LONGEST_PIECE, _SHORTEST_PIECE = 8192, 2048
+
+
+class Term(NamedTuple):
+    """`left @ right.T`, times both scales if there are any. They are powers of two."""
+
+    left: jax.Array
+    right: jax.Array
+    left_scale: jax.Array | None = None
+    right_scale: jax.Array | None = None
+
+
+def matmul(
+    *terms: Term, dtype: DTypeLike, onto: jax.Array | None = None, long_sums: bool = False, band: int = 8
+) -> jax.Array:
+    """Adds up `onto` and terms of equal shapes. `long_sums` takes a long contraction in pieces."""
+    from shunter.layers.ops.matmul import store_kernel
+
+    (rows, depth), columns = terms[0].left.shape, len(terms[0].right)
+    schedule = Schedule(band, -(-depth // _LONGEST_PIECE) if long_sums else 1)
+    tiles = -(-rows // (PAIR * ROWS)) * -(-columns // (2 * PANEL))
+    # Few tiles would leave most of the card idle, so blocks share out the contraction too.
+    apart = min(PROCESSORS // PAIR // tiles, depth // _SHORTEST_PIECE)
+    if apart > 1 and len(terms) == 1 and onto is None:
+        schedule = Schedule(band, max(apart, schedule.pieces), apart=True)
+    operands = [x[None] if x is not None and x.ndim == 0 else x for term in terms for x in term]
+    (result,) = cute_call.call(
+        store_kernel.matmul,
+        [jax.ShapeDtypeStruct((rows * (schedule.pieces if schedule.apart else 1), columns), dtype)],
+        *(*operands, onto),
+        aliases=None if onto is None else {len(operands): 0},
+        schedule=schedule,
+    )
+    return result.reshape(-1, rows, columns).sum(0) if schedule.apart else result

@@ -1,0 +1,106 @@
+"""The CuTe kernels of the gated MLP and of FP8, compiled for Hopper with no card."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shunter
+from shunter import ops
+from tests.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
+
+pytestmark = pytest.mark.slow
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+Shape = jax.ShapeDtypeStruct
+
+
+@pytest.fixture(autouse=True)
+def cutlass():
+    pytest.importorskip("cutlass", reason="needs the cutlass extra")
+
+
+def both_passes(fn):
+    def run(*args):
+        out, pull_back = jax.vjp(fn, *args)
+        return out, pull_back(out)
+
+    return run
+
+
+def mlp_shapes(rows, features, hidden, dtype=BF16):
+    wide = Shape((features, hidden), F32)
+    return Shape((rows, features), dtype), wide, wide, Shape((hidden, features), F32)
+
+
+def kernels(text):
+    return re.findall(r".*CuteDSLRT_NvJaxCutlassCall.*", text)
+
+
+@pytest.mark.parametrize(
+    ("activation", "dtype"), [("gelu", jnp.float16), ("gelu_exact", BF16), ("relu", BF16)]
+)
+def test_each_activation_compiles_at_odd_sizes(activation, dtype):
+    op = functools.partial(ops.gated_mlp, activation=activation, implementation="cutlass")
+    assert len(kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 3
+
+
+@pytest.mark.parametrize(
+    ("shapes", "settings", "reason"),
+    [
+        (mlp_shapes(8, 16, 20), {}, "multiples of 8"),
+        (mlp_shapes(8, 16, 24), {"quantize": "fp8"}, "multiples of 16"),
+        (mlp_shapes(8, 16, 32, F32), {}, "not float32"),
+        (mlp_shapes(8, 16, 32), {"activation": jnp.tanh}, "activations that have a name"),
+        (mlp_shapes(0, 16, 32), {}, "empty"),
+    ],
+)
+def test_what_the_kernels_cannot_take_is_refused_with_the_reason(shapes, settings, reason):
+    with pytest.raises(ValueError, match=reason):
+        lower_for_hopper(functools.partial(ops.gated_mlp, implementation="cutlass", **settings), *shapes)
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("implementation", ["cutlass", "xla"])
+def test_explain_confirms_that_fp8_ran(implementation):
+    def model(x, gate, up, down):
+        x = ops.gated_mlp(ops.linear(x, gate, quantize="fp8"), gate, up, down, quantize="fp8")
+        return ops.linear_cross_entropy(x, down, jnp.arange(256), quantize="fp8")
+
+    with shunter.options(implementation=implementation, strict=True):
+        report = shunter.explain(both_passes(model), *mlp_shapes(256, 256, 256), target="h100")
+    rows = report.to_dict()["kernels"]
+    assert {row["op"] for row in rows} == {"linear", "gated_mlp", "linear_cross_entropy"}
+    assert all(row["implementation"] == implementation for row in rows)
+    assert all(row["confirmed"] == {"FP8 matmul": True} for row in rows)
+
+
+@needs_gpu_compiler
+def test_projections_of_one_input_share_its_rounding():
+    def project(x, *kernels):
+        return [ops.linear(x, kernel, quantize="fp8", implementation="cutlass") for kernel in kernels]
+
+    text = compile_for_hopper(project, Shape((512, 256), BF16), *[Shape((256, 256), F32)] * 3).as_text()
+    assert sum("operand_layout_constraints={bf16[512,256]" in call for call in kernels(text)) == 1
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_on_eight_cards_each_kernel_sees_its_shard_and_runs_once(axis_type, quantize):
+    mesh = jax.make_mesh((4, 2), ("data", "tensor"), (axis_type,) * 2)
+    specs = P("data"), P(None, "tensor"), P(None, "tensor"), P("tensor")
+    args = [
+        shape.update(sharding=NamedSharding(mesh, spec))
+        for shape, spec in zip(mlp_shapes(2048, 256, 512), specs, strict=True)
+    ]
+    op = functools.partial(ops.gated_mlp, quantize=quantize, implementation="cutlass")
+    text = compile_for_hopper(both_passes(op), *args, cards=8).as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", text)
+    assert not any(re.search(r"\[(2048,\d+|\d+,2048|512,512)\]", call) for call in kernels(text))
+    # In FP8: five casts, the two fused kernels, the mend, and five plain products.
+    assert len(kernels(text)) == (13 if quantize else 3)
