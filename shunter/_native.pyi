@@ -46,10 +46,13 @@ def close() -> None:
 def memory() -> dict[str, int]:
     """The bytes in the "pageable", "pinned" and "device" pools, and the bytes of taps that are "queued"."""
 
-def device_capsule(
-    address: int, shape: Sequence[int], type_code: int, bits: int, device: int, owner: object, /
+def dlpack_capsule(
+    address: int, shape: Sequence[int], dtype: tuple[int, int], device: tuple[int, int], owner: object, /
 ) -> Any:
-    """A DLPack capsule for memory on a card. Whoever takes it keeps `owner` alive."""
+    """Describes C-contiguous memory. `dtype` is DLPack's code and the bits, and `device` its type and number.
+
+    Whoever takes the capsule keeps `owner` alive. If that is None, letting go of it needs no GIL.
+    """
 
 def instruction_sets() -> list[str]:
     """Those with which this processor can run AdamW, fastest first."""

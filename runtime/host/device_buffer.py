@@ -5,24 +5,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from shunter import _native
-
-_DLPACK_CUDA = 2
-_DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_DLPACK_NAMES = {
-    "bfloat16": 4,
-    "float8_e3m4": 7,
-    "float8_e4m3": 8,
-    "float8_e4m3b11fnuz": 9,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
+from shunter.runtime import dlpack
 
 
 class _Export:
@@ -82,7 +67,7 @@ class DeviceBuffer:
         return {**place, "version": 3, "stream": self._lease.stream}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self._lease.device
+        return dlpack.CUDA, self._lease.device
 
     def __dlpack__(self, *, stream: int | None = None, **requests: Any) -> Any:
         if requests.get("copy") or requests.get("dl_device") not in (None, self.__dlpack_device__()):
@@ -92,11 +77,9 @@ class DeviceBuffer:
                 "The buffer is in use on XLA's stream, and was asked for on another. Work on the stream that "
                 "the callback is given, as in `with torch.cuda.stream(torch.cuda.ExternalStream(stream)):`."
             )
-        code = _DLPACK_NAMES.get(jnp.dtype(self.dtype).name) or _DLPACK_KINDS[self.dtype.kind]
         export = _Export()
         self._lease.exports.append(weakref.ref(export))
-        bits = 8 * self.dtype.itemsize
-        return _native.device_capsule(self.address, self.shape, code, bits, self._lease.device, export)
+        return dlpack.capsule(self.address, self.shape, self.dtype, self.__dlpack_device__(), export)
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError("This buffer is on the card. For NumPy arrays, leave out on_device=True.")

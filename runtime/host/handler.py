@@ -43,7 +43,7 @@ def run(site: Site, place: Place, platform: str, wires: Arrays, ticket: jax.Arra
         if ticket is not None:
             wires, results = [*wires, ticket], (*results, TICKET)
         # On a GPU, XLA would fuse the call with a slice before or after it, and then crash on its token.
-        fence = jax.lax.optimization_barrier if platform == "cuda" and site.effect is ORDERED else list
+        fence = jax.lax.optimization_barrier if platform == "cuda" else list
         return fence(_handler_p.bind(*fence(list(wires)), site=site, place=place, results=results))
 
 

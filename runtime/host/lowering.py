@@ -86,7 +86,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
 def _as_the_compiler_splits(
     site: Site, devices: Devices, operands: tuple[Dims, ...], arrays: Arrays
 ) -> Arrays:
-    """`custom_partitioning` takes no effects. So tickets tie a site that has one to steps before and after."""
+    """`custom_partitioning` takes no effects. So tickets tie a site with one to steps around it."""
     tickets = () if site.effect is None else (_TICKET,)
     inner = dataclasses.replace(site, effect=None, pinned=bool(tickets))
 
