@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
-from shunter.runtime.placement import equations, host_libraries, slices
+from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -35,7 +35,7 @@ class Placement:
         return dataclasses.replace(self, where=self.backward, name=name)
 
 
-_COMPUTE_TYPES = {"host": "device_host", "sparsecore": "tpu_sparsecore"}
+_COMPUTE_TYPES = {"host": "device_host"}
 _region_p = core.Primitive("shunter_region")
 
 
@@ -66,6 +66,8 @@ def _why_absent(where: str, platform: str) -> str | None:
 
 def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placement: Placement) -> Any:
     where, absent = placement.where, _why_absent(placement.where, platform)
+    if where == "sparsecore" and not absent and not equations.contains(call_jaxpr, sparse_cores.takes):
+        absent = sparse_cores.NOTHING_TO_TAKE
     if absent:
         message = f"{placement.name} runs inline and not on {where}: {absent}."
         report_fallback(message, Hardware(platform, platform), placement.strict)
@@ -93,6 +95,8 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
 
 
 def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any]) -> list[Any]:
+    if placement.where == "sparsecore":
+        return sparse_cores.evaluate(jaxpr, args, json.loads(placement.compiler_options or "null"))
     # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
     # stream region of its own, which XLA cannot nest.
     placed = compute_on(
@@ -121,6 +125,8 @@ def _stays_outside(where: str, platform: str, equation: core.JaxprEqn) -> bool:
             before.aval.memory_space != after.aval.memory_space
             for before, after in zip(equation.invars, equation.outvars, strict=True)
         )
+    if where == "sparsecore":
+        return sparse_cores.lacks_work(equation)
     if where == "host":
         return host_libraries.is_callback(equation) or (
             platform != "tpu" and host_libraries.is_library_call(equation)

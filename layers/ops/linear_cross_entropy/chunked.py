@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.fp8 import reference as fp8
+from shunter.layers.ops.linear_cross_entropy import fp8_cutlass
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 from shunter.layers.ops.linear_cross_entropy.products import FP8Products, Products
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
@@ -44,6 +45,7 @@ class Chunked:
     softmax_pass: SoftmaxPass
     chunk_bytes: int
     arithmetic: fp8.Arithmetic = fp8.ARITHMETIC
+    fuses_fp8: bool = False  # Whether `fp8_cutlass` may stand in for the softmax pass.
 
     def each(self, *operands: jax.Array, **static: Any) -> jax.Array:
         return self.each_and_save(*operands, **static)[0]
@@ -136,6 +138,15 @@ class _Shard:
     def _chunk_statistics(self, logits: jax.Array, labels: jax.Array) -> Statistics:
         return self.part.with_whole_log_sum(self._pass(logits, labels, None, None)[1])
 
+    def _fused_fp8(self, products: FP8Products, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
+        hidden, labels, weights, _ = operands
+        rows = products.quantize(hidden, fp8.VALUES)[0]
+        logits, statistics = fp8_cutlass.logits(rows, products.table, labels, self.columns)
+        statistics = self.part.with_whole_log_sum(statistics)
+        d_logits = fp8_cutlass.gradient(logits, labels, weights, statistics.log_sum, self.objective)
+        d_hidden, d_table = products.of_rounded(hidden, *d_logits, d_table)
+        return d_table, (d_hidden, statistics)
+
     def losses(self, statistics: Statistics) -> jax.Array:
         return self.part.losses(self.objective, statistics)
 
@@ -148,7 +159,11 @@ class _Shard:
     def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
         """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
 
+        fused = self.backend.fuses_fp8 and log_sums is None and fp8_cutlass.serves(self.objective)
+
         def chunk(d_table: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+            if isinstance(self.products, FP8Products) and fused:
+                return self._fused_fp8(self.products, d_table, operands)
             hidden, labels, weights, log_sums = operands
             logits = self.products.logits(hidden)
             if self.part.axes and log_sums is None:
