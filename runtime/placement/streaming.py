@@ -16,12 +16,14 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import Var
 
-from shunter.runtime.placement import equations
+from shunter.runtime.placement import equations, transfers
 from shunter.runtime.placement.elementwise import Bundle
 from shunter.runtime.placement.memory import DEVICE, HOST, moved
 
-# State in one stage. Four stages' worth is on the device at a time.
+# State in one stage. Four stages' worth is on the device at a time. A state of more than `_MOST_STAGES`
+# gets larger stages, since each adds to the time that the step takes to compile.
 STAGE_BYTES = 128 << 20
+_MOST_STAGES = 128
 PACKED_BYTES = 4 << 20
 
 
@@ -44,6 +46,14 @@ class _Piece:
         if self.axis is None or jnp.ndim(array) == 0 or array.shape[self.axis] == 1:
             return array
         return jax.lax.dynamic_slice_in_dim(array, self.start, self.size, self.axis)
+
+    def fetched(self, state: Any) -> Any:
+        if self.axis is None:
+            return moved(state, DEVICE)
+        return transfers.fetched(state, self.axis, self.start, self.size)
+
+    def sent(self, state: Any, rows: Any) -> Any:
+        return moved(rows, HOST) if self.axis is None else transfers.sent(state, rows, self.axis, self.start)
 
     def pasted(self, array: Any, rows: Any) -> Any:
         if self.axis is None:
@@ -82,9 +92,9 @@ def stream(
     beats = list(_beats(bundles))
     for beat, following in zip(beats, [*beats[1:], _Beat([], [], [])], strict=True):
         for piece, state in beat.fetches:
-            piece.on_device[state] = moved(piece.cut(host[state]), DEVICE)
+            piece.on_device[state] = piece.fetched(host[state])
         for piece, state in beat.sends:
-            host[state] = piece.pasted(host[state], moved(piece.on_device.pop(state), HOST))
+            host[state] = piece.sent(host[state], piece.on_device.pop(state))
         for piece in beat.computed:
             _compute(piece, latest, overwritten, spare)
 
@@ -140,17 +150,22 @@ def _compute(
     latest.update({result: piece.pasted(latest.get(result), rows[result]) for result in bundle.results})
 
 
-def _pieces(bundle: Bundle) -> list[_Piece]:
+def _state_bytes(bundle: Bundle) -> int:
+    """On one device, as far as types tell."""
     sharding = bundle.state[0].aval.sharding
-    total = math.prod(sharding.shard_shape(bundle.shape) if sharding.mesh.explicit_axes else bundle.shape)
-    total *= sum(state.aval.dtype.itemsize for state in bundle.state)
+    size = math.prod(sharding.shard_shape(bundle.shape) if sharding.mesh.explicit_axes else bundle.shape)
+    return size * sum(state.aval.dtype.itemsize for state in bundle.state)
+
+
+def _pieces(bundle: Bundle, stage_bytes: int) -> list[_Piece]:
+    sharding, total = bundle.state[0].aval.sharding, _state_bytes(bundle)
     # Types do not say which dimension an Auto axis splits, and slicing that one would gather the array.
     hidden = math.prod(sharding.mesh.shape[name] for name in sharding.mesh.auto_axes)
     whole = [axis for axis, size in enumerate(bundle.shape) if size > 1 and not sharding.spec[axis]]
-    if total <= STAGE_BYTES or hidden > 1 or not whole:
+    if total <= stage_bytes or hidden > 1 or not whole:
         return [_Piece(bundle, total // hidden)]
 
-    count = math.ceil(total / STAGE_BYTES)
+    count = math.ceil(total / stage_bytes)
     axis = next(
         (axis for axis in whole if bundle.shape[axis] >= count), max(whole, key=bundle.shape.__getitem__)
     )
@@ -162,7 +177,10 @@ def _pieces(bundle: Bundle) -> list[_Piece]:
 
 def _stages(bundles: Sequence[Bundle]) -> Iterator[list[_Piece]]:
     """Pieces, largest first so that what comes and what goes take alike. Small ones are packed together."""
-    cut = sorted(map(_pieces, bundles), key=lambda pieces: -pieces[0].state_bytes)
+    stage_bytes = max(STAGE_BYTES, sum(map(_state_bytes, bundles)) // _MOST_STAGES)
+    cut = sorted(
+        (_pieces(bundle, stage_bytes) for bundle in bundles), key=lambda pieces: -pieces[0].state_bytes
+    )
     stage: list[_Piece] = []
     for piece in itertools.chain.from_iterable(cut):
         if stage and (
