@@ -125,6 +125,10 @@ def transpose_bytes(rows: Sequence[Sequence[Int32]]) -> list[list[Int32]]:
     return columns
 
 
+def exp2(x: Float32) -> Float32:
+    return ptx("ex2.approx.ftz.f32 $0, $1;", [Float32], x)[0]
+
+
 def largest(peak: Float32, values: Sequence[Float32]) -> Float32:
     """The largest of `peak` and the values' magnitudes."""
     for value in values:

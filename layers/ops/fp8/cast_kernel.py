@@ -16,7 +16,7 @@ from shunter.layers.ops import cute_words as words
 from shunter.layers.ops.matmul.schedule import PROCESSORS
 
 TILE, WARPS = 128, 4
-_ROWS, _COLUMNS = 16, 8
+ROWS, _COLUMNS = 16, 8
 _SAMPLED_ROWS = 128
 _DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 _LARGEST = {cutlass.Float8E4M3FN: 448.0, cutlass.Float8E5M2: 57344.0}
@@ -39,6 +39,18 @@ def store_rows(
         words.store(target + i * words.row_bytes(matrix), packed, when, hint)
 
 
+def store_both_ways(plain: cute.Tensor, transposed: cute.Tensor, row: Any, column: Any, rows: Any) -> None:
+    store_rows(plain, row, column, rows)
+    store_rows(transposed, column, row, words.transpose_bytes(rows))
+
+
+def place(x: cute.Tensor, tile: Int32) -> tuple[Int32, Int32]:
+    """Where this thread's share of a tile starts."""
+    thread, across = cute.arch.thread_idx()[0], -(-x.shape[1] // TILE)
+    row = tile // across * TILE + thread // 64 * 64 + thread % 32 // 8 * ROWS
+    return row, tile % across * TILE + thread // 32 % 2 * 64 + thread % 8 * _COLUMNS
+
+
 def _load_rows(x: cute.Tensor, starts: list[Any], through: str) -> list[list[Float32]]:
     vectors = range(0, x.element_type.width, 16)
     loaded = [[word for offset in vectors for word in words.load(start + offset, 4)] for start in starts]
@@ -59,24 +71,21 @@ def _cast_block(
     x: Any, factor: Float32, plain: Any, transposed: Any, row: Any, column: Any, through: str
 ) -> Float32:
     source = words.address(x, row, column)
-    rows = _load_rows(x, [source + i * words.row_bytes(x) for i in range(_ROWS)], through)
+    rows = _load_rows(x, [source + i * words.row_bytes(x) for i in range(ROWS)], through)
     peak, packed = Float32(0), []
     for values in rows:
         peak = words.largest(peak, values)
         packed.append(words.pack([value * factor for value in values], plain.element_type))
-    store_rows(plain, row, column, packed)
-    store_rows(transposed, column, row, words.transpose_bytes(packed))
+    store_both_ways(plain, transposed, row, column, packed)
     return peak
 
 
 @cute.jit
 def _cast_tiles(x: Any, scale: Float32, plain: Any, transposed: Any, through: Constexpr) -> Float32:
     """Casts this block's share, and returns the largest magnitude that this thread met."""
-    thread, across = cute.arch.thread_idx()[0], -(-x.shape[1] // TILE)
-    tiles, factor, peak = -(-x.shape[0] // TILE) * across, 1.0 / scale, Float32(0)
+    tiles, factor, peak = -(-x.shape[0] // TILE) * -(-x.shape[1] // TILE), 1.0 / scale, Float32(0)
     for tile in cutlass.range(cute.arch.block_idx()[0], tiles, cute.arch.grid_dim()[0], unroll=1):
-        row = tile // across * TILE + thread // 64 * 64 + thread % 32 // 8 * _ROWS
-        column = tile % across * TILE + thread // 32 % 2 * 64 + thread % 8 * _COLUMNS
+        row, column = place(x, tile)
         if (row < x.shape[0]) & (column < x.shape[1]):
             peak = cute.arch.fmax(peak, _cast_block(x, factor, plain, transposed, row, column, through))
     return peak

@@ -23,6 +23,12 @@ def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str 
     return cute_call.unsupported(x, *weights)
 
 
+def tiles(matrix: jax.Array) -> int:
+    from shunter.layers.ops.fp8.cast_kernel import TILE
+
+    return math.prod(-(-size // TILE) for size in matrix.shape)
+
+
 def quantize(
     matrix: jax.Array,
     dtype: DTypeLike,
@@ -37,10 +43,9 @@ def quantize(
     from shunter.layers.ops.fp8 import cast_kernel
 
     through = jnp.dtype(through or matrix.dtype).name
-    tiles = math.prod(-(-size // cast_kernel.TILE) for size in matrix.shape)
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (matrix.shape, matrix.shape[::-1])]
     if bound is None:
-        blocks = min(tiles, each * PROCESSORS)
+        blocks = min(tiles(matrix), each * PROCESSORS)
         shapes += [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (1, blocks * cast_kernel.WARPS + 1)]
         plain, transposed, (scale,), _ = cute_call.call(
             cast_kernel.scale_and_cast, shapes, matrix, blocks=blocks, through=through
@@ -48,7 +53,7 @@ def quantize(
     else:
         scale = reference.scale_for(bound, dtype)
         plain, transposed = cute_call.call(
-            cast_kernel.cast, shapes, matrix, scale[None], blocks=tiles, through=through
+            cast_kernel.cast, shapes, matrix, scale[None], blocks=tiles(matrix), through=through
         )
     return Operand(plain, scale), Operand(transposed, scale)
 

@@ -77,7 +77,6 @@ class _Backward:
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
-        row, column, thread = half.row, half.column, half.thread
         factors, blocks = [tensors[0][i] for i in range(2)], ROWS * PANEL // (32 * 8 * self.height)
         ahead = cute.make_rmem_tensor((4, 2, self.height), Int32)
         if cutlass.const_expr(self.early):

@@ -55,4 +55,4 @@ def softmax_pass(
     return gradient, None if statistics is None else Statistics(*statistics)
 
 
-backend = Chunked(softmax_pass, chunk_bytes=1 << 30, arithmetic=fp8.ARITHMETIC)
+backend = Chunked(softmax_pass, chunk_bytes=1 << 30, arithmetic=fp8.ARITHMETIC, fuses_fp8=True)

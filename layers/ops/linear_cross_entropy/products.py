@@ -39,7 +39,12 @@ class FP8Products:
     def gradients(
         self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        plain, transposed = self.quantize(d_logits, fp8.GRADIENTS, bound)
+        return self.of_rounded(hidden, *self.quantize(d_logits, fp8.GRADIENTS, bound), d_table)
+
+    def of_rounded(
+        self, hidden: jax.Array, plain: fp8.Operand, transposed: fp8.Operand, d_table: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """`gradients`, given the logits' in FP8."""
         return (
             # Beside the label's term, the tensor cores' short sums would drop every unlikely word.
             self.matmul((plain, self.table_t), dtype=self.wide, long_sums=True),

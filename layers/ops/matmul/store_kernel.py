@@ -2,7 +2,7 @@
 #
 # Tiling:   A thread takes 8 columns of 4 rows, and neighbouring threads take neighbouring columns. It adds
 #           each part of a sum to what it wrote for the last, which is still in L2.
-# Limits:   The result's columns are a multiple of 8. Scales are powers of two, so applying them rounds nothing.
+# Limits:   The result's columns are a multiple of 8. Scales are powers of two, which round nothing.
 
 import dataclasses
 from typing import Any

@@ -55,5 +55,7 @@ def gated_mlp(x, gate, up, down, activation="silu", dot=dot):
     return dot(ACTIVATIONS.get(activation, activation)(dot(x, gate)) * dot(x, up), down)
 
 
-def losses(hidden, table, labels, dot=dot):
-    return optax.softmax_cross_entropy_with_integer_labels(dot(hidden, table.T).astype(jnp.float32), labels)
+def losses(hidden, table, labels, dot=dot, z_loss=0.0):
+    logits = dot(hidden, table.T).astype(jnp.float32)
+    each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return jnp.where(labels < 0, 0, each + z_loss * jax.nn.logsumexp(logits, -1) ** 2)

@@ -54,13 +54,15 @@ def test_linear_in_fp8(rows, inputs, outputs, dtype):
     assert_right(ops.linear, lambda x, kernel, dot=stock.dot: dot(x, kernel), "fp8", *args)
 
 
-@pytest.mark.parametrize("reduction", ["none", "sum"])
-def test_the_head_in_fp8(reduction):
-    labels = jnp.asarray(np.random.default_rng(0).integers(50257, size=701))
-    op = functools.partial(ops.linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=300)
+@pytest.mark.parametrize(("reduction", "z_loss"), [("sum", 0.05), ("none", 0.0)])
+def test_the_head_in_fp8(reduction, z_loss):
+    labels = jnp.asarray(np.random.default_rng(0).integers(50257, size=701)).at[::9].set(-100)
+    op = functools.partial(
+        ops.linear_cross_entropy, labels=labels, reduction=reduction, z_loss=z_loss, chunk_size=240
+    )
 
     def plain(hidden, table, dot=stock.dot):
-        losses = stock.losses(hidden, table, labels, dot)
+        losses = stock.losses(hidden, table, labels, dot, z_loss)
         return losses if reduction == "none" else losses.sum()
 
     args = normal(0, (701, 144), BF16), normal(1, (50257, 144), scale=0.2)

@@ -1,0 +1,106 @@
+# The head's two kernels in FP8, which between them write the logits once and read them once.
+#
+# Logits:   An epilogue for the product in matmul/kernel.py. Beside the logits, in bfloat16, it writes the
+#           log-sum of each row of each panel. Four lanes share a row, and take 32 columns each.
+# Gradient: Reads the logits, and writes their gradient and its transpose in e5m2, tiled as in
+#           fp8/cast_kernel.py.
+# Limits:   Rows are a multiple of 16, and columns of 128. Only `columns` count.
+
+import dataclasses
+import math
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Constexpr, Float32, Int32, cute
+
+from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.fp8 import cast_kernel
+from shunter.layers.ops.matmul import kernel as matmul_kernel
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Half
+from shunter.layers.ops.matmul.schedule import PANEL, ROWS, Schedule
+
+_LOG2_E = math.log2(math.e)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Logits:
+    columns: int
+
+    def prefetch(self, tensors: Any, half: Half) -> None:
+        pass
+
+    @cute.jit
+    def finish(self, tensors: Any, half: Half) -> None:
+        factor, lane = tensors[0][0] * tensors[1][0], half.thread % 32
+        # The two rows that eight neighbouring lanes read lie four apart, and so in different banks.
+        first = half.thread // 32 * 8 + lane // 4 % 2 * 4 + lane // 8
+        for line in cutlass.range(first, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
+            self._row(*tensors[2:], factor, half, line)
+
+    def _row(self, logits: Any, log_sums: Any, factor: Float32, half: Half, line: Int32) -> None:
+        row, right = half.row + line, half.thread % 4 * 8
+        exists = words.inside(logits.shape, row, half.column, (2 * ROWS, 2 * PANEL))
+        values = []
+        for start in range(0, PANEL, 32):
+            raw = words.load_shared(half.address + line * HALF_ROW_BYTES + 2 * (right + start))
+            vector, column = [x * factor for x in words.unpack(raw, BFloat16)], half.column + right + start
+            words.store(words.address(logits, row, column), words.pack(vector, BFloat16), exists)
+            if self.columns % PANEL:
+                vector = [
+                    Float32(cutlass.select_(column + i < self.columns, x, Float32(-math.inf)))
+                    for i, x in enumerate(vector)
+                ]
+            values += vector
+        peak = values[0]
+        for value in values[1:]:
+            peak = cute.arch.fmax(peak, value)
+        peak = cute.arch.warp_reduction_max(peak, threads_in_group=4) * _LOG2_E
+        mass = sum(words.exp2(value * _LOG2_E - peak) for value in values)
+        mass = cute.arch.warp_reduction_sum(mass, threads_in_group=4)
+        log_sum = (peak + cute.math.log2(mass, fastmath=True)) * math.log(2)
+        target = words.address(log_sums, half.column // PANEL, row)
+        words.store(target, words.pack([log_sum], Float32), exists & (right == 0))
+
+
+def logits(stream: Any, hidden: cute.Tensor, table: cute.Tensor, *rest: cute.Tensor, columns: int) -> None:
+    """`rest` is the operands' scales, the logits, and the log-sums as `[panels, rows]`."""
+    matmul_kernel.launch(stream, [(hidden, table)], _Logits(columns), rest, BFloat16, Schedule(band=16))
+
+
+def _gradient_block(logits: Any, tokens: Any, plain: Any, transposed: Any, row: Any, column: Any) -> None:
+    source, packed = words.address(logits, row, column), []
+    loaded = [words.load(source + i * words.row_bytes(logits), 4) for i in range(cast_kernel.ROWS)]
+    for i, raw in enumerate(loaded):
+        token = words.load(words.address(tokens, row + i, 0), 4)
+        shift, factor, weight, label = *words.unpack(token[:3], Float32), token[3] - column
+        values = [
+            words.exp2(x * _LOG2_E - shift) * factor
+            - Float32(cutlass.select_(label == j, weight, Float32(0)))
+            for j, x in enumerate(words.unpack(raw, BFloat16))
+        ]
+        packed.append(words.pack(values, plain.element_type))
+    cast_kernel.store_both_ways(plain, transposed, row, column, packed)
+
+
+@cute.kernel
+def _gradient(logits: cute.Tensor, tokens: cute.Tensor, plain: cute.Tensor, transposed: cute.Tensor) -> None:
+    row, column = cast_kernel.place(logits, cute.arch.block_idx()[0])
+    if row < logits.shape[0]:
+        _gradient_block(logits, tokens, plain, transposed, row, column)
+
+
+@cute.jit
+def gradient(
+    stream: Any,
+    logits: cute.Tensor,
+    tokens: cute.Tensor,
+    plain: cute.Tensor,
+    transposed: cute.Tensor,
+    blocks: Constexpr,
+) -> None:
+    """Writes `factor * 2**(logit / log(2) - shift)`, less `weight` at the label.
+
+    A row of `tokens` holds the bits of `shift`, `factor`, `weight` and the label.
+    """
+    block = (32 * cast_kernel.WARPS, 1, 1)
+    _gradient(logits, tokens, plain, transposed).launch(grid=(blocks, 1, 1), block=block, stream=stream)
