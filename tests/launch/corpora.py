@@ -2,13 +2,18 @@
 
 import json
 import random
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from shunter.launch.console import Console
 from shunter.launch.data import corpus
 from shunter.launch.data.tokenizer import Tokenizer
+
+START, END = 0, 1
 
 # Line separators that are no line ends, a character outside the basic plane, and what JSON must escape.
 _WORDS = [
@@ -53,3 +58,23 @@ def token_lists(loaded):
 
 def texts(*paths, **options):
     return [bytes(tokens).decode() for tokens in token_lists(load(*paths, **options))]
+
+
+def trained_tokenizer(folder, style="bytes", size=400):
+    """As Llama 3's is built, or, with marks for spaces, as Llama 2's."""
+    library = tokenizers.Tokenizer(models.BPE())
+    if style == "bytes":
+        library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        library.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<s>", "</s>"], show_progress=False)
+    library.train_from_iterator([topics["specialnames"], random_text(0, 500)], trainer)
+    if style != "bytes":
+        library.pre_tokenizer = None
+        library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    library.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    folder.mkdir(exist_ok=True)
+    library.enable_truncation(8)  # As a tokenizer that was saved after use may have.
+    library.save(str(folder / "tokenizer.json"))
+    library.no_truncation()
+    return library

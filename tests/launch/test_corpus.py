@@ -7,36 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
-import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from shunter.launch.data import corpus, tokenizer
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError
-from tests.launch.corpora import json_lines, load, private_cache, random_text, texts, token_lists  # noqa: F401
+from tests.launch.corpora import (
+    END,
+    json_lines,
+    load,
+    random_text,
+    texts,
+    token_lists,
+    trained_tokenizer,
+)
 from tests.launch.processes import Program
-
-START, END = 0, 1
-
-
-def trained_tokenizer(folder, style="bytes", size=400):
-    """As Llama 3's is built, or, with marks for spaces, as Llama 2's."""
-    library = tokenizers.Tokenizer(models.BPE())
-    if style == "bytes":
-        library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:
-        library.pre_tokenizer = pre_tokenizers.Metaspace()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<s>", "</s>"], show_progress=False)
-    library.train_from_iterator([topics["specialnames"], random_text(0, 500)], trainer)
-    if style != "bytes":
-        library.pre_tokenizer = None
-        library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    library.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
-    folder.mkdir(exist_ok=True)
-    library.enable_truncation(8)  # As a tokenizer that was saved after use may have.
-    library.save(str(folder / "tokenizer.json"))
-    library.no_truncation()
-    return library
 
 
 @pytest.fixture
@@ -93,13 +77,13 @@ def test_the_cache_notices_another_tokenizer_or_field(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tokens", "starts", "index.json"])
-def test_a_truncated_cache_is_made_again(private_cache, name):  # noqa: F811
+def test_a_truncated_cache_is_made_again(private_cache, name):
     expected = texts()
     os.truncate(next(private_cache.glob(f"tokens/*/{name}")), 16)
     assert texts() == expected
 
 
-def test_the_cache_survives_a_kill_in_the_middle(tmp_path, private_cache):  # noqa: F811
+def test_the_cache_survives_a_kill_in_the_middle(tmp_path, private_cache):
     (path := tmp_path / "a.jsonl").write_text(json_lines(["first", "second"]))
     script = f"""
 import os

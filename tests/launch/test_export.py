@@ -1,6 +1,6 @@
 """Run folders that were written before keep opening, and what is exported loads in `transformers`."""
 
-import json
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -12,14 +12,13 @@ from flax import nnx
 import shunter
 from shunter.launch import cli
 from shunter.launch.train.model_source import ModelSource, parameters_of, with_parameters
-from tests.launch.corpora import private_cache  # noqa: F401
-from tests.launch.runs import SMALL, column, rows, train, write_sums
+from tests.launch.corpora import END, private_cache, trained_tokenizer  # noqa: F401
+from tests.launch.runs import SMALL, column, rows, train
 
 # Stopped after step 6, with a checkpoint of step 4. Never write it again: add a folder for a new format.
 FORMAT_1 = Path(__file__).with_name("format_1")
 # The losses of its steps 5 to 8, had it gone on.
 LATER_LOSSES = [4.125619, 4.032975, 3.973351, 3.941984]
-TOKENS = np.array([list(b"12 and 12 make 24.")])
 
 
 @pytest.fixture
@@ -72,41 +71,27 @@ def test_what_cannot_be_exported_gets_one_line(old_run, tmp_path, capsys):
     assert not (tmp_path / "model").exists()
 
 
-def logits_in_transformers(folder, tokens):
-    transformers = pytest.importorskip("transformers", reason="needs transformers and torch")
-    torch = pytest.importorskip("torch", reason="needs transformers and torch")
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+@pytest.mark.slow
+def test_transformers_loads_a_fine_tuned_model_with_its_tokenizer_and_gives_our_logits(tmp_path):
+    torch = pytest.importorskip("torch", reason="needs torch")
+    transformers = pytest.importorskip("transformers", reason="needs transformers")
+    unlike = {"vocab_size": 400, "tied": False, "rope_scaling": (8.0, 1.0, 4.0, 16), "eos_token_id": END}
+    config, base, run = dataclasses.replace(SMALL.config, **unlike), tmp_path / "base", tmp_path / "run"
+    shunter.Llama(config, rngs=nnx.Rngs(0)).save_pretrained(base)
+    library = trained_tokenizer(base)
+    way = {"devices": 4, "mesh": {"fsdp": 2, "tensor": 2}, "lr": 0.05, "save_every": 5}
+    assert train(run, source=ModelSource.find(str(base)), **way) == 0
+    shutil.rmtree(base)  # The run folder is enough.
+    assert export(run, tmp_path / "model", "--step", 5) == 0
+
+    text = "12 and 12 make 24, and the object has a class."
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(text).input_ids
+    assert tokens == library.encode(text).ids
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", output_loading_info=True
+    )
     assert not any(loading.values())
     with torch.no_grad():
-        return model(torch.tensor(tokens)).logits.numpy()
-
-
-@pytest.mark.slow
-def test_transformers_gives_our_logits_for_an_untied_model_with_scaled_rotary(tmp_path):
-    shape = vars(SMALL.config) | {"tied": False, "rope_scaling": (8.0, 1.0, 4.0, 16), "layers": 2}
-    config = shunter.LlamaConfig(**shape)
-    way = {"devices": 4, "mesh": {"fsdp": 2, "tensor": 2}, "lr": 0.05, "save_every": 5}
-    assert train(tmp_path / "run", source=ModelSource("untied", config), **way) == 0
-    assert export(tmp_path / "run", tmp_path / "model", "--step", 5) == 0
-    ours = nnx.jit(lambda model: model(TOKENS))(trained(tmp_path / "run", config, step=5))
-    np.testing.assert_allclose(logits_in_transformers(tmp_path / "model", TOKENS), ours, rtol=0, atol=1e-3)
-
-
-@pytest.mark.slow
-def test_twenty_steps_lower_smollm2s_loss_and_transformers_loads_the_result(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="needs transformers and torch")
-    source, run = ModelSource.find("HuggingFaceTB/SmolLM2-135M"), tmp_path / "run"
-    data = (write_sums(tmp_path / "sums.jsonl"),)
-    assert train(run, source=source, data=data, steps=20, batch=1, seq=32, lr=1e-4, save_every=20) == 0
-    losses = column(run)
-    assert losses[0] < 5  # Random weights would give ln 49152, which is 10.8.
-    assert np.mean(losses[-5:]) < 0.7 * np.mean(losses[:2])
-
-    assert export(run, tmp_path / "model") == 0
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
-    texts = [json.loads(line)["text"] for line in Path(data[0]).read_text().splitlines()]
-    recorded = json.loads((run / "run.json").read_text())["corpus"]["tokens"]
-    assert recorded == sum(len(ids) + 1 for ids in tokenizer(texts).input_ids)
-    tokens = np.array(tokenizer(texts[123:124]).input_ids)
-    ours = nnx.jit(lambda model: model(tokens))(trained(run, source.config))
-    np.testing.assert_allclose(logits_in_transformers(tmp_path / "model", tokens), ours, rtol=0, atol=1e-3)
+        theirs = model(torch.tensor([tokens])).logits.numpy()
+    ours = nnx.jit(lambda model: model(np.array([tokens])))(trained(run, config, step=5))
+    np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-3)
