@@ -29,6 +29,11 @@ class Case:
     batch: tuple[Any, ...]
     over_unchanged: float | None = None
     tolerance: float = 0.05
+    cudnn_options: dict[str, str] | None = None
+
+    def compile(self, name: str, pool: concurrent.futures.Executor) -> concurrent.futures.Future[Any]:
+        lowered = jax.jit(jax.value_and_grad(self.losses[name])).lower(self.parameters, *self.batch)
+        return pool.submit(lowered.compile, self.cudnn_options if name == "cudnn" else None)
 
 
 def _causal_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
@@ -43,7 +48,12 @@ def _padded_cudnn(
 
 
 def _unmasked_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    # JAX's cuDNN attention has no gradient at an odd length, such as ViT's 197.
+    batch, length = query.shape[:2]
+    padded = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in (query, key, value))
+    lengths = jnp.full(batch, length, jnp.int32)
+    attended = jax.nn.dot_product_attention(*padded, key_value_seq_lengths=lengths, implementation="cudnn")
+    return attended[:, :length]
 
 
 def _drawn(shapes: Any) -> Any:
@@ -95,7 +105,10 @@ def encoder(size: Size, batch: int = 32, length: int = 512) -> Case:
         tokens,
         np.zeros(batch, np.int32),
     )
-    return dataclasses.replace(case, tolerance=0.15)  # Each of the three drops other attention weights.
+    # XLA aborts on cuDNN's dropout inside a CUDA graph, so the graphs leave cuDNN out.
+    options = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL"}
+    # Each of the three drops other attention weights.
+    return dataclasses.replace(case, tolerance=0.15, cudnn_options=options)
 
 
 def vision(size: Size, batch: int = 64) -> Case:
@@ -125,15 +138,8 @@ def _rows(case: Case, programs: dict[str, Any]) -> Iterator[Row]:
 
 def run(makers: Iterable[Callable[[Size], Case]] = (decoder, encoder, vision)) -> Iterator[Row]:
     with concurrent.futures.ThreadPoolExecutor() as compilers:
-        started = []
-        for case in (make(Size()) for make in makers):
-            programs = {
-                name: compilers.submit(
-                    jax.jit(jax.value_and_grad(loss)).lower(case.parameters, *case.batch).compile
-                )
-                for name, loss in case.losses.items()
-            }
-            started.append((case, programs))
+        cases = (make(Size()) for make in makers)
+        started = [(case, {name: case.compile(name, compilers) for name in case.losses}) for case in cases]
         # Compiling runs autotuning on the card, so no timing starts until it is all over.
         compiled = [(case, {name: p.result() for name, p in programs.items()}) for case, programs in started]
     for case, programs in compiled:
