@@ -1,10 +1,11 @@
 """Every use of a private JAX or Flax name. Each has a test, so that an upgrade fails there first."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -280,3 +281,78 @@ def allow_ordered_effects_with_host_memory() -> None:
         return lower(ctx, name, jaxpr, effects, **options)
 
     mlir.lower_jaxpr_to_fun = counting_tokens
+
+
+@functools.cache
+def donate_within_each_memory() -> None:
+    """Without `out_shardings`, JAX would reuse a donated host buffer for a result on the device, and abort."""
+    from jax._src import core
+    from jax._src.interpreters import mlir
+
+    set_up, lower = mlir._set_up_aliases, mlir.lower_jaxpr_to_fun
+
+    def kinds(given: Any, avals: Any) -> list[str]:
+        spaces = (getattr(aval, "memory_space", core.MemorySpace.Device) for aval in avals)
+        return [kind or core.mem_space_to_kind(space) for kind, space in zip(given, spaces, strict=True)]
+
+    def by_memory(
+        aliases: Any, ins: Any, outs: Any, donated: Any, in_kinds: Any, out_kinds: Any, *rest: Any
+    ) -> Any:
+        if in_kinds is not None and out_kinds is not None:
+            in_kinds, out_kinds = kinds(in_kinds, ins), kinds(out_kinds, outs)
+        return set_up(aliases, ins, outs, donated, in_kinds, out_kinds, *rest)
+
+    def in_order(ctx: Any, name: str, jaxpr: Any, effects: Any, **options: Any) -> Any:
+        # On a mesh XLA pairs the buffers, in their order. For a CPU it does not know their memories.
+        donors = options.get("xla_donated_args")
+        if donors and options.get("arg_memory_kinds") is not None and "cpu" in ctx.platforms:
+            given = [aval for aval, gives in zip(options["in_avals"], donors, strict=True) if gives]
+            for size in {aval.size for aval in given}:
+                ins, outs = (
+                    [a.memory_space for a in avals if a.size == size] for avals in (given, jaxpr.out_avals)
+                )
+                if ins != outs[: len(ins)]:
+                    options["xla_donated_args"] = None
+        return lower(ctx, name, jaxpr, effects, **options)
+
+    mlir._set_up_aliases, mlir.lower_jaxpr_to_fun = by_memory, in_order  # type: ignore[assignment]
+
+
+def vmapped_mesh_axes(axis_data: Any = None) -> tuple[str, ...]:
+    """The mesh axes that split the dimension of one `vmap`, given to its rule, or of all that are open."""
+    from jax._src import core
+
+    if axis_data is not None:
+        return tuple(axis_data._ema or axis_data.spmd_name or ())
+    names = core.get_axis_env()
+    return tuple(sorted(names.spmd_axis_names | names.explicit_mesh_axis_names, key=str))  # type: ignore[arg-type]
+
+
+def with_stand_in_devices(ctx: Any) -> Any:
+    """A lowering context that `custom_partitioning` accepts. It needs devices only to count them.
+
+    Asking for the real ones would keep a program from being lowered for an abstract mesh, or for one whose
+    axes change type.
+    """
+    context = ctx.module_context.axis_context
+    if getattr(context, "device_assignment", ()) is not None or not hasattr(context, "num_devices"):
+        return ctx
+    mesh = jax.sharding.get_abstract_mesh()
+    context = dataclasses.replace(
+        context,
+        device_assignment=(jax.local_devices()[0],) * context.num_devices,
+        abstract_mesh=mesh if mesh.size == context.num_devices > 1 else None,
+    )
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+@contextlib.contextmanager
+def cpu_described_as_tpu(describe: Callable[[], Any]) -> Iterator[None]:
+    """Gives Pallas `describe()` for its `TpuInfo` where the mesh's devices are CPUs."""
+    from jax._src import tpu_info
+
+    tpu_info.registry["cpu"] = describe
+    try:
+        yield
+    finally:
+        del tpu_info.registry["cpu"]

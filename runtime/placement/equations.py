@@ -64,5 +64,6 @@ def contains(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> bool:
 
 
 def equation_contains(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
-    inner = jax.extend.core.jaxprs_in_params(equation.params)
+    # A scatter's way of combining two numbers is part of the op, and no code of its own.
+    inner = jax.extend.core.jaxprs_in_params(equation.params | {"update_jaxpr": None})
     return wanted(equation) or any(contains(jaxpr, wanted) for jaxpr in inner)

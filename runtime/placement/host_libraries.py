@@ -15,6 +15,7 @@ from shunter.runtime.placement import equations
 _LIBRARY_CALLS = frozenset(
     """cholesky eig eigh ffi_call geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve shunter_kernel shunter_partitioned_kernel
+    shunter_meshless_kernel
     """.split()  # noqa: SIM905
 )
 _CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host"})

@@ -25,13 +25,22 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def park(path: tuple[Any, ...], leaf: Any) -> Any:
             if not belongs_on_host(leaf):
                 return leaf
-            # Zeros do not depend on their parameter, so its sharding would not reach them over Auto axes.
-            # The selection ties them. XLA would fold it too early if it could see the condition.
             owner = next((by_path[path[cut:]] for cut in range(len(path) + 1) if path[cut:] in by_path), None)
-            if owner is not None and owner.shape == leaf.shape and jax.typeof(owner).sharding.mesh.auto_axes:
-                leaf = jnp.where(jax.lax.optimization_barrier(False), owner.astype(leaf.dtype), leaf)
-            return moved(leaf, HOST)
+            return moved(
+                _sharded_like(owner, leaf) if getattr(owner, "shape", None) == leaf.shape else leaf, HOST
+            )
 
         return jax.tree.map_with_path(park, init(params))
 
     return init_on_host
+
+
+def _sharded_like(parameter: jax.Array, state: jax.Array) -> jax.Array:
+    """Zeros do not depend on their parameter, so its sharding does not reach them."""
+    sharding = jax.typeof(parameter).sharding
+    if sharding.mesh.explicit_axes:
+        state = jax.reshard(state, sharding)
+    if any(sharding.mesh.shape[axis] > 1 for axis in sharding.mesh.auto_axes):
+        # The selection ties them. XLA would fold it too early if it could see the condition.
+        state = jnp.where(jax.lax.optimization_barrier(False), parameter.astype(state.dtype), state)
+    return state

@@ -14,6 +14,7 @@ DEVICE = jax.memory.Space.Device
 HOST_MEMORY = "host memory"  # The `where` of an offload, in a report.
 
 private_api.allow_ordered_effects_with_host_memory()
+private_api.donate_within_each_memory()
 
 
 def is_array(value: Any) -> bool:

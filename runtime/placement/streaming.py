@@ -89,8 +89,7 @@ def stream(
     host, latest = dict(on_host), dict(values)
     overwritten: dict[Var, Var] = {}
     applied: list[Any] = []
-    beats = list(_beats(bundles))
-    for beat, following in zip(beats, [*beats[1:], _Beat([], [], [])], strict=True):
+    for beat, following in itertools.pairwise([*_beats(bundles), _Beat([], [], [])]):
         for piece, state in beat.fetches:
             piece.on_device[state] = piece.fetched(host[state])
         for piece, state in beat.sends:

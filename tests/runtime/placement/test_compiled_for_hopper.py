@@ -1,0 +1,178 @@
+"""A CPU has no streams and one memory, so these read programs that are compiled for an absent H100."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.experimental.compute_on import compute_on
+from jax.sharding import AxisType, NamedSharding
+
+import shunter
+from shunter.runtime.explain.hlo import Module
+from shunter.runtime.placement.fates import region_fates
+from tests.hopper import compile_for_hopper, needs_gpu_compiler
+from tests.runtime.placement.test_on_card import awkward
+
+pytestmark = [pytest.mark.slow, needs_gpu_compiler]
+MIB = 1 << 20
+
+
+def array(*shape, dtype=jnp.float32, sharding=None):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def mesh(size, kind=AxisType.Auto):
+    return jax.make_mesh((size,), ("rows",), (kind,), devices=jax.devices()[:size])
+
+
+def honoured(compiled):
+    """The places in the program, all of which must have been kept."""
+    fates = region_fates(Module(compiled.as_text()), "cuda")
+    assert [fate for fate in fates if not fate.honoured] == []
+    return sorted((fate.where, "backward" in fate.name) for fate in fates)
+
+
+def gradient(fn):
+    return jax.value_and_grad(lambda x, *rest: jnp.sum(jnp.square(fn(x, *rest).astype(jnp.float32))))
+
+
+@pytest.mark.parametrize(
+    ("where", "backward"), [("stream:1", "stream:1"), ("host", "stream:2"), ("device", "host")]
+)
+def test_loops_sorts_and_slices_and_their_gradients_stay_in_place(where, backward):
+    compiled = compile_for_hopper(gradient(shunter.place(where, backward=backward)(awkward)), array(8, 256))
+    assert honoured(compiled) == sorted([(where, False), (backward, True)])
+    streams = {place.removeprefix("stream:") for place in (where, backward) if ":" in place}
+    assert set(re.findall(r'call-start\(.*_xla_stream_annotation="(\d+)"', compiled.as_text())) == streams
+    assert ("HostExecute" in compiled.as_text()) == ("host" in (where, backward))
+
+
+def test_the_inner_region_wins_even_in_a_loop():
+    @shunter.place("stream:1")
+    def outer(x):
+        inner = shunter.place("host")(lambda y: jnp.tan(shunter.place("device")(jnp.exp)(y)))
+        return jax.lax.fori_loop(0, 3, lambda _, y: jnp.sin(inner(y)), jnp.cos(x))
+
+    compiled = compile_for_hopper(outer, array(256))
+    assert honoured(compiled) == [("device", False), ("host", False), ("stream:1", False)]
+
+
+def test_our_kernels_run_on_a_stream_and_take_cpu_backends_on_the_host():
+    def head(x, table, labels):
+        return shunter.ops.linear_cross_entropy(shunter.ops.rms_norm(x), table, labels)
+
+    args = array(16384, 256, dtype=jnp.bfloat16), array(65536, 256), array(16384, dtype=jnp.int32)
+    on_stream = compile_for_hopper(gradient(shunter.place("stream:1")(head)), *args)
+    assert honoured(on_stream) == [("stream:1", False), ("stream:1", True)]
+    assert "CuteDSLRT" in on_stream.as_text()
+    on_host = compile_for_hopper(shunter.place("host")(head), *args)
+    assert honoured(on_host) == [("host", False)]
+    assert "CuteDSLRT" not in on_host.as_text()
+
+
+def test_lapack_in_a_host_region_goes_through_a_callback():
+    compiled = compile_for_hopper(shunter.place("host")(lambda x: jnp.linalg.eigh(x @ x.T)[0]), array(64, 64))
+    assert honoured(compiled) == [("host", False)]
+    assert "shunter_call" in compiled.as_text()
+    assert "cusolver" not in compiled.as_text()
+
+
+def test_an_all_gather_on_one_stream_overlaps_a_matmul_on_another():
+    @jax.shard_map(mesh=mesh(4), in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    def step(x, w):
+        gathered = shunter.place("stream:1")(lambda w: jax.lax.all_gather(w, "rows", tiled=True))(w)
+        return shunter.place("stream:2")(lambda x: x.T @ x)(x) @ gathered
+
+    x = array(1024, 1024, sharding=NamedSharding(mesh(4), jax.P("rows")))
+    compiled = compile_for_hopper(step, x, x, cards=4)
+    assert honoured(compiled) == [("stream:1", False), ("stream:2", False)]
+    entry = Module(compiled.as_text()).entry.instructions.values()
+    assert [i.opcode for i in entry if i.opcode.startswith("call-")] == ["call-start"] * 2 + ["call-done"] * 2
+
+
+def test_a_sharded_host_region_gathers_nothing():
+    x = array(1024, 256, sharding=NamedSharding(mesh(4), jax.P("rows")))
+    compiled = compile_for_hopper(shunter.place("host")(jnp.sort), x, cards=4)
+    assert honoured(compiled) == [("host", False)]
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_a_dropped_region_is_reported_with_its_cause_and_raises_under_strict():
+    options = {"xla_gpu_experimental_stream_annotation": False}
+    step = jax.jit(shunter.place("stream:1")(jnp.tanh), compiler_options=options)
+    (region,) = shunter.explain(step, array(256), target="h100").regions
+    assert not region.honoured
+    assert "xla_gpu_experimental_stream_annotation" in region.reason
+    with shunter.options(strict=True), pytest.raises(shunter.FallbackError, match="main stream"):
+        shunter.explain(step, array(256), target="h100")
+
+    on_host = compute_on(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    (region,) = shunter.explain(on_host(shunter.place("device")(jnp.tanh)), array(256), target="h100").regions
+    assert not region.honoured
+
+
+def layers(wrap, scan, x, kernels):
+    layer = wrap(lambda x, weights: jnp.tanh(jnp.tanh(x @ weights["kernel"]) @ weights["kernel"].T))
+    if scan:
+        return jax.lax.scan(lambda x, kernel: (layer(x, {"kernel": kernel}), None), x, kernels)[0]
+    return functools.reduce(lambda x, kernel: layer(x, {"kernel": kernel}), kernels, x)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_offloaded_activations_leave_the_card(scan):
+    def compiled(offload):
+        network = functools.partial(layers, functools.partial(shunter.remat, offload=offload), scan)
+        return compile_for_hopper(gradient(network), array(8192, 8192), array(12, 8192, 8192))
+
+    parked, kept = compiled(True), compiled(False).memory_analysis()
+    assert honoured(parked) == [("host memory", False)]
+    assert parked.memory_analysis().host_temp_size_in_bytes >= 10 * 256 * MIB
+    assert parked.memory_analysis().temp_size_in_bytes <= kept.temp_size_in_bytes - 5 * 256 * MIB
+    on_card = region_fates(Module(parked.as_text().replace("S(5)", "")), "cuda")
+    assert [fate.honoured for fate in on_card] == [False]
+
+
+def compiled_update(tx, params, cards=None):
+    def step(state, params, gradients):
+        updates, state = tx.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def on_host(leaf):
+        sharding = params[0].sharding.with_memory_kind("pinned_host") if leaf.ndim else None
+        return array(*leaf.shape, dtype=leaf.dtype, sharding=sharding)
+
+    state = jax.tree.map(on_host, jax.eval_shape(tx.init, params))
+    return compile_for_hopper(jax.jit(step, donate_argnums=(0, 1)), state, params, params, cards=cards)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, lambda tx: optax.apply_if_finite(tx, 3)], ids=["plain", "guarded"]
+)
+def test_offloaded_state_streams_in_place_through_little_memory_and_both_ways_at_once(wrap):
+    params = [array(4096, 8192, sharding=NamedSharding(mesh(1), jax.P()))] * 12
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    compiled = compiled_update(shunter.offload(wrap(adamw)), params)
+    sizes = compiled.memory_analysis()
+    assert honoured(compiled) == [("host memory", False)]
+    assert sizes.host_argument_size_in_bytes == sizes.host_alias_size_in_bytes == 24 * 128 * MIB
+    assert sizes.host_temp_size_in_bytes == 0
+    assert sizes.temp_size_in_bytes <= 1024 * MIB
+    entry = Module(compiled.as_text()).entry.instructions.values()
+    transfers = "".join(i.opcode[5] for i in entry if i.opcode in ("call-start", "call-done"))
+    assert transfers.count("ssdd") >= 44  # Of 48 pieces each way; the first and last travel alone.
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("native", [False, True])
+def test_each_card_keeps_its_own_shard_of_the_state_on_the_host(native, kind):
+    tx = shunter.host_adamw(1e-3, master_weights=True) if native else shunter.offload(optax.adamw(1e-3))
+    sharding = NamedSharding(mesh(4, kind), jax.P("rows"))
+    params = [array(16384, 8192, dtype=jnp.bfloat16 if native else jnp.float32, sharding=sharding)] * 2
+    compiled = compiled_update(tx, params, cards=4)
+    sizes, text = compiled.memory_analysis(), compiled.as_text()
+    assert sizes.host_alias_size_in_bytes == 2 * (3 if native else 2) * 128 * MIB
+    assert text.count('custom_call_target="shunter_adamw"') == 2 * native
+    assert not re.search("all-gather|HostExecute", text)
