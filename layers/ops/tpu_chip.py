@@ -39,9 +39,10 @@ INTERPRETED = Chip(cores=2, vmem_bytes=64 << 20)  # A v5p, so that the interpret
 
 
 def current() -> Chip:
-    if not pltpu.is_tpu_device():
+    try:
+        info = pltpu.get_tpu_info()
+    except ValueError:  # The device is no TPU.
         return INTERPRETED
-    info = pltpu.get_tpu_info()
     return Chip(info.num_cores, info.vmem_capacity_bytes, info.smem_capacity_bytes)
 
 

@@ -91,10 +91,13 @@ def _compile_for(target: Target, fn: Any, args: tuple[Any, ...], kwargs: Mapping
     meshes = _meshes([_sharding_of(leaf) for leaf in jax.tree.leaves((args, kwargs))])
     with contextlib.ExitStack() as stack:
         stack.enter_context(options.changed(target=Target(target.model).hardware))
+        # Pallas asks the mesh which chip it is lowering for.
+        device = Mesh(Target(target.model).devices(), "device").abstract_mesh.abstract_device
+        one_chip = AbstractMesh((), (), abstract_device=device)
+        if target.chip.platform == "tpu":
+            stack.enter_context(private_api.cpu_described_as_tpu(lambda: _tpu_info(one_chip)))
         if not meshes:
-            # Pallas asks the mesh which chip it is lowering for.
-            device = Mesh(Target(target.model).devices(), "device").abstract_mesh.abstract_device
-            stack.enter_context(jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)))
+            stack.enter_context(jax.sharding.use_abstract_mesh(one_chip))
         elif not any(isinstance(mesh, Mesh) for mesh in meshes) and private_api.concrete_mesh().empty:
             args, kwargs = stack.enter_context(_on_devices(_sized(target, meshes[0].size), (args, kwargs)))
         lowered = _trace(fn, args, kwargs).lower(lowering_platforms=(target.chip.platform,))
@@ -104,6 +107,14 @@ def _compile_for(target: Target, fn: Any, args: tuple[Any, ...], kwargs: Mapping
             executable = private_api.compile_for_devices(lowered, used.devices())
     axes = _axes([*meshes, *_meshes(shardings)])
     return Program(executable, used.hardware, axes, count, target.chip.memory_bytes, target)
+
+
+def _tpu_info(one_chip: AbstractMesh) -> Any:
+    from jax.experimental.pallas import tpu
+
+    device = one_chip.abstract_device
+    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh().update(abstract_device=device)):
+        return tpu.get_tpu_info()
 
 
 def _sized(target: Target, count: int) -> Target:

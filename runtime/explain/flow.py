@@ -88,10 +88,19 @@ class Flow:
         values: dict[str, Any] = {}
         started: dict[str, Step] = {}
         ends = {i.operands[0]: i for i in computation.instructions.values() if i.opcode.endswith("-done")}
+        # A SparseCore call may start with no operands, and get them from a later update.
+        updates = (i for i in computation.instructions.values() if i.opcode.endswith("-update"))
+        fed_later = {update.operands[0] for update in updates if update.operands[1:]}
+        waiting: dict[str, tuple[Instruction, list[Any]]] = {}
         for name, instruction in computation.instructions.items():
-            opcode = instruction.opcode
             operands = [values[operand] for operand in instruction.operands if operand in values]
-            if opcode == "parameter":
+            if instruction.operands and instruction.operands[0] in waiting:
+                instruction, earlier = waiting[instruction.operands[0]]
+                operands = earlier + operands
+            opcode = instruction.opcode
+            if name in fed_later:
+                waiting[name] = instruction, operands
+            elif opcode == "parameter":
                 values[name] = arguments[int(instruction.arguments)]
             elif opcode == "tuple":
                 values[name] = tuple(operands)

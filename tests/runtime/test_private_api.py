@@ -41,3 +41,12 @@ def test_cudnn_attention_with_dropout(monkeypatch):
     monkeypatch.setattr(cudnn, "dot_product_attention", inspect.signature(cudnn.dot_product_attention).bind)
     x = jax.ShapeDtypeStruct((1, 8, 1, 16), "bfloat16")
     assert private_api.cudnn_attention_with_dropout(x, x, x, None, 0.1).arguments["dropout_rate"] == 0.1
+
+
+def test_pallas_can_be_told_that_a_cpu_is_a_tpu():
+    from jax.experimental.pallas import tpu
+
+    info = tpu.get_tpu_info_for_chip(tpu.ChipVersion.TPU_V6E, 1)
+    # Pallas keeps its answer for each trace context, so this test takes one of its own.
+    with jax.make_user_context()(1), private_api.cpu_described_as_tpu(lambda: info):
+        assert tpu.get_tpu_info() is info

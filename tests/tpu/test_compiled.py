@@ -1,0 +1,122 @@
+"""The real TPU compiler, with no TPU. It rejects bad tilings and too much VMEM as a chip would."""
+
+import pytest
+
+from tests.tpu import libtpu, programs
+
+pytestmark = pytest.mark.slow
+
+CALLS = {
+    "attention": {"attention", "attention_dq", "attention_dkv"},
+    "rms_norm": {"rms_norm", "rms_norm_backward"},
+    "gated_mlp": {"gated_mlp", "gated_mlp_backward"},
+    "linear_cross_entropy": {"cross_entropy", "cross_entropy_backward"},
+}
+EVERY_CALL = set().union(*CALLS.values())
+SMALL = {"layers": 1, "features": 256, "hidden_features": 512, "vocab_size": 1024}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    if libtpu.library() is None:
+        pytest.skip(f"needs libtpu: {libtpu.INSTALL}")
+    if not libtpu.can_isolate():
+        pytest.skip("needs a network namespace to load libtpu in")
+    with libtpu.compiler() as process:
+        yield lambda program, *args, **kwargs: process.submit(program, *args, **kwargs).result()
+
+
+def fates(report):
+    return [(region["where"], region["honoured"]) for region in report["regions"]]
+
+
+@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize(("chip", "preset"), [("v5e", "llama-1b"), ("v5p", "llama-8b"), ("v6e", "llama-3b")])
+def test_each_kernel_at_llama_sizes(compiled, chip, preset, op):
+    assert compiled(programs.kernel, chip, op, preset)["calls"] == CALLS[op]
+
+
+def test_odd_sizes_and_every_option(compiled):
+    assert compiled(programs.odd_sizes_and_every_option, "v5e")["calls"] == EVERY_CALL
+
+
+def test_the_example(compiled):
+    report = compiled(programs.example, "v5e")
+    assert report["calls"] and {kernel["implementation"] for kernel in report["kernels"]} == {"mosaic_tpu"}
+
+
+def test_only_the_kernels_that_save_memory_are_defaults(compiled):
+    report = compiled(programs.defaults, "v5ex4", {"batch": "data"})
+    chosen = {kernel["op"]: kernel["implementation"] for kernel in report["kernels"]}
+    assert chosen == {"rms_norm": "xla", "attention": "mosaic_tpu", "linear_cross_entropy": "mosaic_tpu"}
+    assert not report["warnings"]
+
+
+def test_with_no_layout_named_the_split_is_a_guess_and_the_report_says_so(compiled):
+    report = compiled(programs.defaults, "v5ex4", None)
+    (attention,) = (kernel for kernel in report["kernels"] if kernel["op"] == "attention")
+    assert attention["implementation"] == "mosaic_tpu" and "options(axes=...)" in str(attention)
+
+
+def test_the_llama_1b_step_on_four_chips_takes_less_memory_than_stock(compiled):
+    ours = compiled(programs.step, "v5px4", mesh={"fsdp": 4})
+    assert ours["calls"] == CALLS["attention"] | CALLS["linear_cross_entropy"]
+    assert all(shape.count(",") == 1 and "4096" not in shape for shape in ours["gathered"])  # Weights alone.
+    # Fewer layers compile sooner, and can only flatter stock.
+    stock = compiled(programs.step, "v5px4", mesh={"fsdp": 4}, stock=True, config={"layers": 3})
+    assert ours["temporary_bytes"] <= stock["temporary_bytes"]
+
+
+def test_with_data_and_tensor_axes_nothing_is_gathered(compiled):
+    named = dict.fromkeys(CALLS, "mosaic_tpu")
+    report = compiled(
+        programs.step, "v6ex4", mesh={"data": 2, "tensor": 2}, config=SMALL, seq=256, implementation=named
+    )
+    assert report["calls"] == EVERY_CALL and not report["gathered"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "features", "forward", "backward"),
+    [("v5p", 128, True, True), ("v6e", 2048, True, False), ("v5e", 128, False, False)],
+)
+def test_an_embedding_on_sparse_cores(compiled, chip, features, forward, backward):
+    report = compiled(programs.embedding, chip, features)
+    assert ("sparsecore" in report["threads"]) == forward
+    assert {r["name"].endswith("(backward)"): r["honoured"] for r in report["regions"]} == {
+        False: forward,
+        True: backward,
+    }
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "honoured"),
+    [
+        *((chip, name, True) for chip in ("v5p", "v6e") for name in ("psum", "psum_scatter")),
+        ("v6e", "all_gather", True),
+        ("v5e", "all_gather", False),
+        ("v6e", "x + x", False),
+        # Asked for these two, XLA aborts the process.
+        ("v5p", "all_gather", False),
+        ("v6e", "psum of a scalar", False),
+    ],
+)
+def test_collectives_on_sparse_cores(compiled, chip, name, honoured):
+    report = compiled(programs.on_sparse_cores, chip, name)
+    assert ("sparsecore" in report["threads"]) == honoured
+    assert fates(report) == [("sparsecore", honoured)]
+    assert honoured or "SparseCore" in report["regions"][0]["reason"]
+
+
+def test_a_host_region_and_its_gradient(compiled):
+    report = compiled(programs.on_host, "v5p")
+    assert "host" in report["threads"] and fates(report) == [("host", True)] * 2
+
+
+def test_the_optimizers_state_stays_in_host_memory(compiled):
+    report = compiled(programs.step, "v5px4", mesh={"fsdp": 4}, config=SMALL, seq=256, offload=("optimizer",))
+    assert report["uses_host_memory"] and fates(report) == [("host memory", True)]
+
+
+def test_saved_activations_wait_in_host_memory(compiled):
+    report = compiled(programs.offloaded_activations, "v5p")
+    assert report["uses_host_memory"] and report["memory"]["host_bytes"] >= 3 * 1024 * 512 * 4
