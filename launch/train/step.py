@@ -15,7 +15,7 @@ import shunter
 from shunter.launch.data.batches import IGNORED, rows_at
 from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import optimizer
+from shunter.launch.train import optimizer, overlap
 from shunter.launch.train.model_source import ModelSource, Parameters, parameters_of, with_parameters
 from shunter.launch.train.settings import Settings, require_known
 
@@ -67,7 +67,11 @@ class Step:
         }
         self.abstract_batch = self._abstract_batch()
         # (state, batch, learning rate) -> (state, metrics). Call it, or lower it, inside `scope`.
-        self.jitted = jax.jit(self.train_step, donate_argnums=0)
+        self.jitted = jax.jit(
+            self.train_step,
+            donate_argnums=0,
+            compiler_options=overlap.compiler_options(self.mesh, parameters, jnp.dtype(dtype).itemsize),
+        )
         # (parameters, batch) -> the sum of the losses, and how many there are.
         self.evaluate = jax.jit(self.held_out_step)
 

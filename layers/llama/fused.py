@@ -21,13 +21,13 @@ from shunter.layers.llama.model import (
 )
 
 
-def _table(vocabulary: Vocabulary) -> jax.Array:
-    return pin(vocabulary.embedding[...], "tensor", None)
-
-
 def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
     # Taking rows before the cast lets their gradient be added straight into the head's, in float32.
-    return jnp.take(_table(vocabulary), tokens, axis=0).astype(vocabulary.dtype)
+    rows = jnp.take(vocabulary.embedding[...], pin(tokens, "data", "context"), axis=0).astype(
+        vocabulary.dtype
+    )
+    # Each device looks up its own features of its group's tokens, so rows travel and the table does not.
+    return pin(rows, "data", "context", "fsdp")
 
 
 def _layout(**projection: str) -> contextlib.AbstractContextManager[Any]:
@@ -79,7 +79,12 @@ def head_loss(
 ) -> Any:
     with _layout():
         return ops.linear_cross_entropy(
-            hidden, _table(head), labels, ignore_index=IGNORED_LABEL, reduction=reduction, quantize=quantize
+            hidden,
+            head.embedding[...],
+            labels,
+            ignore_index=IGNORED_LABEL,
+            reduction=reduction,
+            quantize=quantize,
         )
 
 

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 import jax
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 if TYPE_CHECKING:
@@ -61,3 +62,16 @@ def pin(x: jax.Array, *dimensions: str | tuple[str, ...] | None) -> jax.Array:
     if all(shards(axis) == 1 for axis in jax.sharding.get_abstract_mesh().axis_names):
         return x
     return jax.lax.with_sharding_constraint(x, spec(x.shape, *dimensions))
+
+
+def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:
+    """Under FSDP, keeps `module`'s weights from being gathered until `x` is ready.
+
+    With `x` the input of the layer before, the gather runs during that layer, and so does the reduction of
+    the gradients. Left to itself, XLA gathers many layers' weights first and waits for them.
+    """
+    if shards("fsdp") == 1:
+        return x, module
+    graph, matrices, rest = nnx.split(module, lambda _, weight: weight.ndim > 1, ...)
+    x, matrices = jax.lax.optimization_barrier((x, matrices))
+    return x, nnx.merge(graph, matrices, rest)

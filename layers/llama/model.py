@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from shunter.layers.llama import hub, hub_weights
 from shunter.layers.llama.config import LlamaConfig
-from shunter.layers.llama.layout import BATCH, pin, shards
+from shunter.layers.llama.layout import BATCH, pin, released_by, shards
 
 IGNORED_LABEL = -100
 _INITIALIZER = nnx.initializers.normal(0.02)
@@ -204,7 +204,8 @@ class Llama(nnx.Module):
             segment_ids: `[batch, length]`. A token sees only the tokens with its id. By default a row
                 is one document.
         """
-        return self._head.logits(self._hidden(tokens, positions, segment_ids))
+        hidden, head = self._hidden_and_head(tokens, positions, segment_ids)
+        return head.logits(hidden)
 
     def loss(
         self,
@@ -221,7 +222,7 @@ class Llama(nnx.Module):
         """
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction is {reduction!r}. Choose 'mean', 'sum' or 'none'.")
-        return self.head_loss(self._hidden(tokens, positions, segment_ids), self._head, labels, reduction)
+        return self.head_loss(*self._hidden_and_head(tokens, positions, segment_ids), labels, reduction)
 
     def wrap_blocks(self, wrap: Callable[[Any], Any]) -> None:
         """Replaces each block by `wrap(block)`, such as `shunter.remat(block)`."""
@@ -269,13 +270,9 @@ class Llama(nnx.Module):
         """
         hub_weights.save(self, Path(folder), None if tokenizer is None else Path(tokenizer))
 
-    @property
-    def _head(self) -> Vocabulary:
-        return self.embed_tokens if self.config.tied else self.lm_head
-
-    def _hidden(
+    def _hidden_and_head(
         self, tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, Vocabulary]:
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [batch, length], and has shape {tokens.shape}.")
         if positions is None:
@@ -283,8 +280,10 @@ class Llama(nnx.Module):
         angles = positions[..., None].astype(jnp.float32) * _frequencies(self.config)
         rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
         stream, update = _pin_tokens(self.embed_tokens(tokens)), None
-        for block in self.layers:
-            stream, update = block(stream, update, rotation, segment_ids)
+        stages: list[Any] = [*self.layers, self.embed_tokens if self.config.tied else self.lm_head]
+        for index in range(len(self.layers)):
+            stream, stages[index + 1] = released_by(stream, stages[index + 1])
+            stream, update = stages[index](stream, update, rotation, segment_ids)
             if self.add_between_blocks:
                 stream, update = stream + update, None
-        return _pin_tokens(self.norm(stream, update)[0])
+        return _pin_tokens(self.norm(stream, update)[0]), stages[-1]

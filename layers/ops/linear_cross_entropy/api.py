@@ -13,6 +13,7 @@ from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from shunter.layers.ops.matrices import check_quantize
 from shunter.runtime.kernel import kernel
+from shunter.runtime.kernel.routes import mesh_of
 
 _OPERANDS = "... features, vocab features, ..."
 _each = kernel(reference.each, rule=f"{_OPERANDS} -> ...", name="linear_cross_entropy")
@@ -83,6 +84,9 @@ def linear_cross_entropy(
     _check_settings(reduction, soft_cap, label_smoothing, chunk_size)
     dtype = jnp.result_type(hidden, float) if dtype is None else jnp.dtype(dtype)
     check_quantize("linear_cross_entropy", quantize, dtype)
+    mesh = mesh_of([labels, jnp.asarray(table)])
+    if any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes):
+        table = jnp.asarray(table).astype(dtype)  # So that FSDP gathers and reduces the narrower dtype.
     objective = Objective(len(table), soft_cap and float(soft_cap), float(z_loss), float(label_smoothing))
     static = {
         "objective": objective,
