@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
+import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -113,7 +116,7 @@ def partition_spec_of(sharding: Any, mesh: jax.sharding.Mesh) -> jax.sharding.Pa
 
     try:
         return sharding_impls.parse_flatten_op_sharding(sharding._hlo_sharding, mesh)[0]
-    except (AssertionError, NotImplementedError, StopIteration, ValueError):
+    except (AssertionError, KeyError, NotImplementedError, StopIteration, ValueError):
         return None
 
 
@@ -237,6 +240,36 @@ def forget_effect_order() -> None:
     from jax._src.dispatch import runtime_tokens
 
     runtime_tokens.current_tokens = {}
+
+
+def is_hoisting_from_scan() -> bool:
+    """Whether the partial evaluation under way is the one that lifts what is constant out of a loop."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return any(
+        caller == "_scan_known_hoisting"
+        or (caller, callee) == ("_scan_partial_eval_custom", "partial_eval_jaxpr_nounits")
+        for callee, caller in itertools.pairwise(names)
+    )
+
+
+def eager_trace_that_maps(convert: Any) -> Any:
+    """For `set_current_trace`: runs each primitive at once, on `convert(operand)` for each operand."""
+    from jax._src import core
+
+    class Mapping(core.EvalTrace):
+        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+            with core.set_current_trace(core.eval_trace):
+                return core.eval_trace.process_primitive(primitive, [convert(x) for x in args], params)
+
+    return Mapping()
+
+
+def without_host(module_context: Any) -> Any:
+    """Lets JAX's callbacks be lowered for an absent TPU, in a program that will be read and never run."""
+    client = types.SimpleNamespace(
+        platform=module_context.platforms[0], make_python_callback_from_host_send_and_recv=lambda *_: None
+    )
+    return module_context.replace(backend=client, host_callbacks=[])
 
 
 def separate_cpu_device() -> Any:

@@ -79,8 +79,15 @@ def callback_of(step: Step) -> records.Callback | None:
     sent = step.opcode == "send" and "is_host_transfer=true" in step.instruction.attributes
     if not (sent or target in _OWN_CALLBACKS or _JAX_CALLBACK.fullmatch(target)):
         return None
-    if marked := [record for record in records.records_in(step.name) if isinstance(record, records.Callback)]:
+    if target in _OWN_CALLBACKS and (number := step.instruction.find(r"\bid = (\d+)")) in records.callbacks:
+        return records.callbacks[number]
+    marks = records.records_in(step.name)
+    if marked := [record for record in marks if isinstance(record, records.Callback)]:
         return marked[-1]
+    if any(
+        isinstance(mark, records.KernelCall) and mark.choice and mark.choice.interpreter for mark in marks
+    ):
+        return None  # An interpreter makes thousands.
     return records.Callback(
         kind=target.removeprefix("shunter_") if target in _OWN_CALLBACKS else "JAX callback",
         function=step.name.rpartition("/")[2],
@@ -91,8 +98,13 @@ def callback_of(step: Step) -> records.Callback | None:
 
 def callbacks(flow: Flow) -> list[rows.Callback]:
     counts: collections.Counter[records.Callback] = collections.Counter()
+    sending = set()
     for step in flow.steps:
         if record := callback_of(step):
+            if step.opcode == "send" and records.sites_in(step.name):  # A TPU sends each argument apart.
+                if (step.name, id(step.scope)) in sending:
+                    continue
+                sending.add((step.name, id(step.scope)))
             counts[record] += step.scope.count
     return [
         rows.Callback(r.kind, r.function, count, r.bytes_to_host * count, r.bytes_to_device * count, r.note)

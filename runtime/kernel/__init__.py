@@ -7,8 +7,11 @@ A call passes through these files in order:
     routes        decides from the mesh how to reach a shard: directly, by `shard_map` or by `partitioning`
     layout        gives mesh axes to dimensions
     choice        picks a backend for the shard
-    passes        the forward and backward passes of that backend
+    passes        the forward and backward passes of that backend, and `residuals` what lies between them
+    shard_code    calls the backend, and checks what it returns
     stage         the JAX primitive that carries a pass through `jit`, `grad` and `vmap`
+
+`check` and `comparison` test a backend against its reference.
 """
 
 from shunter.runtime.kernel.op import Kernel, kernel

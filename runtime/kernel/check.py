@@ -33,8 +33,8 @@ def check_backend(
 ) -> dict[str, float]:
     """Compares a backend with the op's reference on `op(*args, **kwargs)`: whole, and split each way.
 
-    Each dimension that the rule lets be split is cut in two, or as few parts as divide it. With too few devices
-    for that, the parts run one after another. Gradients are for a random cotangent.
+    Each dimension that the rule lets be split is cut in two, or in as few parts as divide it. With too few
+    devices for that, the parts run one after another. Gradients are for a random cotangent.
 
     Args:
         op: What `shunter.kernel` returned, or a function of `shunter.ops`.

@@ -1,8 +1,9 @@
-"""Reaches the shards on an Auto mesh, where only the compiler knows them, through `custom_partitioning`."""
+"""Reaches the shards while lowering: on an Auto mesh only the compiler knows them."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime import private_api, records
-from shunter.runtime.kernel.layout import Arrival, Spec, to_partition_spec, to_spec
+from shunter.runtime.kernel.layout import Arrival, Axes, Spec, named_spec, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ANY, ELLIPSIS, Dims, Shape, is_leading
 
 Function = Callable[..., Sequence[jax.Array]]
@@ -39,10 +40,12 @@ class Partition:
     outputs: tuple[Dims, ...]
     split: frozenset[str]
     plan: Callable[[str, Arrival], ShardProgram]
-    unsplit_jaxpr: Callable[[], Any]
+    sample_jaxpr: Callable[[], Any]  # Has at least as many Python callbacks as a shard's code will.
+    has_mesh: bool = False
+    axes: Mapping[str, Axes] | None = None  # The split of each dimension, if it is known.
 
     def mapped(
-        self, batched: Sequence[bool], size: int, transform: Callable[[Function], Function]
+        self, batched: Sequence[bool], size: int, over: Axes, transform: Callable[[Function], Function]
     ) -> "Partition":
         """Adds a first dimension, which may be split, to the outputs and to the inputs that are `batched`."""
         name = f"{ELLIPSIS}vmap{max(len(dims.names) for dims in self.inputs + self.outputs)}"
@@ -68,7 +71,28 @@ class Partition:
             )
 
         inputs = tuple(grown(dims) if b else dims for dims, b in zip(self.inputs, batched, strict=True))
-        return dataclasses.replace(self, inputs=inputs, outputs=tuple(map(grown, self.outputs)), plan=plan)
+        outputs = tuple(map(grown, self.outputs))
+        known = None if self.axes is None else {**self.axes, name: over}
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs, plan=plan, axes=known)
+
+
+def on_known_shards(platform: str, partition: Partition) -> Function:
+    """`shard_map`, entered only now that every transformation is done."""
+    mesh, dims = jax.sharding.get_abstract_mesh(), partition.inputs + partition.outputs
+    specs = tuple(named_spec(entry, partition.axes or {}) for entry in dims)
+    program = partition.plan(platform, Arrival(dims, specs, mesh.shape_tuple, len(partition.inputs)))
+
+    def marked(*args: jax.Array) -> Sequence[jax.Array]:
+        with records.mark(program.record) if program.record else contextlib.nullcontext():
+            return core.jaxpr_as_fun(private_api.without_refs(jax.make_jaxpr(program.function)(*args)))(*args)
+
+    return jax.shard_map(
+        marked,
+        in_specs=tuple(map(to_partition_spec, program.input_specs)),
+        out_specs=list(map(to_partition_spec, program.output_specs)),
+        axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+        check_vma=False,
+    )
 
 
 def has_shards_to_decide(ctx: mlir.LoweringRuleContext) -> bool:
@@ -93,7 +117,7 @@ def partitioned(
     outputs: Sequence[Shape],
 ) -> Function:
     """A function of global arrays that the compiler replaces with the plan for their shards."""
-    callbacks = _CallbackSlots(ctx, partition.unsplit_jaxpr())
+    callbacks = _CallbackSlots(ctx, partition.sample_jaxpr())
     decided: list[records.Record] = []
     # The partitioner sees a PRNG key as its raw data, which has more dimensions.
     keys = {

@@ -9,8 +9,7 @@ if not, the residuals are placeholders that XLA drops, and the pass starts again
 import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,13 +22,12 @@ from shunter.runtime.hardware import HOST, Hardware
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.backend import XLA, interpreter_mode
 from shunter.runtime.kernel.choice import Choice, choose
-from shunter.runtime.kernel.layout import Arrival
+from shunter.runtime.kernel.layout import Arrival, Axes
 from shunter.runtime.kernel.partitioning import Partition, ShardProgram
-from shunter.runtime.kernel.request import flatten, shape_of, spread
-from shunter.runtime.kernel.rule import ANY, ELLIPSIS, Dims, Shape, parse_term
+from shunter.runtime.kernel.request import flatten
+from shunter.runtime.kernel.residuals import Residuals, residuals_of
+from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Shape, is_leading
 from shunter.runtime.kernel.stage import Arrays, Function, Stage, Tangents, is_float
-
-_FORMED_GRADIENT = re.compile(r"\s*grad\((\d+)\)\s*")
 
 
 def saveable(op: str, arrays: Arrays) -> list[jax.Array]:
@@ -37,29 +35,22 @@ def saveable(op: str, arrays: Arrays) -> list[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Residuals:
-    """Where each leaf of a backend's residuals is found in `[*operands, *results, *extra]`."""
+class Deferral:
+    """What is known, while tracing, of shards that are reached only when the program is lowered."""
 
-    tree: Any = None
-    sources: tuple[int | None, ...] = ()
-    extra: tuple[Dims, ...] = ()  # Those that are neither an operand nor a result.
-    extra_leaves: tuple[int, ...] = ()
-    formed: tuple[tuple[int, int], ...] = ()  # (Index in `extra`, the operand whose partial gradient it is.)
+    has_mesh: bool
+    likely: Choice  # What would serve some split of the arrays.
+    axes: Mapping[str, Axes] | None = None  # If None, the compiler decides.
 
 
 class Call:
-    """One call on fixed shapes. With `partitioned` they are global, and the compiler decides the shards."""
+    """One call on fixed shapes: those of a shard, or with `deferral` those of the whole arrays."""
 
-    def __init__(
-        self,
-        choice: Choice,
-        *,
-        partitioned: bool = False,
-        surely_split: bool = False,
-        redo: Callable[..., Any],
-    ) -> None:
+    def __init__(self, choice: Choice, redo: Callable[..., Any], deferral: Deferral | None = None) -> None:
         """`redo` calls the op again on other operands, for `vmap`."""
-        self.choice, self.request, self.partitioned, self.redo = choice, choice.request, partitioned, redo
+        self.choice, self.request, self.redo, self.deferral = choice, choice.request, redo, deferral
+        self.partitioned = deferral is not None
+        surely_split = deferral is not None and deferral.has_mesh
         layout, code = choice.layout, choice.backend.code
         self.operands = [layout.shard(dims) for dims in self.request.operands]
         self.results = [layout.shard(dims) for dims in self.request.results]
@@ -85,8 +76,11 @@ class Call:
         with self.request.context(), private_api.varying_axes_unchecked(), interpreter_mode(interpreter):
             yield
 
-    def trace(self, function: Callable[..., Any], shapes: Sequence[Shape]) -> tuple[Any, Any]:
-        with self.context():
+    def trace(
+        self, function: Callable[..., Any], shapes: Sequence[Shape], choice: Choice | None = None
+    ) -> Any:
+        """The jaxpr, and the shapes of the results."""
+        with self.context(choice):
             jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
             return private_api.without_refs(jaxpr), results
 
@@ -95,38 +89,21 @@ class Call:
         return self.trace(lambda *operands: shard_code.forward_saving(self.choice, operands), self.operands)
 
     @functools.cached_property
-    def residuals(self) -> _Residuals:
-        if not self.saves:
-            return _Residuals()
-        jaxpr, (_, shapes) = self.traced_saving
-        leaves, tree = flatten(shapes)
-        known = [*jaxpr.jaxpr.invars, *jaxpr.jaxpr.outvars[: len(self.results)]]
-        sources: list[int | None] = []
-        extra_leaves = []
-        for number, variable in enumerate(spread(jaxpr.jaxpr.outvars[len(self.results) :], leaves)):
-            if variable is not None and not any(variable is other for other in known):
-                known.append(variable)
-                extra_leaves.append(number)
-            sources.append(next((i for i, other in enumerate(known) if other is variable), None))
-        dims, formed = self._declared([None if leaf is None else shape_of(leaf) for leaf in leaves])
-        return _Residuals(
-            tree,
-            tuple(sources),
-            tuple(dims[number] for number in extra_leaves),
-            tuple(extra_leaves),
-            tuple((i, formed[number]) for i, number in enumerate(extra_leaves) if number in formed),
-        )
+    def likely_jaxpr(self) -> Any:
+        """Every pass of the backend that is likely to serve a shard."""
+        assert self.deferral is not None
+        choice = self.deferral.likely
 
-    def _declared(self, leaves: list[Shape | None]) -> tuple[list[Dims], dict[int, int]]:
-        request, text = self.request, self.choice.backend.code.residuals
-        if text is None or self.choice.layout.axes:
-            return [None if leaf is None else Dims((ANY,) * leaf.ndim, leaf) for leaf in leaves], {}
-        terms, formed = [], {}
-        for number, term in enumerate((text(**request.keywords) if callable(text) else text).split(",")):
-            if match := _FORMED_GRADIENT.fullmatch(term):
-                formed[number] = sum(shape is not None for shape in request.shapes[: int(match[1])])
-            terms.append(request.rule.operands[int(match[1])] if match else parse_term(term))
-        return spread(request.sizes().match("residual", terms, leaves), leaves), formed
+        def passes(*operands: jax.Array) -> None:
+            results = shard_code.forward(choice, operands)
+            if choice.backend.code.vjp is not None:
+                shard_code.backward_afresh(choice, operands, list(filter(is_float, results)))
+
+        return self.trace(passes, [shard for shard in choice.shards if shard is not None], choice)[0]
+
+    @functools.cached_property
+    def residuals(self) -> Residuals:
+        return residuals_of(self.choice, *self.traced_saving) if self.saves else Residuals()
 
     def settle(self, platform: str, arrival: Arrival | None = None) -> Choice:
         """The choice that holds, now that the platform, and perhaps the shards, are known."""
@@ -175,9 +152,17 @@ class _Pass(Stage):
         self.can_vmap = all(backend.name == XLA for backend in call.request.backends) or (
             call.choice.backend.name == XLA and not call.partitioned
         )
-        if call.partitioned:
-            split = call.request.rule.split | call.choice.own
-            self.partition = Partition(tuple(inputs), tuple(outputs), split, self._plan, lambda: self.jaxpr)
+        if deferral := call.deferral:
+            self.knows_axes = deferral.axes is not None
+            self.partition = Partition(
+                tuple(inputs),
+                tuple(outputs),
+                call.request.rule.split | call.choice.own | deferral.likely.own,
+                self._plan,
+                lambda: self.jaxpr if deferral.likely is call.choice else call.likely_jaxpr,
+                deferral.has_mesh,
+                deferral.axes,
+            )
 
     def run(self, choice: Choice, *args: jax.Array) -> Arrays:
         raise NotImplementedError
@@ -192,7 +177,8 @@ class _Pass(Stage):
         return None if choice.error else self.call.trace(functools.partial(self.run, choice), self.inputs)[0]
 
     def effects(self) -> core.Effects:
-        return core.no_effects if self.jaxpr is None else self.jaxpr.effects
+        jaxpr = self.call.likely_jaxpr if self.knows_axes else self.jaxpr
+        return core.no_effects if jaxpr is None else jaxpr.effects
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return self.call.context()
@@ -200,7 +186,8 @@ class _Pass(Stage):
     def code(self, platform: str) -> Function:
         choice = self.call.settle(platform)
         stands = choice is self.call.choice
-        jaxpr = self.jaxpr if stands else self.call.trace(functools.partial(self.run, choice), self.inputs)[0]
+        run = functools.partial(self.run, choice)
+        jaxpr = self.jaxpr if stands else self.call.trace(run, self.inputs, choice)[0]
 
         def marked(*args: jax.Array) -> Arrays:
             with records.mark(choice.record()):
@@ -213,6 +200,7 @@ class _Pass(Stage):
         choice = call.settle(platform, dataclasses.replace(arrival, operands=len(call.operands)))
         again = choice.backend.code.vjp is not None and choice.backend.code.residuals is None
         notes = ["a backward pass runs fwd again, since residuals= is not declared"] if again else []
+        notes += filter(None, [call.deferral and call.deferral.likely.arrival.note])
 
         def on_shards(*args: jax.Array) -> Arrays:
             with call.context(choice):
@@ -237,6 +225,10 @@ def _sum_gradient(choice: Choice, dims: Dims, gradient: jax.Array) -> jax.Array:
     return jax.lax.psum(gradient, axes) if axes else gradient
 
 
+def _one_later(dim: str) -> str:
+    return f"{ELLIPSIS}{int(dim.removeprefix(ELLIPSIS)) + 1}" if is_leading(dim) else dim
+
+
 class _Forward(_Pass):
     def __init__(self, call: Call) -> None:
         super().__init__(call, "forward", call.request.operands, call.request.results, complete=call.complete)
@@ -257,7 +249,7 @@ class _Forward(_Pass):
     def pull_back(self, primals: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
         return self.call.backward(*primals, *saved, *cotangents)
 
-    def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
+    def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int, axes: Axes) -> Arrays:
         """One larger call, if the new dimension can join `...`."""
         call, request = self.call, self.call.request
         terms = [term for term, shape in zip(request.rule.operands, request.shapes, strict=True) if shape]
@@ -271,12 +263,15 @@ class _Forward(_Pass):
             )
         )
         if not joins:
-            return super().vmap(args, batched, size)
+            return super().vmap(args, batched, size, axes)
         grown = [
             jnp.broadcast_to(x, (size, *x.shape)) if lead and not b else x
             for x, lead, b in zip(args, leads, batched, strict=True)
         ]
-        return call.redo(request, grown)
+        known = call.deferral and call.deferral.axes
+        if known is not None:
+            known = {_one_later(dim): split for dim, split in known.items()} | {f"{ELLIPSIS}0": axes}
+        return call.redo(request, grown, known)
 
 
 class _Saving(_Pass):

@@ -7,6 +7,7 @@
     Auto axes                            `custom_partitioning`, or failing that `shard_map` by convention
     Explicit and Auto                    as Auto
 
+Inside another `shard_map`, or a `vmap` over a mesh axis, the `shard_map` is entered only while lowering.
 The reference needs none of this: it is plain JAX, and XLA partitions it.
 """
 
@@ -22,14 +23,16 @@ from shunter.runtime.kernel.choice import Choice, choose
 from shunter.runtime.kernel.layout import (
     Arrival,
     Axes,
+    Layout,
     Spec,
     named_spec,
     possible_arrivals,
     to_partition_spec,
     to_spec,
 )
-from shunter.runtime.kernel.passes import Call, saveable, sum_results
+from shunter.runtime.kernel.passes import Call, Deferral, saveable, sum_results
 from shunter.runtime.kernel.request import Request, shape_of, spread
+from shunter.runtime.kernel.rule import is_leading
 from shunter.runtime.kernel.stage import Arrays, Function
 
 _CONVENTION = {
@@ -67,10 +70,10 @@ def _own_spec(array: jax.Array, mesh: AbstractMesh) -> Spec:
     return to_spec(sharding.spec if named else (), array.ndim)  # type: ignore[attr-defined]
 
 
-def _redo(request: Request, arrays: Arrays) -> Arrays:
+def _redo(request: Request, arrays: Arrays, axes: Mapping[str, Axes] | None) -> Arrays:
+    """After `vmap` has put a dimension before those that `options(axes=)` names."""
     shapes = tuple(spread([shape_of(array) for array in arrays], request.shapes))
-    # `vmap` has put a dimension before those that `options(axes=)` names, and the shards are reached already.
-    settings = dataclasses.replace(request.options, axes=None)
+    settings = dataclasses.replace(request.options, axes=None if axes is None else tuple(axes.items()))
     return run(dataclasses.replace(request, shapes=shapes, options=settings), arrays)
 
 
@@ -103,8 +106,10 @@ def _named_arrival(
                 f"shunter.options(axes=...) splits {dim!r} over {unknown[0]!r}, and the mesh has only the "
                 f"axes {mesh.axis_names}."
             )
+    # An axis that a `vmap` has taken splits only the dimension which `_redo` adds for it.
+    free, taken = {axis for axis in mesh.auto_axes if mesh.shape[axis] > 1}, private_api.vmapped_mesh_axes()
     usable = {
-        dim: tuple(a for a in names if a in mesh.auto_axes and mesh.shape[a] > 1)
+        dim: tuple(axis for axis in names if axis in free and (axis not in taken or is_leading(dim)))
         for dim, names in axes.items()
     }
     return _arrival(request, mesh, [named_spec(dims, usable) for dims in request.operands], note)
@@ -113,18 +118,38 @@ def _named_arrival(
 def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
     """For a call whose shards are known while tracing."""
     choice.announce()
-    return _reference(choice) if choice.backend.is_reference else on_mesh(choice, mesh)
+    if choice.backend.is_reference:
+        return _reference(choice)
+    return _deferred(choice) if _must_wait(mesh) else on_mesh(choice, mesh)
+
+
+def _must_wait(mesh: AbstractMesh) -> bool:
+    """JAX cannot differentiate a `shard_map` inside another, nor give one the axes of a `vmap` around it."""
+    is_open = mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return bool(is_open and (mesh.manual_axes or private_api.vmapped_mesh_axes()))
+
+
+def _deferred(choice: Choice) -> Function:
+    request = choice.request
+    axes = dict(_natural(request, choice.arrival).axes) | dict(choice.layout.axes)
+    call = Call(choose(request, request.unsplit), _redo, Deferral(True, choice, axes))
+    return lambda *arrays: saveable(request.op, call.forward(*arrays))
+
+
+def _natural(request: Request, arrival: Arrival) -> Layout:
+    """The splits of the operands, were every dimension free to be split."""
+    return arrival.layout(frozenset(dim for dims in request.operands for dim in dims.names))
 
 
 def on_one_device(choice: Choice) -> Function:
     """The chosen backend, as a function of one shard."""
     if choice.backend.is_reference and not choice.layout.axes:
         return _reference(choice)
-    return Call(choice, redo=_redo).forward
+    return Call(choice, _redo).forward
 
 
 def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
-    call, request, layout = Call(choice, redo=_redo), choice.request, choice.layout
+    call, request, layout = Call(choice, _redo), choice.request, choice.layout
     open_axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in open_axes):
         return lambda *arrays: saveable(request.op, call.forward(*arrays))
@@ -145,9 +170,19 @@ def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
     def kernel(*arrays: jax.Array) -> Arrays:
         if mesh.explicit_axes:
             arrays = jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in input_specs))
+        elif not mesh.manual_axes:
+            arrays = tuple(_left_where_made(x, mesh) for x in arrays)
         return mapped(*arrays)
 
     return jax.jit(kernel, inline=True)
+
+
+def _left_where_made(array: jax.Array, mesh: AbstractMesh) -> jax.Array:
+    """XLA gives a `shard_map`'s split to the operation before, and would gather a weight and then cast it."""
+    if not isinstance(array, jax.core.Tracer) or not array.ndim:
+        return array
+    open_spec = jax.P(*[jax.P.UNCONSTRAINED] * array.ndim)
+    return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, open_spec))
 
 
 def _reference(choice: Choice, *notes: str) -> Function:
@@ -164,13 +199,16 @@ def _reference(choice: Choice, *notes: str) -> Function:
 
 def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: bool) -> Function:
     # Whichever backend serves, the results are split as their dimensions are in the operands.
-    natural = arrival.layout(frozenset(dim for dims in request.operands for dim in dims.names))
+    natural = _natural(request, arrival)
     shardings = []
     for dims in request.results:
         shardings.append(jax.NamedSharding(mesh, to_partition_spec(natural.spec(dims))))
 
     def as_auto(function: Function) -> Function:
         inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+        if mesh.manual_axes:
+            # A residual with Auto axes would be gathered as it left the `shard_map` around this call.
+            inner = jax.checkpoint(inner)
 
         def kernel(*arrays: jax.Array) -> Arrays:
             with jax.sharding.use_abstract_mesh(mesh):
@@ -182,7 +220,7 @@ def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: 
         return as_auto(lambda *arrays: list(run(request, arrays)))
     choice = choose(request, arrival)
     function = _fixed(choice, mesh)
-    if choice.backend.is_reference:
+    if choice.backend.is_reference or _must_wait(mesh):
         return as_auto(function)
     return jax.jit(lambda *arrays: jax.reshard(function(*arrays), shardings), inline=True)
 
@@ -190,20 +228,18 @@ def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: 
 def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
     """For a call under `jit` whose operands may turn out to be split. With an empty mesh, they may not."""
     devices = jax.device_count() if mesh.empty else mesh.size
-    whole = choose(request, request.unsplit)
-    choices = (
-        choose(request, arrival)
-        for arrival in possible_arrivals(request.operands, request.rule.split, devices)
-    )
-    if _is_settled(whole) and (
-        _ignores_shapes(request) or (not request.options.tuning and all(map(_is_settled, choices)))
-    ):
+    likely = whole = choose(request, request.unsplit)
+    if _is_settled(whole):
+        arrivals = possible_arrivals(request.operands, request.rule.split, devices)
+        choices = () if _ignores_shapes(request) else (choose(request, arrival) for arrival in arrivals)
+        likely = next((choice for choice in choices if not _is_settled(choice)), whole)
+    if _is_settled(likely) and (_ignores_shapes(request) or not request.options.tuning):
         whole.announce()
         if whole.backend.is_reference:
             return _reference(whole, *["XLA partitions it, so these shapes are whole"] * (not mesh.empty))
 
-    call = Call(whole, partitioned=True, surely_split=not mesh.empty, redo=_redo)
-    if obstacle := _obstacle(call, mesh):
+    call = Call(whole, _redo, Deferral(not mesh.empty, likely))
+    if obstacle := _obstacle(call, likely, mesh):
         return _by_convention(request, mesh, obstacle)
     return lambda *arrays: saveable(request.op, call.forward(*arrays))
 
@@ -218,13 +254,13 @@ def _ignores_shapes(request: Request) -> bool:
     return all(backend.is_reference or backend.unfit_for(hardware, interpret) for backend in request.backends)
 
 
-def _obstacle(call: Call, mesh: AbstractMesh) -> str | None:
+def _obstacle(call: Call, likely: Choice, mesh: AbstractMesh) -> str | None:
     """Why `custom_partitioning` cannot be used."""
     if call.request.hardware.platform == "tpu":
         return "on a TPU"
     if mesh.manual_axes:
         return "inside a shard_map over only some axes"
-    if call.choice.interpreter or call.forward.effects():
+    if likely.interpreter or (call.forward.effects() if likely is call.choice else call.likely_jaxpr.effects):
         return "for a kernel with side effects"
     return None
 

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from shunter.runtime import private_api
 from shunter.runtime.kernel import partitioning
+from shunter.runtime.kernel.layout import Axes
 from shunter.runtime.kernel.partitioning import Partition
 from shunter.runtime.kernel.rule import Shape
 
@@ -33,7 +34,8 @@ def is_float(shape: Any) -> bool:
 class Stage:
     """A function of flat arrays. Its code is traced with no varying axes, so backends need not track them."""
 
-    partition: Partition | None = None  # Set if the compiler is to decide the shards.
+    partition: Partition | None = None  # Set if the shards are reached only while lowering.
+    knows_axes = False  # Whether their split is known all the same.
     can_vmap = True  # Whether JAX can batch the code. If not, `vmap` becomes a loop.
 
     def __init__(
@@ -51,7 +53,9 @@ class Stage:
         return self.name
 
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
-        primitive = _local_p if self.partition is None else _partitioned_p
+        primitive = _local_p
+        if self.partition is not None:
+            primitive = _partitioned_p if self.partition.has_mesh else _meshless_p
         return primitive.bind(*_vary_alike(args), stage=self)
 
     def code(self, platform: str) -> Function:
@@ -88,8 +92,9 @@ class Stage:
         """For a stage that is linear in the arguments that are None."""
         raise NotImplementedError(f"{self.name} is not linear, so it cannot be transposed.")
 
-    def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
-        return self._mapped_stage(batched, size)(*args)
+    def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int, axes: Axes) -> Arrays:
+        """`axes` are the mesh axes that are known to split the new dimension."""
+        return self._mapped_stage(batched, size, axes)(*args)
 
     # The derived stages are kept, so that equal calls are lowered once.
     @functools.cached_property
@@ -134,6 +139,7 @@ class _Tangent(Stage):
             [parent.outputs[i] for i in floats],
             [parent.complete[i] for i in floats],
         )
+        self.knows_axes = parent.knows_axes
         self._parent, self._primals, self._known = parent, len(moving), len(moving) + len(saved)
         self._moving = [moves for shape, moves in zip(parent.inputs, moving, strict=True) if is_float(shape)]
 
@@ -172,7 +178,7 @@ class _Pullback(Stage):
 class _Mapped(Stage):
     """`parent` for each entry along a new first dimension."""
 
-    def __init__(self, parent: Stage, batched: tuple[bool, ...], size: int) -> None:
+    def __init__(self, parent: Stage, batched: tuple[bool, ...], size: int, axes: Axes) -> None:
         def grown(shape: Shape) -> Shape:
             return Shape((size, *shape.shape), shape.dtype)
 
@@ -182,8 +188,10 @@ class _Mapped(Stage):
         )
         self._parent, self._batched, self._axes = parent, batched, [0 if b else None for b in batched]
         self.can_vmap = parent.can_vmap
+        self.knows_axes = parent.knows_axes
+        self._vmap = functools.partial(jax.vmap, spmd_axis_name=axes if self.knows_axes and axes else None)
         if parent.partition is not None:
-            self.partition = parent.partition.mapped(batched, size, self._map)
+            self.partition = parent.partition.mapped(batched, size, axes, self._map)
 
     def _map(self, function: Function) -> Function:
         if self.can_vmap:
@@ -212,10 +220,10 @@ class _Mapped(Stage):
         return self._parent.context()
 
     def jvp(self, primals: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        return jax.vmap(self._parent.jvp, in_axes=(self._axes, self._axes))(list(primals), list(tangents))
+        return self._vmap(self._parent.jvp, in_axes=(self._axes, self._axes))(list(primals), list(tangents))
 
     def transpose(self, args: Tangents, cotangents: Arrays) -> Tangents:
-        gradients = jax.vmap(self._parent.transpose, in_axes=(self._axes, 0))(list(args), list(cotangents))
+        gradients = self._vmap(self._parent.transpose, in_axes=(self._axes, 0))(list(args), list(cotangents))
         return [g if g is None or b else g.sum(0) for g, b in zip(gradients, self._batched, strict=True)]
 
 
@@ -275,7 +283,8 @@ def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, stage: Stage)
         return stage(*args), [None] * len(stage.outputs)
     moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True)]
     size = next(x.shape[0] for x, dim in zip(moved, dims, strict=True) if dim is not None)
-    return stage.vmap(moved, tuple(dim is not None for dim in dims), size), [0] * len(stage.outputs)
+    batched = tuple(dim is not None for dim in dims)
+    return stage.vmap(moved, batched, size, private_api.vmapped_mesh_axes(axis)), [0] * len(stage.outputs)
 
 
 @contextlib.contextmanager
@@ -286,15 +295,18 @@ def untracked(stage: Stage) -> Iterator[None]:
 
 def _lower(partitioned: bool, ctx: mlir.LoweringRuleContext, *values: Any, stage: Stage) -> Any:
     platform = (ctx.platforms or ctx.module_context.platforms)[0]
-    if not partitioned:
-        function = stage.code(platform)
-    elif stage.partition is not None and partitioning.has_shards_to_decide(ctx):
-        function = partitioning.partitioned(ctx, platform, stage.partition, stage.inputs, stage.outputs)
-    else:
-        function = functools.partial(_local_p.bind, stage=stage)
     avals: Any = ctx.avals_in
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
-    inner = dataclasses.replace(ctx, avals_in=plain)
+    # `custom_partitioning` needs devices: ours, or one inside a backend, as in JAX's cuDNN attention.
+    inner = private_api.with_stand_in_devices(dataclasses.replace(ctx, avals_in=plain))
+    if not partitioned or stage.partition is None:
+        function = stage.code(platform)
+    elif stage.partition.axes is not None:
+        function = partitioning.on_known_shards(platform, stage.partition)
+    elif partitioning.has_shards_to_decide(ctx):
+        function = partitioning.partitioned(inner, platform, stage.partition, stage.inputs, stage.outputs)
+    else:
+        function = functools.partial(_local_p.bind, stage=stage)
     with untracked(stage):
         results = mlir.lower_fun(function, multiple_results=True)(inner, *values)
     ctx.set_tokens_out(inner.tokens_out)
@@ -311,10 +323,11 @@ def _primitive(name: str, partitioned: bool) -> core.Primitive:
     batching.fancy_primitive_batchers[primitive] = _batch
     # The compiler may split equal calls differently, so each needs a record of its own.
     mlir.register_lowering(primitive, functools.partial(_lower, partitioned), cacheable=not partitioned)
-    # `custom_partitioning` needs them: ours, or one inside a backend, as in JAX's cuDNN attention.
-    private_api.lower_with_devices(primitive)
     return primitive
 
 
 _local_p = _primitive("shunter_kernel", partitioned=False)
 _partitioned_p = _primitive("shunter_partitioned_kernel", partitioned=True)
+# With no mesh set, JAX finds the mesh among the program's shardings, for a primitive that asks for devices.
+_meshless_p = _primitive("shunter_meshless_kernel", partitioned=True)
+private_api.lower_with_devices(_meshless_p)

@@ -43,7 +43,7 @@ class Tuned:
 def tune(
     fn: Any, /, *args: Any, on_result: Callable[[Tuned], None] = lambda _: None, **kwargs: Any
 ) -> list[Tuned]:
-    """Times each backend and tiling of each op in `fn(*args, **kwargs)`, and keeps the fastest for later runs.
+    """Times each backend and tiling of each op in `fn(*args, **kwargs)`, and keeps the fastest.
 
     `fn` is compiled and never run, so nothing is donated, and the arguments may be abstract. Each op is timed
     on one device, on made-up values with the shapes of its shards. In a job, every rank must call it.

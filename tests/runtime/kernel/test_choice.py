@@ -1,0 +1,170 @@
+"""Which backend serves, and how a fallback is announced."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import shunter
+from shunter.runtime import options
+from shunter.runtime.hardware import Hardware
+from tests.hopper import H100, lower_for_hopper
+
+X = jnp.ones((2, 4))
+A100 = Hardware("cuda", "NVIDIA A100", (8, 0))
+
+
+def numbered(name="count", **backends):
+    """An op whose result says which backend ran: 0 for the reference, then 1, 2 and so on."""
+    op = shunter.kernel(lambda x, **_: jnp.floor(x / 2), rule="... k -> ... k", name=name)
+    for number, (backend, settings) in enumerate(backends.items(), 1):
+        op.register(backend, lambda x, number=number, **_: jnp.full_like(x, number), **settings)
+    return op
+
+
+def served(op, x=X, **keywords):
+    return int(op(x, **keywords)[0, 0])
+
+
+def refuse(*_, **__):
+    return "it needs a multiple of 64"
+
+
+def card(kind):
+    device = jax.sharding.AbstractDevice(kind, 132, "cuda")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device))
+
+
+def test_the_call_then_options_then_priority_decide():
+    op = numbered(low={"priority": 1}, high={"priority": 2}, unasked={"priority": 0})
+    assert served(op) == 2
+    with shunter.options(implementation="low"):
+        assert served(op) == 1
+        assert served(op, implementation="unasked") == 3
+        with shunter.options(implementation={"count": "xla"}):
+            assert served(op) == 0
+        with shunter.options(implementation={"another op": "xla"}, strict=True):
+            assert served(op) == 1
+    assert served(numbered(unasked={"priority": 0})) == 0
+
+
+def test_priority_and_supports_see_the_shapes_and_keywords():
+    op = numbered(
+        wide={"priority": lambda x, **_: x.shape[1] // 8 * 2},
+        even={"supports": lambda x, step=0: "the step is odd" if step % 2 else None},
+    )
+    assert [served(op), served(op, jnp.ones((2, 8))), served(op, step=1)] == [2, 1, 0]
+
+
+def test_options_are_part_of_the_cache_key_of_jit():
+    step = jax.jit(numbered(first={"priority": 2}, second={}))
+    with shunter.options(implementation="second"):
+        assert served(step) == 2
+    assert served(step) == 1
+
+
+def test_the_backward_pass_keeps_the_options_of_its_call():
+    op = shunter.kernel(jnp.sin, rule="... -> ...")
+    op.register("odd", jnp.sin, vjp=(lambda x: (jnp.sin(x), None), lambda _, g: (7 * g,)), priority=0)
+
+    def loss(x):
+        with shunter.options(implementation="odd"):
+            return op(x)
+
+    assert jax.jit(jax.grad(loss))(0.0) == 7
+
+
+def test_registering_a_name_again_replaces_it():
+    op = numbered(mine={})
+    op.register("mine", lambda x: x + 8)
+    assert served(op) == 9 and op.implementations == ("xla", "mine")
+
+
+@pytest.mark.parametrize("call", [lambda f: f, jax.jit, jax.vmap])
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("picky", "a multiple of 64"),
+        ("gpu", "runs on cuda, and this call is on cpu"),
+        ("typo", "no backend 'typo'"),
+    ],
+)
+def test_a_named_backend_that_cannot_serve_raises_and_names_one_that_can(call, name, why):
+    op = numbered(picky={"supports": refuse}, gpu={"platform": "cuda"}, works={})
+    with pytest.raises(shunter.FallbackError, match=f"{why}.*Use implementation='works' or 'xla'"):
+        call(lambda x: op(x, implementation=name))(X)
+
+
+def test_a_name_for_every_op_passes_by_those_that_lack_it_and_a_name_for_one_op_does_not():
+    op = numbered(mine={})
+    with shunter.options(implementation="cudnn", strict=True):
+        assert served(op) == 1
+    with (
+        shunter.options(implementation={"count": "cudnn"}),
+        pytest.raises(ValueError, match="no backend 'cudnn'"),
+    ):
+        served(op)
+
+
+@pytest.mark.parametrize("call", [lambda f: f, jax.jit])
+def test_a_fallback_is_quiet_on_a_cpu_and_an_error_under_strict(call):
+    op = numbered(picky={"supports": refuse})
+    with warnings.catch_warnings(action="error"):
+        assert served(call(op)) == 0
+    with (
+        shunter.options(strict=True),
+        pytest.raises(shunter.FallbackError, match="picky: it needs a multiple"),
+    ):
+        call(op)(X)
+    with shunter.options(strict=True, implementation="xla"):
+        assert served(call(op)) == 0
+
+
+def test_a_fallback_warns_once_on_an_accelerator():
+    op = numbered("warns_once", picky={"supports": refuse, "platform": "cuda"})
+    with card(H100.kind), warnings.catch_warnings(record=True, action="always") as caught:
+        for rows in (2, 3, 4):
+            jax.eval_shape(op, jax.ShapeDtypeStruct((rows, 4), jnp.float32))
+    assert [(w.category, str(w.message)) for w in caught] == [
+        (shunter.FallbackWarning, "warns_once falls back to xla: picky: it needs a multiple of 64.")
+    ]
+
+
+def test_an_older_gpu_falls_back_and_says_why():
+    op = numbered("on_older", hopper={"platform": "cuda", "capability": "9.0"})
+    reason = "needs compute capability 9.0, and NVIDIA A100 has 8.0"
+    with card(A100.kind):
+        with pytest.warns(shunter.FallbackWarning, match=reason):
+            jax.eval_shape(op, X)
+        with pytest.raises(shunter.FallbackError, match=f"{reason}. Use implementation='xla'"):
+            jax.eval_shape(lambda x: op(x, implementation="hopper"), X)
+    op.register("ampere", lambda x: x + 8, platform="cuda", capability=">=8.0")
+    assert "dense<8.0" in lower_for_hopper(op, X, hardware=A100)
+
+
+def test_a_backend_whose_package_is_missing_falls_back_and_names_it(tmp_path, monkeypatch):
+    (tmp_path / "needs_a_dsl.py").write_text("import some_dsl.language\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    op = numbered()
+    op.register("dsl", "needs_a_dsl")
+    assert served(op) == 0
+    assert "needs the Python package 'some_dsl'" in shunter.explain(op, X + 0).kernels[0].reason
+    with pytest.raises(shunter.FallbackError, match=r"not installed. Use implementation='xla'"):
+        op(X, implementation="dsl")
+
+
+def test_a_program_traced_for_a_gpu_and_lowered_for_the_cpu_falls_back_in_both_passes():
+    op = shunter.kernel(jnp.sin, rule="... -> ...")
+    wrong = (lambda x: (x, x + 1), lambda saved, g: (saved,))
+    op.register("gpu", lambda x: x, platform="cuda", vjp=wrong, residuals="...")
+    with options.changed(target=H100):
+        value, gradient = jax.jit(jax.value_and_grad(op))(1.0)
+    assert (value, gradient) == (pytest.approx(jnp.sin(1.0)), pytest.approx(jnp.cos(1.0)))
+
+
+def test_with_no_reference_and_no_backend_each_reason_is_given():
+    op = shunter.kernel(rule="... -> ...", name="lonely", result_shapes=lambda x: x)
+    op.register("picky", lambda x: x, supports=refuse)
+    with pytest.raises(shunter.FallbackError, match=r"No backend of lonely can serve \(picky: it needs"):
+        op(X)
