@@ -42,9 +42,10 @@ def run(settings: Settings, preemption: Preemption) -> int:
 
 
 def _set_defaults() -> None:
-    """Whatever the user has set stays."""
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"  # JAX's default leaves a quarter unused.
+    # `explain` reads the metadata, which would otherwise be that of whichever run compiled the program.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:

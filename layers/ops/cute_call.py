@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from shunter.layers.ops import cute_cache
+
 
 @functools.cache
 def unavailable() -> str | None:
@@ -57,14 +59,17 @@ def _call(
     # The DSL drops aliased results from the kernel's arguments, but not from the buffers that it launches it
     # with. Unless they come last, the results after them are written to the wrong buffers.
     order = sorted(range(len(shapes)), key=lambda result: result in dict(aliases).values())
-    results = cutlass_call(
+    outputs = tuple(shapes[i] and jax.ShapeDtypeStruct(*shapes[i]) for i in order)
+    overwritten = {operand: order.index(result) for operand, result in aliases}
+    run = cutlass_call(
         _with_aliases(launch, len(operands), aliases),
-        output_shape_dtype=tuple(shapes[i] and jax.ShapeDtypeStruct(*shapes[i]) for i in order),
-        input_output_aliases={operand: order.index(result) for operand, result in aliases},
+        output_shape_dtype=outputs,
+        input_output_aliases=overwritten,
         use_static_tensors=True,
         compile_options="--gpu-arch sm_90a",  # Otherwise it asks the driver, and there may be no card.
         **dict(static),
-    )(*operands)
+    )
+    results = cute_cache.kept(run, launch, (static, aliases), outputs, overwritten)(*operands)
     return tuple(results[order.index(result)] for result in range(len(shapes)))
 
 
