@@ -12,7 +12,7 @@ from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
 GIB = 2**30
-REFERENCE = Settings.for_model("llama-1b", batch=4, seq=4096, pack=False)
+REFERENCE = Settings.for_model("llama-1b", batch=4, seq=4096, pack=False, precision="bf16")
 DOCUMENTS = 8
 
 
