@@ -101,7 +101,8 @@ def callbacks(flow: Flow) -> list[rows.Callback]:
     sending = set()
     for step in flow.steps:
         if record := callback_of(step):
-            if step.opcode == "send" and records.sites_in(step.name):  # A TPU sends each argument apart.
+            if step.opcode == "send" and record in records.records_in(step.name):
+                # A TPU sends each argument apart.
                 if (step.name, id(step.scope)) in sending:
                     continue
                 sending.add((step.name, id(step.scope)))

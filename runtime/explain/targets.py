@@ -47,6 +47,17 @@ class Target:
     model: str
     count: int | None = None  # None leaves it to the program's mesh.
 
+    def __post_init__(self) -> None:
+        count = 1 if self.count is None else self.count
+        if not 1 <= count <= MAX_DEVICES:
+            raise TargetError(f"The target {self} must have from 1 to {MAX_DEVICES} devices.")
+        if self.chip.platform == "tpu" and count & (count - 1):
+            raise TargetError(f"The target {self} is not a slice. Give a power of two.")
+        if self.chip.platform == "cuda" and count > CARDS_PER_NODE and count % CARDS_PER_NODE:
+            raise TargetError(
+                f"The target {self} is not a whole number of nodes. Give a multiple of {CARDS_PER_NODE}."
+            )
+
     @classmethod
     def parse(cls, text: str) -> "Target":
         match = re.fullmatch(r"([a-z]\w+?)(?:x([0-9]{1,9}))?", str(text).strip().lower())
@@ -55,8 +66,6 @@ class Target:
                 f"Unknown target {text!r}. Use one of {', '.join(CHIPS)}, with a count if there is more than "
                 "one device, as in 'h100x8'."
             )
-        if match[2] and not 1 <= int(match[2]) <= MAX_DEVICES:
-            raise TargetError(f"The target {text!r} must have from 1 to {MAX_DEVICES} devices.")
         return cls(match[1], int(match[2]) if match[2] else None)
 
     def __str__(self) -> str:
@@ -82,11 +91,6 @@ def devices_for(target: str) -> list[Any]:
 
 @functools.cache
 def _cards(model: str, count: int) -> tuple[Any, ...]:
-    if count > CARDS_PER_NODE and count % CARDS_PER_NODE:
-        raise TargetError(
-            f"The target {model}x{count} is not a whole number of nodes. Beyond one node, give a multiple "
-            f"of {CARDS_PER_NODE}."
-        )
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):
         raise TargetError(
             f"Compiling for {model} needs the packages jax-cuda13-plugin and jax-cuda13-pjrt, but no GPU. "
@@ -104,8 +108,6 @@ def _cards(model: str, count: int) -> tuple[Any, ...]:
 
 @functools.cache
 def _tpus(model: str, count: int) -> tuple[Any, ...]:
-    if count & (count - 1):
-        raise TargetError(f"The target {model}x{count} is not a slice. Give a power of two.")
     if importlib.util.find_spec("libtpu") is None and not os.environ.get("TPU_LIBRARY_PATH"):
         raise TargetError(
             f"Compiling for {model} needs the package libtpu, but no TPU. "

@@ -1,6 +1,9 @@
 """Pins each private name that the project uses."""
 
 import jax
+import jax.extend
+import numpy as np
+import pytest
 
 from shunter.runtime import private_api
 
@@ -50,3 +53,190 @@ def test_pallas_can_be_told_that_a_cpu_is_a_tpu():
     # Pallas keeps its answer for each trace context, so this test takes one of its own.
     with jax.make_user_context()(1), private_api.cpu_described_as_tpu(lambda: info):
         assert tpu.get_tpu_info() is info
+
+
+def test_effect_tokens():
+    from jax.experimental import io_callback
+
+    def run():
+        jax.jit(lambda: io_callback(lambda: None, None, ordered=True))()
+        return private_api.take_effect_tokens()
+
+    private_api.take_effect_tokens()
+    assert len(jax.block_until_ready(run())) == 2  # The effect's token and the device's.
+    assert private_api.take_effect_tokens() == []
+    jax.jit(lambda: io_callback(lambda: None, None, ordered=True))()
+    private_api.forget_effect_order()
+    assert len(jax.block_until_ready(private_api.take_effect_tokens())) == 1
+
+
+def test_allow_effect():
+    from jax._src import effects
+
+    kind = type("Effect", (jax.extend.core.Effect,), {})
+    private_api.allow_effect(kind, ordered=True)
+    assert effects.shardable_ordered_effects.contains(kind())
+
+
+def test_is_hoisting_from_scan():
+    from jax.interpreters import partial_eval
+
+    seen, probe = [], jax.extend.core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    partial_eval.custom_partial_eval_rules[probe] = lambda trace, x: (
+        seen.append(private_api.is_hoisting_from_scan()) or trace.default_process_primitive(probe, [x], {})
+    )
+    jax.make_jaxpr(jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x)))(1.0)
+    assert (any(seen), private_api.is_hoisting_from_scan()) == (True, False)
+
+
+def test_separate_cpu_device():
+    assert private_api.separate_cpu_device().client is not jax.devices("cpu")[0].client
+
+
+def test_eager_trace_that_maps():
+    with jax.extend.core.set_current_trace(private_api.eager_trace_that_maps(lambda x: x * 10)):
+        result = jax.jit(lambda x: x + 1)(2)
+    assert result == 21
+
+
+def test_without_host():
+    import dataclasses
+
+    from jax.interpreters import mlir
+
+    def lower(ctx, x):
+        inner = dataclasses.replace(ctx, module_context=private_api.without_host(ctx.module_context))
+        return mlir.lower_fun(lambda x: [jax.pure_callback(abs, x, x)])(inner, x)
+
+    probe = jax.extend.core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(probe, lower)
+    assert "stablehlo.send" in jax.jit(probe.bind).trace(1.0).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_no_mesh():
+    with jax.set_mesh(jax.make_mesh((2,), ("a",))), private_api.no_mesh():
+        assert jax.sharding.get_abstract_mesh().empty
+        assert len(jax.numpy.zeros(2).devices()) == 1
+
+
+def test_cache_by_trace_context():
+    fresh = private_api.cache_by_trace_context(lambda key: object())
+    with jax.default_matmul_precision("highest"):
+        inside = fresh(1)
+    assert fresh(1) is fresh(1) is not inside
+
+
+def test_varying_axes_unchecked():
+    def body(x):
+        with private_api.varying_axes_unchecked():
+            found.append(jax.typeof(jax.lax.axis_index("x")).manual_axis_type.varying)
+        found.append(jax.typeof(jax.lax.axis_index("x")).manual_axis_type.varying)
+        return x
+
+    found, mesh = [], jax.make_mesh((2,), ("x",))
+    jax.eval_shape(jax.shard_map(body, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), 1.0)
+    assert found == [set(), {"x"}]
+
+
+@pytest.mark.parametrize("way", ["lower_with_devices", "with_stand_in_devices", None])
+def test_devices_while_lowering(way):
+    def lower(ctx, x):
+        ctx = private_api.with_stand_in_devices(ctx) if way == "with_stand_in_devices" else ctx
+        found.append(ctx.module_context.axis_context.device_assignment)
+        return [x]
+
+    found, primitive = [], jax.extend.core.Primitive("probe")
+    primitive.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(primitive, lower)
+    if way == "lower_with_devices":
+        private_api.lower_with_devices(primitive)
+    jax.jit(lambda x: primitive.bind(x)).lower(1.0)
+    assert found == [way and (jax.devices()[0],)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_legacy_mesh_and_concrete_mesh():
+    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    with mesh:
+        assert private_api.legacy_mesh() == mesh and private_api.concrete_mesh().empty
+    with jax.set_mesh(mesh):
+        assert private_api.concrete_mesh() == mesh and private_api.legacy_mesh().empty
+
+
+def test_is_eager():
+    assert private_api.is_eager()
+    assert not jax.jit(lambda: private_api.is_eager())()
+
+
+def test_pallas_is_interpreting():
+    from jax.experimental.pallas import tpu
+
+    with tpu.force_tpu_interpret_mode():
+        assert private_api.pallas_is_interpreting()
+    assert not private_api.pallas_is_interpreting()
+
+
+def test_partition_spec_of():
+    from jax._src.sharding_impls import GSPMDSharding
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("x", "y"))
+    chosen = GSPMDSharding(jax.devices(), jax.NamedSharding(mesh, jax.P("y"))._to_xla_hlo_sharding(1))
+    assert private_api.partition_spec_of(chosen, mesh) == jax.P("y")
+    assert private_api.partition_spec_of(chosen, jax.sharding.Mesh(jax.devices(), ("all",))) is None
+
+
+def test_metadata_in_cache_key():
+    with private_api.metadata_in_cache_key():
+        assert jax.config.jax_compilation_cache_include_metadata_in_key
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_jax_stage_of(graph):
+    from flax import nnx
+
+    traced = nnx.jit(lambda x: x, graph=graph).trace(1.0)
+    assert isinstance(private_api.jax_stage_of(traced), jax.stages.Traced)
+    assert isinstance(private_api.jax_stage_of(traced.lower()), jax.stages.Lowered)
+
+
+def test_devices_and_shardings_of_and_compile_for_devices():
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
+    lowered = jax.jit(lambda x: x.sum(), in_shardings=rows).lower(np.ones(6, np.float32))
+    count, shardings = private_api.devices_and_shardings_of(lowered)
+    assert count == 2 and rows in shardings
+    program = private_api.compile_for_devices(lowered, tuple(jax.devices()[2:4]))
+    assert "all-reduce" in program.as_text() and program.memory_analysis().argument_size_in_bytes == 12
+
+
+def test_load_cuda_compiler():
+    # tests/runtime/explain/test_targets.py runs it, in a process where the plugin has declined to start.
+    from jax._src import custom_partitioning, xla_bridge
+
+    assert isinstance(xla_bridge._topology_factories, dict) and hasattr(
+        xla_bridge._backend_factories["cpu"], "c_api"
+    )
+    assert custom_partitioning._CUSTOM_PARTITIONING_CALL_NAME == "CustomSPMDPartitioning"
+
+
+def test_without_refs():
+    jaxpr = jax.make_jaxpr(lambda x: jax.freeze(jax.new_ref(x)))(1.0)
+    assert jaxpr.effects and not private_api.without_refs(jaxpr).effects
+
+
+def test_vmapped_mesh_axes():
+    def rule(axis, args, dims):
+        found.append(private_api.vmapped_mesh_axes(axis))
+        return args[0], dims[0]
+
+    def body(x):
+        found.append(private_api.vmapped_mesh_axes())
+        return primitive.bind(x)
+
+    found, primitive = [], jax.extend.core.Primitive("probe")
+    jax.interpreters.batching.fancy_primitive_batchers[primitive] = rule
+    jax.vmap(body, spmd_axis_name="x")(np.ones(2))
+    with jax.set_mesh(jax.make_mesh((2,), ("y",))):
+        jax.vmap(body)(jax.device_put(np.ones(2), jax.P("y")))
+    assert found == [("x",), ("x",), ("y",), ("y",)]

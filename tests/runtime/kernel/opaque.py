@@ -1,4 +1,4 @@
-"""Ops whose backend runs in NumPy: XLA cannot partition it, and JAX can neither batch nor differentiate it."""
+"""Ops whose backend runs in NumPy: XLA cannot partition it, nor JAX batch or differentiate it."""
 
 import re
 

@@ -101,7 +101,7 @@ def test_wrong_arguments():
     with pytest.raises(ValueError, match="Unknown platform 'nvidia'"):
         op.register("mine", jnp.sin, platform="nvidia")
     op.register("mine", jnp.sin, supports=lambda x: True)
-    with pytest.raises(TypeError, match="returned True. Return None if it can serve"):
+    with pytest.raises(TypeError, match=r"returned True\. Return None if it can serve"):
         op(X)
 
 
