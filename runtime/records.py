@@ -73,6 +73,9 @@ _records: dict[str, list[Record]] = {}
 _numbers = itertools.count()
 _warned: set[str] = set()
 
+# By the id of its custom call, which stays when the partitioner replaces the instruction's name.
+callbacks: dict[str | None, Callback] = {}
+
 
 def mark(record: Record) -> contextlib.AbstractContextManager[Any]:
     """Attaches `record` to everything that is traced in the block."""

@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import mlir
 
-from shunter.runtime import records
+from shunter.runtime import options, private_api, records
 from shunter.runtime.host import library, values
 from shunter.runtime.host.site import ORDERED, Arrays, Place, Site, effects_of
 
@@ -39,12 +39,15 @@ def run(site: Site, place: Place, platform: str, wires: Arrays, ticket: jax.Arra
         notes.append("on the device's own buffers")
     crosses = not (site.on_device and platform == "cuda")
     sizes = (values.size_in_bytes(x) * crosses for x in (wires[: len(site.arguments.dtypes)], results))
-    with records.mark(records.Callback(site.kind, site.function.name, "; ".join(notes), *sizes)):
+    record = records.Callback(site.kind, site.function.name, "; ".join(notes), *sizes)
+    with records.call_site(), records.mark(record):
         if ticket is not None:
             wires, results = [*wires, ticket], (*results, TICKET)
         # On a GPU, XLA would fuse the call with a slice before or after it, and then crash on its token.
         fence = jax.lax.optimization_barrier if platform == "cuda" else list
-        return fence(_handler_p.bind(*fence(list(wires)), site=site, place=place, results=results))
+        return fence(
+            _handler_p.bind(*fence(list(wires)), site=site, place=place, results=results, record=record)
+        )
 
 
 def order(effect: core.Effect, *tickets: jax.Array) -> jax.Array:
@@ -71,10 +74,10 @@ def _custom_call(
     return results
 
 
-def _register(site: Site, place: Place) -> library.Registration:
-    if (registration := _registrations.get((site, place))) is None:
+def _register(site: Site, place: Place, record: records.Callback) -> library.Registration:
+    if (registration := _registrations.get((site, place, record))) is None:
         dtypes = [values.host_dtype(dtype) for dtype in site.arguments.dtypes]
-        registration = _registrations[site, place] = library.Registration(
+        registration = _registrations[site, place, record] = library.Registration(
             repr(site),
             site.native_function(place),
             dtypes + [np.dtype(np.int32)] * place.positioned,
@@ -83,13 +86,16 @@ def _register(site: Site, place: Place) -> library.Registration:
             has_peers=place.peers > 1,
             muted_devices=place.muted_devices,
         )
+        records.callbacks[str(registration.id)] = record
     return registration
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any, record: Any
+) -> Any:
     if platform_of(ctx) not in library.PLATFORMS:
         return _lower_to_jax_callback(ctx, wires, site, place, results)
-    registration = _register(site, place)
+    registration = _register(site, place, record)
     ctx.module_context.add_keepalive(registration)
     if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         _lowered_for_shards.append(registration)
@@ -111,10 +117,13 @@ def _lower_to_jax_callback(
             return jax.pure_callback(function, list(results), *arrays)
         return io_callback(function, list(results), *arrays, ordered=site.effect is ORDERED)
 
+    inner = ctx
+    if options.current().target is not None:
+        inner = dataclasses.replace(ctx, module_context=private_api.without_host(ctx.module_context))
     if site.effect is not ORDERED:
-        return mlir.lower_fun(callback)(ctx, *wires)
+        return mlir.lower_fun(callback)(inner, *wires)
     (theirs,) = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
-    inner = dataclasses.replace(ctx, tokens_in=mlir.TokenSet({theirs: ctx.tokens_in.get(ORDERED)}))
+    inner = dataclasses.replace(inner, tokens_in=mlir.TokenSet({theirs: ctx.tokens_in.get(ORDERED)}))
     lowered = mlir.lower_fun(callback)(inner, *wires)
     assert inner.tokens_out is not None
     ctx.set_tokens_out(mlir.TokenSet({ORDERED: inner.tokens_out.get(theirs)}))
@@ -124,7 +133,7 @@ def _lower_to_jax_callback(
 _handler_p = core.Primitive("shunter_handler")
 _handler_p.multiple_results = True
 _handler_p.def_effectful_abstract_eval(
-    lambda *_, site, place, results: (_avals(results), effects_of(site.effect))
+    lambda *_, site, results, **__: (_avals(results), effects_of(site.effect))
 )
 mlir.register_lowering(_handler_p, _lower, cacheable=False)
 

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from shunter.runtime.host import handler, values
 from shunter.runtime.host.devices import Devices
-from shunter.runtime.host.site import Arrays, Place, Site, site_p
+from shunter.runtime.host.site import Arrays, Place, Site, effect_p, pure_p
 from shunter.runtime.kernel.layout import Arrival, Spec, named_spec, to_spec
 from shunter.runtime.kernel.partitioning import Partition, ShardProgram
 from shunter.runtime.kernel.rule import Dims
@@ -133,4 +133,5 @@ def _lower(ctx: mlir.LoweringRuleContext, *ir_values: Any, site: Site) -> Any:
     return devices.lower(expand, ir_values)
 
 
-mlir.register_lowering(site_p, _lower, cacheable=False)
+mlir.register_lowering(pure_p, _lower, cacheable=False)
+mlir.register_lowering(effect_p, _lower, cacheable=False)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.core import set_current_trace
 
 from shunter.runtime import private_api
 
@@ -20,6 +22,17 @@ _thread = _Thread()
 side_device = functools.cache(private_api.separate_cpu_device)
 
 
+def _on_side_device(x: Any) -> Any:
+    if not isinstance(x, jax.Array) or x.sharding.device_set == {side_device()}:
+        return x
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_on_side_device(jax.random.key_data(x)), dtype=x.dtype)
+    return jax.device_put(np.asarray(x), side_device()) if x.committed else x
+
+
+_moving_trace = private_api.eager_trace_that_maps(_on_side_device)
+
+
 def in_callback() -> bool:
     return _thread.depth > 0
 
@@ -27,7 +40,7 @@ def in_callback() -> bool:
 def run(function: Callable[..., Any], *args: Any) -> Any:
     _thread.depth += 1
     try:
-        with jax.default_device(side_device()):
+        with jax.default_device(side_device()), set_current_trace(_moving_trace):
             if jax.sharding.get_abstract_mesh().empty:
                 return function(*args)
             with private_api.no_mesh():

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
 from shunter.runtime import private_api
 from shunter.runtime.host.values import Arguments, Shape
@@ -37,6 +37,7 @@ class _Unordered(_Effect):
 
 private_api.allow_effect(_Ordered, ordered=True)
 private_api.allow_effect(_Unordered, ordered=False)
+private_api.allow_ordered_effects_with_host_memory()
 
 ORDERED = _Ordered("OrderedHost")
 UNORDERED = _Unordered("Host")
@@ -95,7 +96,7 @@ class Site(abc.ABC):
         return f"host.{self.kind}({self.function.name})"
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        return site_p.bind(*arrays, site=self)
+        return (pure_p if self.effect is None else effect_p).bind(*arrays, site=self)
 
     @property
     def splittable(self) -> frozenset[str]:
@@ -172,6 +173,23 @@ def _batch(arrays: Arrays, dims: Sequence[int | None], *, site: Site) -> tuple[A
     return site.vmap(moved, tuple(dim is not None for dim in dims), size), [0] * len(site.results)
 
 
+# Under `grad`, `scan` would run an effect whose arguments never change just once, before the loop.
+def _stay_in_loop(trace: Any, *tracers: Any, site: Site) -> Arrays:
+    if private_api.is_hoisting_from_scan():
+        tracers = tuple(map(trace.instantiate_const, tracers))
+    return trace.default_process_primitive(effect_p, tracers, {"site": site})
+
+
+def _split_for_remat(_: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> tuple[Any, ...]:
+    """Runs it in the first pass alone, unless it has to wait for the second."""
+    later = any(unknown) or private_api.is_hoisting_from_scan()
+    flags = [later] * len(eqn.outvars)
+    if not later:
+        return eqn, None, flags, flags, []
+    saved = [x for x, has in zip(eqn.invars, at_hand, strict=True) if isinstance(x, core.Var) and not has]
+    return None, eqn, flags, flags, saved
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(site: Site) -> Callable[..., Arrays]:
     def host(*arrays: jax.Array) -> Arrays:
@@ -185,11 +203,18 @@ def _run_eagerly(*arrays: jax.Array, site: Site) -> Arrays:
         return _compiled(site)(*arrays)
 
 
-site_p = core.Primitive("shunter_host")
-site_p.multiple_results = True
-site_p.def_impl(_run_eagerly)
-site_p.def_effectful_abstract_eval(_abstract_eval)
-ad.primitive_jvps[site_p] = _jvp
-ad.primitive_transposes[site_p] = lambda _, *arrays, site: [None] * len(arrays)
-batching.primitive_batchers[site_p] = _batch
-private_api.lower_with_devices(site_p)
+def _primitive(name: str) -> core.Primitive:
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_run_eagerly)
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = lambda _, *arrays, site: [None] * len(arrays)
+    batching.primitive_batchers[primitive] = _batch
+    private_api.lower_with_devices(primitive)
+    return primitive
+
+
+pure_p, effect_p = _primitive("shunter_host"), _primitive("shunter_host_effect")
+partial_eval.custom_partial_eval_rules[effect_p] = _stay_in_loop
+partial_eval.partial_eval_jaxpr_custom_rules[effect_p] = _split_for_remat

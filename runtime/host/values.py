@@ -61,7 +61,7 @@ def describe(x: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A tree with its arrays taken out. Strings stay in it."""
+    """A tree with its arrays taken out. Strings stay in it. One with no array is given an empty one."""
 
     structure: Any
     texts: tuple[tuple[int, str], ...]
@@ -73,11 +73,12 @@ class Arguments:
         leaves, structure = jax.tree.flatten(tree)
         texts = tuple((i, leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, str))
         arrays = [_as_array(leaf, who) for leaf in leaves if not isinstance(leaf, str)]
+        arrays = arrays or [jnp.zeros(0, bool)]  # JAX can keep an equation in a loop only by its operands.
         dtypes = tuple(array.dtype for array in arrays)
         return cls(structure, texts, dtypes, tuple(i for i, d in enumerate(dtypes) if is_key(d))), arrays
 
     def join(self, wires: Sequence[Any]) -> Any:
-        leaves = list(wires)
+        leaves = list(wires[: self.structure.num_leaves - len(self.texts)])
         for i in self.keys:
             if isinstance(leaves[i], np.ndarray):
                 leaves[i] = jax.random.wrap_key_data(jnp.asarray(leaves[i]), dtype=self.dtypes[i])
