@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from shunter.runtime.placement.remat import remat as remat
     from shunter.runtime.records import FallbackError as FallbackError
     from shunter.runtime.records import FallbackWarning as FallbackWarning
+    from shunter.runtime.torch_bridge.api import from_torch as from_torch
+    from shunter.runtime.torch_bridge.api import to_torch as to_torch
     from shunter.runtime.tuning.api import tune as tune
 
 _MODULES = ("host", "linen", "nnx", "ops")
@@ -48,6 +50,7 @@ _HOMES: dict[str, str] = {
     "host_adamw": "runtime.placement.host_adamw",
     "check_backend": "runtime.kernel.check",
     "explain": "runtime.explain.api",
+    "from_torch": "runtime.torch_bridge.api",
     "init": "launch.startup",
     "kernel": "runtime.kernel",
     "local_rows": "runtime.batch_sharding",
@@ -62,6 +65,7 @@ _HOMES: dict[str, str] = {
     "swap": "layers.swap.api",
     "swap_summary": "layers.swap.summary",
     "tune": "runtime.tuning.api",
+    "to_torch": "runtime.torch_bridge.api",
     "verify": "layers.verify.api",
 }
 
@@ -73,6 +77,7 @@ __all__ = [
     "LlamaConfig",
     "check_backend",
     "explain",
+    "from_torch",
     "host",
     "host_adamw",
     "init",
@@ -91,6 +96,7 @@ __all__ = [
     "shard_batch",
     "swap",
     "swap_summary",
+    "to_torch",
     "tune",
     "verify",
 ]

@@ -56,7 +56,7 @@ class Stage:
         primitive = _local_p
         if self.partition is not None:
             primitive = _partitioned_p if self.partition.has_mesh else _meshless_p
-        return primitive.bind(*_vary_alike(args), stage=self)
+        return primitive.bind(*vary_alike(args), stage=self)
 
     def code(self, platform: str) -> Function:
         """What to run on inputs that are not split any further."""
@@ -231,7 +231,7 @@ def _varying(aval: Any) -> frozenset[str]:
     return aval.manual_axis_type.varying
 
 
-def _vary_alike(args: Arrays) -> Arrays:
+def vary_alike(args: Arrays) -> Arrays:
     """Under `shard_map`, the transpose of this cast sums the gradient of an operand that devices share."""
     axes = [_varying(jax.typeof(x)) for x in args]
     every = frozenset[str]().union(*axes)

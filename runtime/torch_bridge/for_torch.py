@@ -1,0 +1,141 @@
+"""The torch function that `to_torch` returns."""
+
+import itertools
+import re
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils import _pytree as pytree
+
+from shunter.runtime import private_api
+from shunter.runtime.torch_bridge import autograd
+from shunter.runtime.torch_bridge.plan import Input, Plan
+
+_numbers = itertools.count()
+_bridges: weakref.WeakValueDictionary[int, "_Bridge"] = weakref.WeakValueDictionary()
+
+# The structure of each plan's results, by key. Dynamo can guard an attribute, and not a returned object.
+_structures = types.SimpleNamespace()
+
+
+class _Bridge:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self.name = re.sub(r"\W", "", getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
+        self.number = next(_numbers)
+        _bridges[self.number] = self
+        self._cached_plan = private_api.cache_by_trace_context(self._new_plan)
+
+    def plan(self, structure: Any, leaves: tuple[Any, ...]) -> Plan:
+        """Each leaf is `(shape, dtype, device, needs_gradient)` for a tensor, or else `(value, type)`."""
+        try:
+            return self._cached_plan(structure, leaves)
+        except TypeError:
+            for name, leaf in zip(_names(structure), leaves, strict=True):
+                try:
+                    hash(leaf)
+                except TypeError:
+                    raise TypeError(
+                        f"{name} of {self.name} is a {leaf[1].__name__}. What is not a tensor is static, and "
+                        "must be hashable. Make it a tensor."
+                    ) from None
+            raise
+
+    def _new_plan(self, structure: Any, leaves: tuple[Any, ...]) -> Plan:
+        tensors = {name: leaf for name, leaf in zip(_names(structure), leaves, strict=True) if len(leaf) == 4}
+        devices = {device: name for name, (_, _, device, _) in tensors.items()}
+        if len(devices) > 1:
+            where = ", and ".join(f"{name} is on {device}" for device, name in devices.items())
+            raise ValueError(f"The tensors of {self.name} must be on one device, but {where}. Move them.")
+        device = next(iter(devices)) if devices else torch.empty(0).device
+
+        def function(*arrays: jax.Array) -> Any:
+            given = iter(arrays)
+            args, kwargs = structure.unflatten(
+                [next(given) if len(leaf) == 4 else leaf[0] for leaf in leaves]
+            )
+            return self._fn(*args, **kwargs)
+
+        inputs = [
+            Input(name, tuple(shape), dtype, moves) for name, (shape, dtype, _, moves) in tensors.items()
+        ]
+        return Plan(self.name, function, inputs, device)
+
+
+def _names(structure: Any) -> list[str]:
+    """What a message calls each leaf of `(args, kwargs)`."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves))))
+    return [
+        f"argument {jax.tree_util.keystr(p[1:2], simple=True)}{jax.tree_util.keystr(p[2:])}" for p in paths
+    ]
+
+
+def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    bridge = _Bridge(fn)
+    number = bridge.number
+
+    def bridged(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _call_while_compiling(number, args, kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        recording = torch.is_grad_enabled()
+        tensors = []
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                tensors.append(leaf)
+                leaves[i] = leaf.shape, leaf.dtype, leaf.device, recording and leaf.requires_grad
+            else:
+                leaves[i] = leaf, type(leaf)  # With the type, since 1 == 1.0 == True.
+        plan = bridge.plan(structure, tuple(leaves))
+        if plan.moving:
+            return plan.structure.unflatten(autograd.JaxFunction.apply(plan, *tensors))
+        return plan.structure.unflatten(plan.forward(tensors)[: plan.result_count])
+
+    bridged.__name__ = bridged.__qualname__ = bridge.name
+    bridged.__doc__ = getattr(fn, "__doc__", None)
+    return bridged
+
+
+def _call_while_compiling(number: int, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces this. JAX compiles for exact shapes and values, so each is made a constant."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    recording = torch.is_grad_enabled()
+    tensors = []
+    described: list[Any] = []
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            shape = tuple([guard_scalar(size) for size in leaf.shape])
+            described.append(
+                (len(tensors) - 1, shape, leaf.dtype, leaf.device, recording and leaf.requires_grad)
+            )
+        else:
+            described.append((guard_scalar(leaf) if isinstance(leaf, int | float) else leaf,))
+    key, order, places = _plan_while_compiling(number, structure, tuple(described))
+    outputs = autograd.forward([tensors[i] for i in order], key)
+    return pytree.tree_unflatten(
+        [None if i is None else outputs[i] for i in places], getattr(_structures, key)
+    )
+
+
+class _Tensor:
+    def __init__(self, number: int, *description: Any) -> None:
+        self.number, self.description = number, description
+
+
+@torch.compiler.assume_constant_result
+def _plan_while_compiling(number: int, theirs: Any, described: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The plan's key, and the order of its inputs and of its results among torch's leaves."""
+    tree = pytree.tree_unflatten([_Tensor(*leaf) if len(leaf) > 1 else leaf[0] for leaf in described], theirs)
+    leaves, structure = jax.tree.flatten(tree)
+    ours = tuple(leaf.description if isinstance(leaf, _Tensor) else (leaf, type(leaf)) for leaf in leaves)
+    plan = _bridges[number].plan(structure, ours)
+    places, results = pytree.tree_flatten(plan.structure.unflatten(range(plan.result_count)))
+    order = tuple(leaf.number for leaf in leaves if isinstance(leaf, _Tensor))
+    setattr(_structures, key := autograd.key_of(plan), results)
+    return key, order, tuple(places)

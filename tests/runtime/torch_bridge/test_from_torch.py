@@ -1,0 +1,114 @@
+"""torch functions inside `jit`, against the same mathematics in JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from shunter import from_torch, to_torch
+from tests.numerics import assert_close, normal, with_gradients
+
+RULE = "... k, k n -> ... n"
+
+
+def product_shape(x, w, **_):
+    return jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
+
+
+@pytest.fixture(autouse=True)
+def exact_matmuls():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 3e-2)])
+def test_values_and_gradients(torch, device, dtype, tolerance):
+    seen = []
+
+    def gated(x, w, *, scale):
+        seen.append(x.device.type)
+        return (x @ w).tanh() * scale
+
+    ours, args = from_torch(gated, product_shape), (normal(0, (5, 8), dtype), normal(1, (8, 3), dtype, 0.3))
+    expected = with_gradients(lambda x, w: jnp.tanh(x @ w) * 2, *args)
+    assert_close(with_gradients(lambda x, w: ours(x, w, scale=2), *args), expected, tolerance)
+    assert set(seen) == {device}
+
+
+def test_trees_integers_and_unused_arguments(torch, device):
+    x, rows = normal(0, (4, 3)), jnp.array([2, 2, 0])
+    shapes = {"rows": x[:3], "best": rows[0], "none": x[:0]}
+    ours = from_torch(
+        lambda t: {"rows": t["x"][t["rows"]].T.T, "best": t["x"].argmax(), "none": t["x"][:0]}, shapes
+    )
+    assert jax.jit(ours)({"x": x, "rows": rows})["best"] == x.argmax()
+    actual = with_gradients(lambda x, unused: ours({"x": x, "rows": rows, "unused": unused})["rows"], x, x)
+    assert_close(actual, with_gradients(lambda x, unused: x[rows], x, x), 1e-6)
+
+
+def test_under_vmap_scan_and_remat(torch, device):
+    def stack(layer):
+        def run(x, weights):
+            return jax.lax.scan(lambda x, w: (jax.checkpoint(layer)(x, w), None), x, weights)[0]
+
+        return jax.vmap(run, (0, None))
+
+    args = normal(0, (2, 3, 4)), normal(1, (3, 4, 4))
+    ours = from_torch(lambda x, w: (x @ w).sin(), product_shape)
+    assert_close(
+        with_gradients(stack(ours), *args), with_gradients(stack(lambda x, w: jnp.sin(x @ w)), *args), 1e-5
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", ["auto", "explicit", "manual"])
+def test_with_a_rule_it_runs_on_each_shard(torch, axes):
+    seen = set()
+
+    def product(x, w):
+        seen.add((*x.shape, *w.shape))
+        return x @ w
+
+    mesh = jax.make_mesh(
+        (2, 2), ("a", "b"), (AxisType.Explicit if axes == "explicit" else AxisType.Auto,) * 2
+    )
+    specs, plain = (jax.P("a", "b"), jax.P("b")), (normal(0, (4, 8)), normal(1, (8, 3)))
+    args = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(plain, specs, strict=True)]
+    ours = bridged = from_torch(product, product_shape, rule=RULE, split="k")
+    if axes == "manual":
+        ours = jax.shard_map(
+            lambda x, w: jax.lax.psum(bridged(x, w), "b"), in_specs=specs, out_specs=jax.P("a")
+        )
+    cotangent = normal(2, (4, 3))
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.value_and_grad(lambda x, w: jnp.sum(ours(x, w) * cotangent), (0, 1)))
+        compiled = step.lower(*args).compile()
+        actual = compiled(*args)
+    assert_close(actual, jax.value_and_grad(lambda x, w: jnp.sum(x @ w * cotangent), (0, 1))(*plain), 1e-5)
+    assert seen == {(2, 4, 4, 3)}
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_there_and_back(torch, device):
+    x = torch.randn(7, device=device, requires_grad=True)
+    to_torch(lambda x: from_torch(torch.sin, x)(x) * 2)(x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x.detach().cos())
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda x: x[:2], ValueError, r"\(2,\) as result 0.*\(3,\)"),
+        (lambda x: x.double(), TypeError, r"float64.*float32"),
+        (lambda x: (x, x), TypeError, "must return tensors as in"),
+        (lambda x: x.add_(1), RuntimeError, "changed an argument in place"),
+        (lambda x: x * x.new_empty(3).uniform_(), RuntimeError, "draws random numbers"),
+        (lambda x: {}["gone"], KeyError, "gone"),
+    ],
+)
+def test_faults_reach_the_caller(torch, device, fn, error, message):
+    x = jnp.ones(3)
+    with pytest.raises(error, match=message):
+        jax.block_until_ready(with_gradients(from_torch(fn, x), x))
+    np.testing.assert_array_equal(from_torch(torch.neg, x)(jnp.ones(3)), -np.ones(3))

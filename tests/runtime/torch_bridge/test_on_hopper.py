@@ -1,0 +1,106 @@
+"""Streams, memory and kernels, which only a card has."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shunter import from_torch, ops, options, to_torch
+
+pytestmark = pytest.mark.gpu
+
+A_SECOND = 1_700_000_000  # In the card's cycles.
+
+
+def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
+    pick = to_torch(lambda x, rows: x[rows] * 2)
+    x, rows = torch.zeros(1 << 20, device="cuda", requires_grad=True), torch.arange(1 << 20, device="cuda")
+
+    def step(delay):
+        torch.cuda._sleep(delay)
+        y = pick(x + 3, rows)
+        return y + 1, torch.autograd.grad(y, x, y.detach())[0]
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the card.
+            step(A_SECOND // 10)
+        torch.cuda.synchronize()
+        y, gradient = step(A_SECOND)
+        assert not side.query()
+        assert (y.unique().tolist(), gradient.unique().tolist()) == ([7], [12])
+
+
+def test_1000_calls_on_side_streams_with_tensors_freed_at_once(torch):
+    ours, streams = to_torch(lambda x: jnp.cumsum(x) * 2), [torch.cuda.Stream(), torch.cuda.Stream()]
+    wrong, memory = [torch.zeros((), device="cuda", dtype=torch.int64) for _ in streams], []
+    steps = torch.arange(1, 1 + (1 << 18), device="cuda", dtype=torch.int32)
+    torch.cuda.synchronize()
+    for i in range(1000):
+        with torch.cuda.stream(streams[i % 2]):
+            torch.cuda._sleep(20_000 * (i % 7))
+            y = ours(torch.full((1 << 18,), i, device="cuda", dtype=torch.int32))
+            torch.full((1 << 18,), -1, device="cuda", dtype=torch.int32)  # Takes the freed input's place.
+            wrong[i % 2] += (y != steps * (2 * i)).sum()
+            del y
+        if i in (99, 999):
+            torch.cuda.synchronize()
+            memory.append((torch.cuda.memory_reserved(), jax.devices()[0].memory_stats()["pool_bytes"]))
+    assert [count.item() for count in wrong] == [0, 0]
+    assert memory[0] == memory[1]
+
+
+def test_a_bare_mosaic_kernel_on_a_transposed_tensor(torch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def add(x, y, out):
+        out[...] = x[...] + y[...]
+
+    kernel = plgpu.kernel(add, out_type=jax.ShapeDtypeStruct((64, 64), jnp.float32))
+    x, y = torch.randn(2, 64, 64, device="cuda")
+    assert torch.equal(to_torch(kernel)(x.T, y), x.T + y)
+
+
+def test_a_cutlass_kernel(torch):
+    pytest.importorskip("cutlass", reason="needs the cutlass extra")
+    x = torch.randn(256, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    scale = torch.randn(1024, device="cuda", requires_grad=True)
+    cotangent = torch.randn_like(x)
+    ours = to_torch(functools.partial(ops.rms_norm, implementation="cutlass"))(x, scale)
+    twin = torch.nn.functional.rms_norm(x.float(), (1024,), scale, 1e-6).bfloat16()
+    both = [(y, torch.autograd.grad(y, (x, scale), cotangent)) for y in (ours, twin)]
+    torch.testing.assert_close(*both, atol=5e-2, rtol=2e-2)
+
+
+def test_options_reach_the_backward_pass_on_its_own_thread(torch):
+    q = torch.randn(2, 256, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    cotangent = torch.randn_like(q)
+    with options(implementation="mosaic_gpu", strict=True):
+        ours = to_torch(ops.attention)(q, q, q, is_causal=True)
+    wide = q.float().transpose(1, 2)
+    twin = torch.nn.functional.scaled_dot_product_attention(wide, wide, wide, is_causal=True)
+    both = [(y, torch.autograd.grad(y, q, cotangent)) for y in (ours, twin.transpose(1, 2).bfloat16())]
+    torch.testing.assert_close(*both, atol=0.1, rtol=5e-2)
+
+
+def test_from_torch_works_on_xlas_buffers_and_stream(torch):
+    seen = []
+
+    def slow_double(x):
+        seen.append((x.data_ptr(), torch.cuda.current_stream().cuda_stream))
+        torch.cuda._sleep(A_SECOND // 20)
+        return x * 2
+
+    x = jnp.arange(1024.0)
+    y = jax.jit(lambda x: from_torch(slow_double, x)(x) + 1)(x)
+    np.testing.assert_array_equal(y, np.arange(1024.0) * 2 + 1)
+    assert seen[0][0] == x.unsafe_buffer_pointer()
+    assert seen[0][1] != torch.cuda.current_stream().cuda_stream
+
+
+def test_a_kept_view_of_xlas_buffer_is_refused(torch):
+    kept, x = [], jnp.ones(8)
+    with pytest.raises(RuntimeError, match="kept a view"):
+        from_torch(lambda x: kept.append(x) or x, x)(x).block_until_ready()
