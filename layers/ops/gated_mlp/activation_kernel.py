@@ -36,6 +36,12 @@ def product(name: str, gates: Sequence[Float32], ups: Sequence[Float32]) -> list
     return [_activate(name, gate)[0] * up for gate, up in zip(gates, ups, strict=True)]
 
 
+def product_and_slopes(name: str, gates: Sequence[Float32], ups: Sequence[Float32]) -> list[list[Float32]]:
+    """The product, and its derivatives by the gates and by the ups."""
+    values, slopes = zip(*(_activate(name, gate) for gate in gates), strict=True)
+    return [*([x * up for x, up in zip(xs, ups, strict=True)] for xs in (values, slopes)), list(values)]
+
+
 def product_and_gradients(
     name: str, gates: Sequence[Float32], ups: Sequence[Float32], cotangents: Sequence[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:

@@ -28,10 +28,15 @@ def supports(*shards: jax.ShapeDtypeStruct, activation: Activation) -> str | Non
     return cute_call.unsupported(*shards)
 
 
+def _as_rows(x: jax.Array) -> jax.Array:
+    """The DSL drops a dimension of size 1 from a TMA descriptor, and the copy then faults."""
+    return as_rows(x, 2 if x.size == x.shape[-1] else 1)
+
+
 def _forward(
     x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: str, tiling: int, save: bool
 ) -> tuple[jax.Array, Any]:
-    rows = as_rows(x)
+    rows = _as_rows(x)
     hidden = jax.ShapeDtypeStruct((len(rows), len(down)), x.dtype)
     *saved, product = cute_call.call(
         fused_kernel.forward,
@@ -46,7 +51,7 @@ def _forward(
 
 def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[jax.Array, ...]:
     x, gate, up, down, gated, raised = saved
-    rows, dy, gated, raised = map(as_rows, (x, cotangent, gated, raised))
+    rows, dy, gated, raised = map(_as_rows, (x, cotangent, gated, raised))
     d_gated, d_raised, product = cute_call.call(
         fused_kernel.backward,
         [jax.ShapeDtypeStruct(gated.shape, gated.dtype)] * 3,

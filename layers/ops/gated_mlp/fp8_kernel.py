@@ -1,27 +1,34 @@
 # The gated MLP's fused kernels in FP8: epilogues for the product in matmul/kernel.py.
 #
-# Forward:  Writes both pre-activations in bfloat16, and their gated product in e4m3 under a guessed scale.
-#           It records the largest magnitudes that it met. `mend` follows it, and returns at once unless
-#           those show that the guess was bad: then it writes the product again under a right scale.
-# Backward: Reads the pre-activations, and writes the five operands of the products that remain: both
-#           gradients in e5m2, their transposes, and the transposed gated product.
-# Tiling:   Forward, a thread takes 8 columns of a row. Backward, it transposes a block in its registers.
+# Forward:  Writes, in e4m3, the gated product, its transpose, and its slopes by the two pre-activations.
+#           It does so under guessed scales, and records the largest magnitudes that it meets. A second
+#           launch returns at once unless those overflowed: then it does everything again under tight ones.
+# Backward: Multiplies the product's cotangent by each slope, and writes both gradients and their transposes
+#           in e5m2. This kernel has half the forward one's time for each number, which is why it gets slopes
+#           and not pre-activations. It works on pairs of float16, whose range is that of e5m2.
+# Tiling:   A thread takes a block of 4 rows, and transposes it in its registers.
 # Limits:   Every size is a multiple of 16. Scales are powers of two, so applying them rounds nothing.
 
 import dataclasses
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops.fp8.cast_kernel import store_rows
+from shunter.layers.ops.fp8.cast_kernel import scale_for, store_rows
 from shunter.layers.ops.gated_mlp import activation_kernel
-from shunter.layers.ops.gated_mlp.fused_kernel import BACKWARD_TILE, FORWARD_TILE, prefetch_half
+from shunter.layers.ops.gated_mlp.fused_kernel import BACKWARD_TILE, FORWARD_TILE
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Epilogue, Half
+from shunter.layers.ops.matmul.schedule import PANEL, ROWS, Schedule
 
-_MEND_THREADS = 512
+# A word of e4m3 times two words of float16, as a word of e5m2.
+_MULTIPLY = (
+    "{ .reg .b16 a, b; .reg .b32 c, d; mov.b32 {a, b}, $1;"
+    " cvt.rn.f16x2.e4m3x2 c, a; cvt.rn.f16x2.e4m3x2 d, b; mul.f16x2 c, c, $2; mul.f16x2 d, d, $3;"
+    " cvt.rn.satfinite.e5m2x2.f16x2 a, c; cvt.rn.satfinite.e5m2x2.f16x2 b, d; mov.b32 $0, {a, b}; }"
+)
 
 
 def _times(values: list[Float32], factor: Float32) -> list[Float32]:
@@ -29,197 +36,175 @@ def _times(values: list[Float32], factor: Float32) -> list[Float32]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Forward:
-    activation: str
-    hint: str
+class _Blocks:
+    """Cuts `columns` into warps' blocks: `across` threads side by side, each `height` by `width`."""
 
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        pass
+    columns: int
+    height: int
+    width: int
+    across: int
 
-    @cute.jit
-    def finish(self, tensors: Any, half: Half) -> None:
-        row, column, thread = half.row, half.column, half.thread
-        factors, peaks = [tensors[0][i] for i in range(3)], cute.make_rmem_tensor(3, Float32)
-        peaks.fill(0.0)
-        for line in cutlass.range(thread // 8, ROWS, 4 * EPILOGUE_WARPS, unroll=1):
-            source = half.address + line * HALF_ROW_BYTES + thread % 8 * 16
-            self._vector(tensors[2:], factors, peaks, row + line, column + thread % 8 * 8, source)
-        for i in cutlass.range_constexpr(3):
-            words.raise_peak(Int64(tensors[1].iterator.toint()) + 4 * i, peaks[i])
+    @property
+    def count(self) -> int:
+        return ROWS * self.columns // (32 * self.height * self.width)
 
-    def _vector(
-        self, results: Any, factors: Any, peaks: Any, row: Int32, column: Int32, source: Int32
-    ) -> None:
-        gate, up = (
-            _times(words.unpack(words.load_shared(source + i * PANEL), BFloat16), factors[i])
-            for i in range(2)
-        )
-        product = activation_kernel.product(self.activation, gate, up)
-        exists = words.inside(results[0].shape, row, column, FORWARD_TILE)
-        for i, values in enumerate((gate, up, product)):
-            peaks[i] = words.largest(peaks[i], values)
-        for matrix, values in zip(results, (gate, up, _times(product, factors[2])), strict=True):
-            words.store(
-                words.address(matrix, row, column), words.pack(values, matrix.element_type), exists, self.hint
-            )
+    def place(self, block: Int32, thread: Int32) -> tuple[Int32, Int32]:
+        wide, tall = self.width * self.across, self.height * 32 // self.across
+        down = block // (self.columns // wide) * tall + thread % 32 // self.across * self.height
+        return down, block % (self.columns // wide) * wide + thread % self.across * self.width
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward:
+class _Forward(Epilogue):
     activation: str
+    blocks: _Blocks
     hint: str
-    height: int
-    across: int
-    early: bool
 
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        prefetch_half(*tensors[1:3], half)
+    @cute.jit
+    def begin(self, tensors: Any, attempt: Int32) -> Any:
+        given, peaks, scales, *results = tensors
+        chosen, overflowed = [], cutlass.Boolean(False)
+        for i in cutlass.range_constexpr(3):
+            tight = scale_for(peaks[i], Float8E4M3FN)
+            misses = (attempt > 0) & (~(tight <= given[i]))
+            chosen.append(Float32(cutlass.select_(misses, tight, given[i])))
+            overflowed |= misses
+        if (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0):
+            for i in cutlass.range_constexpr(3):
+                scales[i] = chosen[i] + chosen[i] * 0.0  # Infinity becomes NaN.
+        factors = (1.0 / chosen[0], 1.0 / chosen[1], 1.0 / chosen[2], given[3], given[4])
+        return (attempt == 0) | overflowed, (factors, peaks, *results)
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
-        factors, blocks = [tensors[0][i] for i in range(2)], ROWS * PANEL // (32 * 8 * self.height)
-        ahead = cute.make_rmem_tensor((4, 2, self.height), Int32)
-        if cutlass.const_expr(self.early):
-            self._load(tensors[1:3], half, half.thread // 32, True, ahead)
-        for block in cutlass.range(half.thread // 32, blocks, EPILOGUE_WARPS, unroll=1):
-            if cutlass.const_expr(not self.early):
-                self._load(tensors[1:3], half, block, True, ahead)
-            saved = [[[ahead[k, j, i] for k in range(4)] for j in range(2)] for i in range(self.height)]
-            if cutlass.const_expr(self.early):
-                self._load(tensors[1:3], half, block + EPILOGUE_WARPS, block + EPILOGUE_WARPS < blocks, ahead)
-            self._block(tensors[3:], factors, half, block, saved)
+        peaks = cute.make_rmem_tensor(3, Float32)
+        peaks.fill(0.0)
+        for block in cutlass.range(half.thread // 32, self.blocks.count, EPILOGUE_WARPS, unroll=1):
+            self._block(tensors[2:], tensors[0], peaks, half, block)
+        for i in cutlass.range_constexpr(3):
+            words.raise_peak(Int64(tensors[1].iterator.toint()) + 4 * i, peaks[i])
 
-    def _place(self, half: Half, block: Int32) -> tuple[Int32, Int32]:
-        """Where in the half this thread's share of a warp's block starts."""
-        wide, tall = 8 * self.across, self.height * 32 // self.across
-        down = block // (PANEL // wide) * tall + half.thread % 32 // self.across * self.height
-        return down, block % (PANEL // wide) * wide + half.thread % self.across * 8
-
-    def _load(self, saved: Any, half: Half, block: Int32, when: Any, target: cute.Tensor) -> None:
-        down, right = self._place(half, block)
+    def _block(self, results: Any, factors: Any, peaks: Any, half: Half, block: Int32) -> None:
+        down, right = self.blocks.place(block, half.thread)
         row, column = half.row + down, half.column + right
-        exists = words.inside(saved[0].shape, row, column, BACKWARD_TILE) & when
-        for j, matrix in enumerate(saved):
-            start = words.address(matrix, row, column)
-            for i in range(self.height):
-                for k, word in enumerate(
-                    words.load(start + i * words.row_bytes(matrix), 4, exists, self.hint)
-                ):
-                    target[k, j, i] = word
-
-    def _block(self, results: Any, factors: Any, half: Half, block: Int32, saved: Any) -> None:
-        d_gated, d_raised, *transposes = results
-        down, right = self._place(half, block)
-        row, column, source = (
-            half.row + down,
-            half.column + right,
-            half.address + down * HALF_ROW_BYTES + 2 * right,
-        )
-        exists = words.inside(d_gated.shape, row, column, BACKWARD_TILE)
-        blocks: list[list[Any]] = [[], [], []]
-        for i in range(self.height):
-            cotangents = words.unpack(words.load_shared(source + i * HALF_ROW_BYTES), BFloat16)
-            product, d_gate, d_up = activation_kernel.product_and_gradients(
-                self.activation,
-                *(words.unpack(x, BFloat16) for x in saved[i]),
-                _times(cotangents, factors[0]),
+        exists = words.inside(results[0].shape, row, column, FORWARD_TILE)
+        products = []
+        for i in range(self.blocks.height):
+            source = half.address + (down + i) * HALF_ROW_BYTES + 2 * right
+            gate, up = (
+                _times(words.unpack(words.load_shared(source + j * PANEL), BFloat16), factors[3 + j])
+                for j in range(2)
             )
-            rows = (d_gate, d_up, _times(product, factors[1]))
-            for packed, values, matrix in zip(blocks, rows, transposes, strict=True):
-                packed.append(words.pack(values, matrix.element_type))
-        for matrix, packed in zip((d_gated, d_raised), blocks, strict=False):
-            store_rows(matrix, row, column, packed, exists, self.hint)
-        for matrix, packed in zip(transposes, blocks, strict=True):
-            store_rows(matrix, column, row, words.transpose_bytes(packed), exists, self.hint)
+            for j, values in enumerate(activation_kernel.product_and_slopes(self.activation, gate, up)):
+                if results[j] is not None:
+                    peaks[j] = words.largest(peaks[j], values)
+                    packed = words.pack(_times(values, factors[j]), Float8E4M3FN)
+                    words.store(words.address(results[j], row + i, column), packed, exists, self.hint)
+                    products += [packed] * (j == 0)
+        if results[3] is not None:
+            store_rows(results[3], column, row, words.transpose_bytes(products), exists, self.hint)
 
 
-@cute.jit
+@dataclasses.dataclass(frozen=True)
+class _Backward(Epilogue):
+    blocks: _Blocks
+    hint: str
+
+    @cute.jit
+    def prefetch(self, tensors: Any, half: Half) -> None:
+        for line in cutlass.range(half.thread, 2 * ROWS, 32 * EPILOGUE_WARPS, unroll=1):
+            row = half.row + line // 2
+            first, second = (
+                words.address(tensors[1], row, half.column),
+                words.address(tensors[2], row, half.column),
+            )
+            exists = words.inside(tensors[1].shape, row, half.column, BACKWARD_TILE)
+            words.prefetch(Int64(cutlass.select_(line % 2 == 0, first, second)), exists)
+
+    @cute.jit
+    def finish(self, tensors: Any, half: Half) -> None:
+        factor, first = tensors[0][0], half.thread // 32
+        ahead = cute.make_rmem_tensor((self.blocks.width // 4, self.blocks.height, 2), Int32)
+        self._load(tensors[1:3], half, first, True, ahead)
+        for block in cutlass.range(first, self.blocks.count, EPILOGUE_WARPS, unroll=1):
+            slopes = ahead.load()
+            self._load(
+                tensors[1:3], half, block + EPILOGUE_WARPS, block + EPILOGUE_WARPS < self.blocks.count, ahead
+            )
+            cute.arch.sync_warp()  # Or the assembler moves those loads to the loop's end.
+            self._block(tensors[3:], factor, half, block, slopes)
+
+    def _load(self, slopes: Any, half: Half, block: Int32, when: Any, target: cute.Tensor) -> None:
+        down, right = self.blocks.place(block, half.thread)
+        row, column = half.row + down, half.column + right
+        exists = words.inside(slopes[0].shape, row, column, BACKWARD_TILE) & when
+        for j, matrix in enumerate(slopes):
+            start = words.address(matrix, row, column)
+            for i in range(self.blocks.height):
+                loaded = words.load(
+                    start + i * words.row_bytes(matrix), self.blocks.width // 4, exists, self.hint
+                )
+                for k, word in enumerate(loaded):
+                    target[k, i, j] = word
+
+    def _block(self, results: Any, factor: Float32, half: Half, block: Int32, slopes: Any) -> None:
+        down, right = self.blocks.place(block, half.thread)
+        row, column = half.row + down, half.column + right
+        exists = words.inside(results[0].shape, row, column, BACKWARD_TILE)
+        gradients: list[list[Any]] = [[], []]
+        for i in range(self.blocks.height):
+            source = half.address + (down + i) * HALF_ROW_BYTES + 2 * right
+            raw = [
+                word for at in range(0, 2 * self.blocks.width, 16) for word in words.load_shared(source + at)
+            ]
+            pairs = words.pack(_times(words.unpack(raw, BFloat16), factor), Float16)
+            for j, rows in enumerate(gradients):
+                rows.append(
+                    [
+                        words.ptx(_MULTIPLY, [Int32], Int32(slopes[k, i, j]), *pairs[2 * k : 2 * k + 2])[0]
+                        for k in range(self.blocks.width // 4)
+                    ]
+                )
+                words.store(words.address(results[j], row + i, column), rows[-1], exists, self.hint)
+        for matrix, rows in zip(results[2:], gradients, strict=True):
+            if matrix is not None:
+                store_rows(matrix, column, row, words.transpose_bytes(rows), exists, self.hint)
+
+
 def forward(
     stream: Any,
     x: cute.Tensor,
     gate_t: cute.Tensor,
     up_t: cute.Tensor,
-    factors: cute.Tensor,
+    given: cute.Tensor,
     zeros: cute.Tensor,
-    peaks: cute.Tensor,
-    gated: cute.Tensor,
-    raised: cute.Tensor,
-    product: cute.Tensor,
+    *results: Any,
     activation: Constexpr,
-    schedule: Constexpr,
-    hint: Constexpr,
+    schedule: Schedule,
+    blocks: Any,
+    hint: str,
 ) -> None:
-    """`factors` multiply the two pre-activations and the product. `peaks` must be the buffer of `zeros`."""
-    tensors = (factors, peaks, gated, raised, product)
-    matmul_kernel.launch(stream, [(x, gate_t, up_t)], _Forward(activation, hint), tensors, BFloat16, schedule)
+    """`given` holds three guessed scales, then what multiplies each pre-activation.
+
+    `results` are three peaks, in the buffer of `zeros`; three scales; the product; and then, or else None,
+    its two slopes and its transpose.
+    """
+    epilogue = _Forward(activation, _Blocks(PANEL // 2, *blocks), hint)
+    matmul_kernel.launch(
+        stream, [(x, gate_t, up_t)], epilogue, (given, *results), BFloat16, schedule, attempts=2
+    )
 
 
-@cute.jit
 def backward(
     stream: Any,
     cotangent: cute.Tensor,
     down: cute.Tensor,
-    factors: cute.Tensor,
-    gated: cute.Tensor,
-    raised: cute.Tensor,
-    d_gated: cute.Tensor,
-    d_raised: cute.Tensor,
-    d_gated_t: cute.Tensor,
-    d_raised_t: cute.Tensor,
-    product_t: cute.Tensor,
-    activation: Constexpr,
-    schedule: Constexpr,
-    hint: Constexpr,
-    height: Constexpr,
-    across: Constexpr,
-    early: Constexpr,
+    *tensors: Any,
+    schedule: Schedule,
+    blocks: Any,
+    hint: str,
 ) -> None:
-    """`factors` multiply the gradients and the product."""
-    tensors = (factors, gated, raised, d_gated, d_raised, d_gated_t, d_raised_t, product_t)
+    """`tensors` are a factor for the product, the slopes, the gradients and their transposes."""
     matmul_kernel.launch(
-        stream,
-        [(cotangent, down)],
-        _Backward(activation, hint, height, across, early),
-        tensors,
-        BFloat16,
-        schedule,
-    )
-
-
-def _mend_vector(gated: Any, raised: Any, product: Any, factor: Float32, at: Int64, activation: str) -> None:
-    gate, up = (words.unpack(words.load(words.address(x, 0, at), 4), BFloat16) for x in (gated, raised))
-    values = _times(activation_kernel.product(activation, gate, up), factor)
-    words.store(words.address(product, 0, at), words.pack(values, product.element_type))
-
-
-@cute.kernel
-def _mend(
-    scales: cute.Tensor, gated: cute.Tensor, raised: cute.Tensor, product: cute.Tensor, activation: Constexpr
-) -> None:
-    if scales[0] != scales[1]:
-        factor = 1.0 / scales[1]
-        first = Int64(cute.arch.block_idx()[0] * _MEND_THREADS + cute.arch.thread_idx()[0])
-        vectors, stride = (
-            Int64(gated.shape[0] * gated.shape[1] // 8),
-            Int64(cute.arch.grid_dim()[0] * _MEND_THREADS),
-        )
-        while first < vectors:
-            _mend_vector(gated, raised, product, factor, 8 * first, activation)
-            first += stride
-
-
-@cute.jit
-def mend(
-    stream: Any,
-    scales: cute.Tensor,
-    gated: cute.Tensor,
-    raised: cute.Tensor,
-    guessed: cute.Tensor,
-    product: cute.Tensor,
-    activation: Constexpr,
-    processors: Constexpr,
-) -> None:
-    """`scales` are the guessed one and the right one. `product` must be the buffer of `guessed`."""
-    _mend(scales, gated, raised, product, activation).launch(
-        grid=(4 * processors, 1, 1), block=(_MEND_THREADS, 1, 1), stream=stream
+        stream, [(cotangent, down)], _Backward(_Blocks(PANEL, *blocks), hint), tensors, BFloat16, schedule
     )

@@ -15,7 +15,7 @@ from cutlass import Constexpr, Int32, cute
 from shunter.layers.ops import cute_words as words
 from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Epilogue, Half
 
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 
@@ -31,12 +31,9 @@ def prefetch_half(gated: Any, raised: Any, half: Half) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Forward:
+class _Forward(Epilogue):
     activation: str
     hint: str
-
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        pass
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
@@ -58,7 +55,7 @@ class _Forward:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward:
+class _Backward(Epilogue):
     activation: str
     hint: str
     ahead: bool
@@ -69,19 +66,34 @@ class _Backward:
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
-        row, column, thread = half.row, half.column, half.thread
-        for line in cutlass.range(thread // 16 * 4, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
-            source = half.address + line * HALF_ROW_BYTES + thread % 16 * 16
-            self._vectors(tensors, row + line, column + thread % 16 * 8, source)
+        first, ahead = half.thread // 16 * 4, cute.make_rmem_tensor((4, 2, 4), Int32)
+        self._load(tensors, half, first, True, ahead)
+        for line in cutlass.range(first, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
+            saved, following = ahead.load(), line + 8 * EPILOGUE_WARPS
+            self._load(tensors, half, following, following < ROWS, ahead)
+            cute.arch.sync_warp()  # Or the assembler moves those loads to the loop's end.
+            self._vectors(tensors, half, line, saved)
 
-    def _vectors(self, tensors: Any, row: Int32, column: Int32, source: Int32) -> None:
-        """Four rows, whose loads are all in flight together."""
+    def _load(self, tensors: Any, half: Half, line: Int32, when: Any, target: cute.Tensor) -> None:
+        row, column = half.row + line, half.column + half.thread % 16 * 8
+        for j, matrix in enumerate(tensors[:2]):
+            start = words.address(matrix, row, column)
+            for i in range(4):
+                exists = words.inside(matrix.shape, row + i, column, BACKWARD_TILE) & when
+                for k, word in enumerate(
+                    words.load(start + i * words.row_bytes(matrix), 4, exists, self.hint)
+                ):
+                    target[k, j, i] = word
+
+    def _vectors(self, tensors: Any, half: Half, line: Int32, saved: Any) -> None:
+        row, column = half.row + line, half.column + half.thread % 16 * 8
+        source = half.address + line * HALF_ROW_BYTES + half.thread % 16 * 16
         dtype, stride = tensors[0].element_type, words.row_bytes(tensors[0])
         gate, up, product = (words.address(matrix, row, column) for matrix in tensors)
         exists = [words.inside(tensors[0].shape, row + i, column, BACKWARD_TILE) for i in range(4)]
-        saved = [[words.load(x + i * stride, 4, exists[i], self.hint) for x in (gate, up)] for i in range(4)]
         for i in range(4):
-            operands = (*saved[i], words.load_shared(source + i * HALF_ROW_BYTES))
+            operands = [[Int32(saved[k, j, i]) for k in range(4)] for j in range(2)]
+            operands.append(words.load_shared(source + i * HALF_ROW_BYTES))
             results = activation_kernel.product_and_gradients(
                 self.activation, *(words.unpack(packed, dtype) for packed in operands)
             )

@@ -16,18 +16,15 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 from shunter.layers.ops import cute_words as words
 from shunter.layers.ops.fp8 import cast_kernel
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Half
+from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Epilogue, Half
 from shunter.layers.ops.matmul.schedule import PANEL, ROWS, Schedule
 
 _LOG2_E = math.log2(math.e)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Logits:
+class _Logits(Epilogue):
     columns: int
-
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        pass
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
@@ -35,7 +32,7 @@ class _Logits:
         # The two rows that eight neighbouring lanes read lie four apart, and so in different banks.
         first = half.thread // 32 * 8 + lane // 4 % 2 * 4 + lane // 8
         for line in cutlass.range(first, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
-            self._row(*tensors[2:], factor, half, line)
+            self._row(tensors[2], tensors[3], factor, half, line)
 
     def _row(self, logits: Any, log_sums: Any, factor: Float32, half: Half, line: Int32) -> None:
         row, right = half.row + line, half.thread % 4 * 8

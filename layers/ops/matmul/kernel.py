@@ -13,7 +13,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, cute
@@ -40,14 +40,19 @@ class Half(NamedTuple):
     thread: Int32  # Among the epilogue's.
 
 
-class Epilogue(Protocol):
+class Epilogue:
     """What the epilogue's warps do with each half."""
+
+    def begin(self, tensors: Any, attempt: Int32) -> tuple[Any, Any]:
+        """Every thread runs this first. Returns whether to go on, and the `tensors` for the other two."""
+        return True, tensors
 
     def prefetch(self, tensors: Any, half: Half) -> None:
         """Runs before the half is ready."""
 
     def finish(self, tensors: Any, half: Half) -> None:
         """Runs once it is."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +93,9 @@ def _slot(step: Int32) -> tuple[Int32, Int32]:
     return step & (_STAGES - 1), (step >> 2) & 1
 
 
-def _partition(atom: Any, matrix: cute.Tensor, stages: cute.Tensor, sharers: int) -> tuple[Any, Any]:
+def _partition(copier: Any, stages: cute.Tensor, sharers: int) -> tuple[Any, Any]:
     """This block's part of each stage, and of each tile of the matrix."""
+    atom, matrix = copier
     tiles = cute.local_tile(matrix, (ROWS, cute.size(stages, mode=[1])), (None, None))
     part = cute.arch.block_idx()[0] % sharers if sharers > 1 else 0
     return cpasync.tma_partition(
@@ -103,9 +109,9 @@ def _load_term(
 ) -> Int32:
     left, rights = term[0], term[1:]
     lefts, panels, full, empty = ring
-    left_to, left_from = _partition(*left, lefts, 1)
-    first_to, first_from = _partition(*rights[0], panels, PAIR)
-    second_to, second_from = _partition(*rights[-1], panels, PAIR)
+    left_to, left_from = _partition(left, lefts, 1)
+    first_to, first_from = _partition(rights[0], panels, PAIR)
+    second_to, second_from = _partition(rights[-1], panels, PAIR)
     first, second = column, column
     if cutlass.const_expr(len(rights) == 1):
         first, second = 2 * column, 2 * column + 1
@@ -229,18 +235,11 @@ def _finish(
             cute.arch.mbarrier_arrive(drained)
 
 
-@cute.kernel
-def _kernel(
-    terms: Any,
-    tensors: Any,
-    mma: cute.TiledMma,
-    left_layout: cute.ComposedLayout,
-    right_layout: cute.ComposedLayout,
-    panel_layout: cute.ComposedLayout,
-    walk: Constexpr,
-    epilogue: Constexpr,
-    dtype: Constexpr,
+@cute.jit
+def _run(
+    terms: Any, tensors: Any, mma: Any, layouts: Any, walk: Constexpr, epilogue: Constexpr, dtype: Constexpr
 ) -> None:
+    left_layout, right_layout, panel_layout = layouts
     memory = SmemAllocator()
     lefts = memory.allocate_tensor(mma.op.a_dtype, left_layout.outer, 1024, left_layout.inner)
     stages = memory.allocate_tensor(mma.op.b_dtype, right_layout.outer, 1024, right_layout.inner)
@@ -271,6 +270,36 @@ def _kernel(
             _load(terms, (lefts, panels, full, empty), walk)
 
 
+@cute.kernel
+def _kernel(
+    attempt: Int32,
+    terms: Any,
+    tensors: Any,
+    mma: cute.TiledMma,
+    layouts: Any,
+    walk: Constexpr,
+    epilogue: Constexpr,
+    dtype: Constexpr,
+) -> None:
+    wanted, prepared = epilogue.begin(tensors, attempt)
+    if wanted:
+        _run(terms, prepared, mma, layouts, walk, epilogue, dtype)
+
+
+@cute.jit
+def _launch(
+    stream: Any, attempts: Constexpr, operands: Any, walk: Constexpr, epilogue: Constexpr, dtype: Constexpr
+) -> None:
+    for attempt in cutlass.range(attempts, unroll=1):
+        _kernel(attempt, *operands, walk, epilogue, dtype).launch(
+            grid=(walk.pairs * PAIR, 1, 1),
+            block=(3 * _WARPGROUP, 1, 1),
+            cluster=(PAIR, 1, 1),
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
+
+
 def transposed(matrix: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
 
@@ -282,10 +311,12 @@ def launch(
     tensors: tuple[Any, ...],
     dtype: Any,
     schedule: Schedule,
+    attempts: int = 1,
 ) -> None:
     """Each term is a left operand, `[rows, k]`, then one or two right ones, `[columns, k]`. Terms are alike.
 
-    The epilogue gets `tensors`, and each piece of each term's products rounded to `dtype`.
+    The epilogue gets `tensors`, and each piece of each term's products rounded to `dtype`. The kernel is
+    launched `attempts` times.
     """
     left, *rights = terms[0]
     left_type, right_type = left.element_type, rights[0].element_type
@@ -317,20 +348,10 @@ def launch(
             map(tuple, [cpasync.make_tiled_tma_atom(single, left, left_layout, (ROWS, depth)), *panels])
         )
 
-    _kernel(
+    operands = (
         tuple(copiers(*term) for term in terms),
         tensors,
         mma,
-        left_layout,
-        right_layout,
-        panel_layout,
-        walk,
-        epilogue,
-        dtype,
-    ).launch(
-        grid=(walk.pairs * PAIR, 1, 1),
-        block=(3 * _WARPGROUP, 1, 1),
-        cluster=(PAIR, 1, 1),
-        min_blocks_per_mp=1,
-        stream=stream,
+        (left_layout, right_layout, panel_layout),
     )
+    _launch(stream, attempts, operands, walk, epilogue, dtype)

@@ -12,19 +12,24 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 
 from shunter.layers.ops import cute_words as words
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Half, Schedule
+from shunter.layers.ops.matmul.kernel import (
+    EPILOGUE_WARPS,
+    HALF_ROW_BYTES,
+    PANEL,
+    ROWS,
+    Epilogue,
+    Half,
+    Schedule,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Store:
+class _Store(Epilogue):
     schedule: Schedule
     adds: bool  # Whether the result starts with something to add to.
     rows: int
     parts: int
     handed: Any  # The dtype of a half.
-
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        pass
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
