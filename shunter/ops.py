@@ -8,4 +8,12 @@ from shunter.layers.ops.linear_cross_entropy.api import linear_cross_entropy
 from shunter.layers.ops.rms_norm.api import rms_norm
 from shunter.layers.ops.rotary.api import rotary
 
-__all__ = ["attention", "gated_mlp", "layer_norm", "linear", "linear_cross_entropy", "rms_norm", "rotary"]
+__all__ = [
+    "attention",
+    "gated_mlp",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rotary",
+]

@@ -50,13 +50,30 @@ def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) 
         return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
 
 
+def _turned_heads(
+    attention: Attention, x: jax.Array, rotation: Rotation, quantize: str | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    if shards("tensor") > 1:  # Side by side, the three kernels would no longer be split by head.
+        query, key, value = attention.heads(x)
+        return ops.rotary(query, *rotation), ops.rotary(key, *rotation), value
+    # One matmul each way, where three would need their gradients of x added up.
+    kernels = [linear.kernel[...] for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    fused = ops.linear(x, jnp.concatenate(kernels, 1), quantize=quantize)
+    heads = fused.reshape(*x.shape[:2], -1, attention.head_dim)
+    return ops.rotary(heads, *rotation, key_heads=kernels[1].shape[1] // attention.head_dim)
+
+
 def attend(
-    attention: Attention, x: jax.Array, rotation: Rotation, segment_ids: jax.Array | None
+    attention: Attention,
+    x: jax.Array,
+    rotation: Rotation,
+    segment_ids: jax.Array | None,
+    *,
+    quantize: str | None = None,
 ) -> jax.Array:
     with _layout(out="tensor"):
-        query, key, value = attention.heads(x)
+        query, key, value = _turned_heads(attention, x, rotation, quantize)
     with _layout():
-        query, key = ops.rotary(query, *rotation), ops.rotary(key, *rotation)
         attended = ops.attention(query, key, value, is_causal=True, segment_ids=segment_ids)
     with _layout(**{"in": "tensor"}):
         return attention.output(attended)

@@ -1,5 +1,8 @@
 """The public rotary embedding, and its backends."""
 
+import functools
+from typing import overload
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,16 +13,50 @@ from shunter.runtime.kernel import kernel
 _op = kernel(reference.rotary, rule="... heads dim, ... pairs, ... pairs -> ... heads dim", split="heads")
 _op.register("cutlass", "shunter.layers.ops.rotary.cutlass", platform="cuda", capability="9.0")
 
+_qkv = kernel(
+    reference.rotary_qkv,
+    rule="... heads dim, ... pairs, ... pairs -> ... query_heads dim, ... key_heads dim, ... key_heads dim",
+    name="rotary",
+)
+_qkv.register("cutlass", "shunter.layers.ops.rotary.qkv_cutlass", platform="cuda", capability="9.0")
+
+
+@overload
+def rotary(
+    x: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    *,
+    key_heads: None = None,
+    interleaved: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array: ...
+
+
+@overload
+def rotary(
+    x: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    *,
+    key_heads: int,
+    interleaved: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
 
 def rotary(
     x: jax.Array,
     cos: jax.Array,
     sin: jax.Array,
     *,
+    key_heads: int | None = None,
     interleaved: bool = False,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
-) -> jax.Array:
+) -> jax.Array | tuple[jax.Array, jax.Array, jax.Array]:
     """Turns each pair `(a, b)` of a head's features into `(a * cos - b * sin, b * cos + a * sin)`.
 
     It works in float32 or wider, and rounds once.
@@ -28,10 +65,15 @@ def rotary(
         x: Queries or keys, `[..., length, heads, dim]`. Under a mesh, any axis but `dim` may be sharded.
         cos: The cosine of each pair's angle, `[..., length, dim // 2]`. Leading axes broadcast.
         sin: The sines, likewise.
+        key_heads: Says that `x` is a fused projection: the queries' heads, then this many of keys, and as
+            many of values. The same pass then cuts it apart, and `heads` may not be sharded.
         interleaved: Pair feature `2 * i` with `2 * i + 1`, as GPT-J does. By default `i` pairs with
             `i + dim // 2`, as in Hugging Face's Llama.
         dtype: The result's dtype. Defaults to that of `x`.
         implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+
+    Returns:
+        An array shaped like `x`. With `key_heads`, the turned queries, the turned keys, and the values.
 
     Example:
         >>> import jax.numpy as jnp
@@ -50,7 +92,13 @@ def rotary(
                 f"rotary needs {name} to broadcast to {wanted} for x {shape}, and it is {given}. "
                 "Give one value for each pair of features, and no axis for the heads."
             )
-    return _op(
+    if key_heads is not None and not 0 < 2 * key_heads < shape[-2]:
+        raise ValueError(
+            f"rotary cannot cut the {shape[-2]} heads of x {shape} into queries, {key_heads} of keys and "
+            f"{key_heads} of values. Reshape the projection to [..., length, heads + 2 * key_heads, dim]."
+        )
+    op = _op if key_heads is None else functools.partial(_qkv, key_heads=key_heads)
+    return op(
         x,
         jnp.broadcast_to(cos, wanted),
         jnp.broadcast_to(sin, wanted),

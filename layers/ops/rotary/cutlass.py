@@ -1,5 +1,7 @@
 """Rotary embedding on the CuTe kernel in kernel.py."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,24 +15,40 @@ residuals = "... heads dim, ... pairs, ... pairs"
 _Operands = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def supports(*shards: jax.ShapeDtypeStruct, dtype: jnp.dtype, interleaved: bool) -> str | None:
+def supports(*shards: jax.ShapeDtypeStruct, dtype: jnp.dtype, **unused: Any) -> str | None:
     return cute_call.unsupported(*shards, jax.ShapeDtypeStruct(shards[0].shape, dtype))
 
 
-def forward(
-    x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool, dtype: jnp.dtype, sign: float = 1.0
-) -> jax.Array:
+def turn(
+    sources: Sequence[jax.Array],
+    cos: jax.Array,
+    sin: jax.Array,
+    heads: Sequence[int],
+    *,
+    turned_heads: int,
+    interleaved: bool,
+    dtype: jnp.dtype,
+    sign: float = 1.0,
+) -> list[jax.Array]:
+    """Deals the heads of `sources` out to arrays with `heads` each, and turns the first `turned_heads`."""
     from shunter.layers.ops.rotary import kernel
 
-    rows = x.reshape(-1, x.shape[-2] * x.shape[-1])
-    (out,) = cute_call.call(
+    *leading, pairs = cos.shape
+    tokens, dim = math.prod(leading), 2 * pairs
+    results = cute_call.call(
         kernel.rotate,
-        (jax.ShapeDtypeStruct(rows.shape, dtype),),
-        *(rows, cos.reshape(len(rows), -1), sin.reshape(len(rows), -1)),
+        [jax.ShapeDtypeStruct((tokens, count * dim), dtype) for count in heads],
+        *(array.reshape(tokens, -1) for array in (cos, sin, *sources)),
+        sources=len(sources),
+        turned=turned_heads * dim,
         interleaved=interleaved,
         sign=sign,
     )
-    return out.reshape(x.shape)
+    return [result.reshape(*leading, -1, dim) for result in results]
+
+
+def forward(x: jax.Array, cos: jax.Array, sin: jax.Array, **static: Any) -> jax.Array:
+    return turn([x], cos, sin, [x.shape[-2]], turned_heads=x.shape[-2], **static)[0]
 
 
 def _forward_and_save(

@@ -2,6 +2,8 @@
 #
 # Tiling:   A thread turns up to 8 pairs of one head: two 16-byte loads and two stores. Neighbouring threads
 #           share a token, so its cosines and sines come from the L1 cache.
+# Packing:  The source and the target are each up to three matrices side by side. So one pass both turns
+#           queries and keys and takes them out of a fused projection, or puts their gradients back.
 # Limits:   Heads whose half is no multiple of 16 bytes take narrower loads.
 
 from typing import Any
@@ -14,18 +16,30 @@ from shunter.layers.ops.cute_rows import load, store, vector, vector_width
 _THREADS = 256
 
 
+def _side_by_side(matrices: list[cute.Tensor], token: Any, column: Any, width: int) -> cute.Tensor:
+    first = vector(matrices[0], token, column, width).iterator
+    address, start = first.toint(), matrices[0].shape[1]
+    for matrix in matrices[1:]:
+        further = vector(matrix, token, column - start, width).iterator.toint()
+        address, start = Int64(cutlass.select_(column >= start, further, address)), start + matrix.shape[1]
+    pointer = cute.make_ptr(first.dtype, address, first.memspace, assumed_align=first.alignment)
+    return cute.make_tensor(pointer, cute.make_layout(width))
+
+
 @cute.kernel
 def _rotate(
-    x: cute.Tensor,
+    sources: list[cute.Tensor],
     cos: cute.Tensor,
     sin: cute.Tensor,
-    out: cute.Tensor,
+    targets: list[cute.Tensor],
+    features: Constexpr,
+    turned: Constexpr,
     width: Constexpr,
     interleaved: Constexpr,
     sign: Constexpr,
 ) -> None:
     tokens, half = cos.shape
-    per_token, per_head = x.shape[1] // (2 * width), half // width
+    per_token, per_head = features // (2 * width), half // width
     index = Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]
     token, within = index // per_token, cutlass.Int32(index % per_token)
     head, pair = within // per_head * (2 * half), within % per_head * width
@@ -40,30 +54,43 @@ def _rotate(
         if cutlass.const_expr(interleaved):
             members = cute.make_tensor(values.iterator, cute.make_layout((width, 2), stride=(2, 1)))
         for part in cutlass.range_constexpr(2):
-            values[None, part].store(load(vector(x, token, columns[part], width)).to(Float32))
+            values[None, part].store(load(_side_by_side(sources, token, columns[part], width)).to(Float32))
         cosine = load(vector(cos, token, pair, width)).to(Float32)
         sine = load(vector(sin, token, pair, width)).to(Float32) * sign
         first, second = members[None, 0].load(), members[None, 1].load()
-        members[None, 0].store(first * cosine - second * sine)
-        members[None, 1].store(second * cosine + first * sine)
+        if head < turned:
+            members[None, 0].store(first * cosine - second * sine)
+            members[None, 1].store(second * cosine + first * sine)
         for part in cutlass.range_constexpr(2):
-            store(values[None, part].load(), vector(out, token, columns[part], width))
+            store(values[None, part].load(), _side_by_side(targets, token, columns[part], width))
 
 
-@cute.jit
 def rotate(
     stream: Any,
-    x: cute.Tensor,
     cos: cute.Tensor,
     sin: cute.Tensor,
-    out: cute.Tensor,
-    *,
-    interleaved: Constexpr,
-    sign: Constexpr,
+    *matrices: cute.Tensor,
+    sources: int,
+    turned: int,
+    interleaved: bool,
+    sign: float,
 ) -> None:
-    """`x` and `out` are `[tokens, heads * dim]`, and `cos` and `sin` are `[tokens, dim / 2]`."""
-    width = vector_width(x, cos.shape[1])
-    blocks = -(-x.shape[0] * x.shape[1] // (2 * width * _THREADS))
-    _rotate(x, cos, sin, out, width, interleaved, sign).launch(
-        grid=(blocks, 1, 1), block=(_THREADS, 1, 1), stream=stream
+    """`cos` and `sin` are `[tokens, dim / 2]`. After the `sources` come the targets, all of whole heads.
+
+    The first `turned` columns are turned, and the rest copied.
+    """
+    tokens, half = cos.shape
+    features, width = sum(matrix.shape[1] for matrix in matrices[:sources]), vector_width(matrices[0], half)
+    _rotate(
+        list(matrices[:sources]),
+        cos,
+        sin,
+        list(matrices[sources:]),
+        features,
+        turned,
+        width,
+        interleaved,
+        sign,
+    ).launch(
+        grid=(-(-tokens * features // (2 * width * _THREADS)), 1, 1), block=(_THREADS, 1, 1), stream=stream
     )

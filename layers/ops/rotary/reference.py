@@ -10,3 +10,11 @@ def rotary(x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool, d
     cos, sin = cos[..., None, :], sin[..., None, :]
     turned = [(first * cos - second * sin).astype(dtype), (second * cos + first * sin).astype(dtype)]
     return jnp.stack(turned, axis=-1).reshape(x.shape) if interleaved else jnp.concatenate(turned, axis=-1)
+
+
+def rotary_qkv(
+    qkv: jax.Array, cos: jax.Array, sin: jax.Array, *, key_heads: int, interleaved: bool, dtype: jnp.dtype
+) -> tuple[jax.Array, ...]:
+    heads = qkv.shape[-2]
+    *turned, value = jnp.split(qkv, [heads - 2 * key_heads, heads - key_heads], -2)
+    return *(rotary(x, cos, sin, interleaved=interleaved, dtype=dtype) for x in turned), value.astype(dtype)

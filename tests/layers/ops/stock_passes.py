@@ -10,7 +10,8 @@ from tests.numerics import normal
 
 
 def rms_norm(x, scale=None, residual=None, epsilon=1e-6):
-    summed = x if residual is None else x + residual
+    # A model stores its stream. Without the barrier, XLA may skip that rounding in a program this small.
+    summed = x if residual is None else jax.lax.optimization_barrier(x + residual)
     module = linen.RMSNorm(epsilon, dtype=summed.dtype, use_scale=scale is not None)
     out = module.apply({"params": {"scale": scale}}, summed)
     return out if residual is None else (out, summed)
@@ -27,7 +28,14 @@ def layer_norm(x, scale=None, bias=None, epsilon=1e-6):
     return module.apply({"params": {"scale": scale, "bias": bias}}, x)
 
 
-def rotary(x, cos, sin, interleaved=False):
+def rotary(x, cos, sin, interleaved=False, key_heads=None):
+    if key_heads:
+        turned = rotary(x, cos, sin, interleaved)
+        return (
+            turned[..., : -2 * key_heads, :],
+            turned[..., -2 * key_heads : -key_heads, :],
+            x[..., -key_heads:, :],
+        )
     pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], *((-1, 2) if interleaved else (2, -1)))
     axis = -1 if interleaved else -2
     turned = jax.lax.complex(*jnp.unstack(pairs, axis=axis)) * jax.lax.complex(cos, sin)[..., None, :]

@@ -66,13 +66,18 @@ def test_norms_with_operands_missing_or_of_mixed_dtypes():
     assert_right(ops.layer_norm, stock.layer_norm, x, None, normal(1, (256,)))
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((2, 129, 8, 64), BF16), ((33, 3, 10), F32), ((1, 7, 5, 88), F16)]
+    ("shape", "dtype", "settings"),
+    [
+        ((2, 129, 12, 64), BF16, {"key_heads": 2}),
+        ((2, 129, 8, 64), BF16, {"interleaved": True}),
+        ((33, 3, 10), F32, {"key_heads": 1, "interleaved": True}),
+        ((1, 7, 5, 88), F16, {}),
+    ],
 )
-def test_rotary(shape, dtype, interleaved):
+def test_rotary(shape, dtype, settings):
     angles = normal(1, (shape[-3], shape[-1] // 2), scale=3.0)
-    ours, plain = (functools.partial(fn, interleaved=interleaved) for fn in (ops.rotary, stock.rotary))
+    ours, plain = (functools.partial(fn, **settings) for fn in (ops.rotary, stock.rotary))
     assert_right(ours, plain, normal(0, shape, dtype), np.cos(angles), np.sin(angles))
 
 

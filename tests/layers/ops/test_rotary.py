@@ -15,6 +15,14 @@ def test_it_is_a_complex_product(interleaved, angles):
     assert_close(with_gradients(ours, *args), with_gradients(theirs, *args), 1e-6)
 
 
+def test_a_fused_projection_is_cut_apart_and_its_values_are_not_turned():
+    args = normal(0, (2, 7, 7, 10)), normal(1, (7, 5)), normal(2, (7, 5))
+    ours, theirs = (functools.partial(fn, key_heads=2) for fn in (ops.rotary, stock.rotary))
+    assert_close(with_gradients(ours, *args), with_gradients(theirs, *args), 1e-6)
+    with pytest.raises(ValueError, match=r"the 7 heads .* 4 of keys"):
+        ops.rotary(*args, key_heads=4)
+
+
 def test_bf16_is_rounded_once():
     args = normal(0, (9, 4, 16), jnp.bfloat16), normal(1, (9, 8)), normal(2, (9, 8))
     ours = with_gradients(ops.rotary, *args)
