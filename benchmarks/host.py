@@ -16,6 +16,7 @@ from shunter import host
 from shunter.runtime.host import adamw
 
 LARGE = 256 << 20
+CHAIN = 20
 STRIDE = 1 << 20
 PARAMETERS = 1 << 27
 STOCK = "pure_callback"
@@ -42,12 +43,22 @@ def _timed(x: jax.Array, rounds: int, **functions: Callable[..., jax.Array]) -> 
 
 
 def _calls() -> Iterator[Row]:
+    def ours(x: jax.Array) -> jax.Array:
+        return host.call(lambda x: x, x, x)
+
     def peer(x: jax.Array) -> jax.Array:
         """It only returns its argument, which is the least that it can do."""
         return jax.pure_callback(lambda x: x, x, x)
 
-    times = _timed(jnp.ones(1), 7, ours=lambda x: host.call(lambda x: x, x, x), peer=peer)
+    times = _timed(jnp.ones(1), 7, ours=ours, peer=peer)
     yield Row("host.call, 4 bytes", times["ours"] * 1e3, times["peer"] * 1e3, STOCK, unit="µs", target=3)
+
+    def chained(call: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: functools.reduce(lambda x, _: call(x), range(CHAIN), x)
+
+    times = _timed(jnp.ones(1), 5, ours=chained(ours), peer=chained(peer))
+    each = [times[name] * 1e3 / CHAIN for name in ("ours", "peer")]
+    yield Row(f"host.call, 4 bytes, each of {CHAIN} in one step", each[0], each[1], STOCK, unit="µs")
 
     times = _timed(
         jax.random.normal(jax.random.key(0), (LARGE // 4,)),
