@@ -1,5 +1,7 @@
 """How long a save of llama-1b's training state, after the first, holds up the steps."""
 
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -39,11 +41,19 @@ class _Training:
         return steps, time.perf_counter() - start
 
 
+def _roomy_memory_disk(size: int) -> str | None:
+    """A slow disk would add minutes, in which it is only waited for."""
+    return "/dev/shm" if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > size else None
+
+
 def measure(state: Any, name: str, width: int = 8192) -> Row:
     """The hold-up counts the call, and whatever the writing in the background adds to the steps after it."""
     training, size = _Training(state, width), sum(leaf.nbytes for leaf in jax.tree.leaves(state))
     training.run(lambda steps: steps == 1)
-    with tempfile.TemporaryDirectory() as folder, shunter.Checkpoints(folder, keep=1) as checkpoints:
+    with (
+        tempfile.TemporaryDirectory(dir=_roomy_memory_disk(3 * size)) as folder,
+        shunter.Checkpoints(folder, keep=1) as checkpoints,
+    ):
         checkpoints.save(1, training.state)
         checkpoints.wait()
         steps, seconds = training.run(lambda steps: steps == 4)
