@@ -45,8 +45,11 @@ def compare(
     *,
     quantized: bool,
     tolerance: float | None,
-) -> None:
-    """Adds the differences to `check` when the program runs. `parameters` is flat; `inputs` is any tree."""
+) -> jax.Array:
+    """Returns a flag that is always true. If the program uses it, the differences are added to `check`.
+
+    `parameters` is flat, and `inputs` is any tree.
+    """
     leaves, structure = jax.tree.flatten(inputs)
     varied = {f"input {i}": leaf for i, leaf in enumerate(filter(_is_float, leaves))}
 
@@ -66,7 +69,7 @@ def compare(
         traced = plain.trace(parameters, varied)
         if mismatch := _mismatch(traced.out_info, fused.eval_shape(parameters, varied)):
             check.fail(mismatch)
-            return
+            return jnp.array(True)
         spacing, fitting = _precision(traced.jaxpr.jaxpr)
         expected = _with_gradients(plain, parameters, varied)
         nudged = _with_gradients(plain, _nudged(parameters, spacing), varied)
@@ -74,10 +77,22 @@ def compare(
     if tolerance is None:
         tolerance = _FP8_TOLERANCE if quantized else fitting
     errors = [_errors(*arrays, tolerance) for arrays in zip(actual, expected, nudged, strict=True)]
-    jax.debug.callback(check.add, *errors)
+
+    def record(values: Any, gradients: Any) -> np.bool_:
+        check.add(values, gradients)
+        return np.True_
+
+    # Linen's `scan` refuses a body that has an effect, so the callback has to pass for a pure one.
+    flag = jax.ShapeDtypeStruct((), bool)
+    return jax.pure_callback(record, flag, *jax.lax.stop_gradient(errors), vmap_method="sequential")
 
 
-def run_compiled(run: Callable[[Any, Any], None], variables: Any, inputs: Any) -> None:
+def after(flag: jax.Array, result: Any) -> Any:
+    """`result`, made to depend on the flag that `compare` returned."""
+    return jax.tree.map(lambda x: jnp.where(flag, x, jnp.zeros_like(x)) if _is_number(x) else x, result)
+
+
+def run_compiled(run: Callable[[Any, Any], Any], variables: Any, inputs: Any) -> None:
     """Runs `run(variables, inputs)` as one program, and waits for the comparisons in it.
 
     Inputs that are not arrays, such as `train=False`, stay Python values.
@@ -86,11 +101,11 @@ def run_compiled(run: Callable[[Any, Any], None], variables: Any, inputs: Any) -
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
 
     @jax.jit
-    def program(variables: Any, arrays: dict[int, jax.Array]) -> None:
-        run(variables, structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+    def program(variables: Any, arrays: dict[int, jax.Array]) -> list[jax.Array]:
+        result = run(variables, structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return list(filter(_is_number, jax.tree.leaves(result)))
 
-    program(variables, arrays)
-    jax.effects_barrier()
+    jax.block_until_ready(program(variables, arrays))
 
 
 def _is_number(x: Any) -> bool:
@@ -181,9 +196,8 @@ def _errors(actual: Any, expected: Any, nudged: Any, tolerance: float) -> dict[s
     for name, wanted in expected.items():
         noise = distance(nudged[name], wanted)
         # An array that is zero but for rounding, such as a key bias's gradient, has no scale of its own.
-        scale = jnp.where(2 * noise >= sizes[name], largest, sizes[name])
-        allowed = jnp.where(
-            2 * noise >= sizes[name], tolerance, jnp.fmax(tolerance, _NOISE_MARGIN * noise / scale)
-        )
+        is_rounding = sizes[name] <= jnp.fmax(2 * _NOISE_MARGIN * noise, 1e-7 * largest)
+        scale = jnp.where(is_rounding, largest, sizes[name])
+        allowed = jnp.fmax(tolerance, _NOISE_MARGIN * noise / scale)
         errors[name] = jnp.stack([distance(actual[name], wanted) / scale, allowed])
     return errors

@@ -13,7 +13,7 @@ from flax import linen, traverse_util
 from shunter.layers.modules.linen import changed
 from shunter.layers.swap import linen_calls
 from shunter.layers.swap.linen_calls import Path, Swap
-from shunter.layers.verify.comparison import Function, compare, comparing, run_compiled
+from shunter.layers.verify.comparison import Function, after, compare, comparing, run_compiled
 from shunter.layers.verify.report import Checks
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
@@ -37,7 +37,7 @@ def verify(
         functions = layer.function(None), layer.function(_Within(swap, path))
         has_parts = any("/" in name for name in _floats(module.variables))
         in_fp8 = verdict.quantize is not None or (quantized and has_parts)
-        compare(
+        flag = compare(
             check,
             *functions,
             _floats(module.variables),
@@ -47,15 +47,15 @@ def verify(
         )
         result = call(*args, **kwargs)
         checks.finish(check)
-        return result
+        return after(flag, result)
 
-    def run(variables: Any, inputs: Any) -> None:
+    def run(variables: Any, inputs: Any) -> Any:
         def whole(model: linen.Module) -> Function:
             model = _without_attention_dropout(model)
             return lambda given, inputs: model.apply(_replaced(variables, given), *inputs[0], **inputs[1])
 
         check = checks.begin("", stock)
-        compare(
+        flag = compare(
             check,
             whole(stock),
             whole(swapped),
@@ -64,8 +64,9 @@ def verify(
             quantized=quantized,
             tolerance=tolerance,
         )
-        whole(module_calls.intercepted(stock, probe, wraps=True))({}, inputs)
+        result = whole(module_calls.intercepted(stock, probe, wraps=True))({}, inputs)
         checks.finish(check)
+        return flag, result
 
     run_compiled(run, variables, (inputs, kwargs))
     return checks

@@ -1,6 +1,7 @@
 """Compares two NNX models, by running a copy of the stock one that has a probe on each swapped layer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shunter.layers.swap.nnx_graph import is_quantized, modules
-from shunter.layers.verify.comparison import Function, compare, comparing, run_compiled
-from shunter.layers.verify.report import Check, Checks
+from shunter.layers.verify.comparison import Function, after, compare, comparing, run_compiled
+from shunter.layers.verify.report import Checks
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
 
@@ -29,7 +30,8 @@ class _Probe:
     tolerance: float | None
     checks: Checks
 
-    def compare(self, module: nnx.Module, method: str, inputs: Any) -> Check:
+    def run(self, module: nnx.Module, method: str, inputs: Any, call: Callable[..., Any]) -> Any:
+        """Compares the two forms on `inputs`, and then goes on with `call`."""
         # An earlier call may have sown variables for which the graphs have no place.
         state = {path: x for path, x in _variables(module).items() if path in self.variables}
         trained = {joined(path): path for path, x in state.items() if _is_trained(x)}
@@ -45,8 +47,12 @@ class _Probe:
         check = self.checks.begin(self.path, module)
         parameters = {name: state[path][...] for name, path in trained.items()}
         functions = function(self.stock), function(self.swapped)
-        compare(check, *functions, parameters, inputs, quantized=self.quantized, tolerance=self.tolerance)
-        return check
+        flag = compare(
+            check, *functions, parameters, inputs, quantized=self.quantized, tolerance=self.tolerance
+        )
+        result = call(*inputs[0], **inputs[1])
+        self.checks.finish(check)
+        return after(flag, result)
 
 
 def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
@@ -61,10 +67,7 @@ def _probed(call: Callable[..., Any], module: nnx.Module, /, *args: Any, **kwarg
     if comparing.value:
         return call(module, *args, **kwargs)
     probe: _Probe = getattr(module, _PROBE)
-    check = probe.compare(module, "__call__", (args, kwargs))
-    result = call(module, *args, **kwargs)
-    probe.checks.finish(check)
-    return result
+    return probe.run(module, "__call__", (args, kwargs), functools.partial(call, module))
 
 
 def _without_attention_dropout(model: nnx.Module) -> nnx.Module:
@@ -120,11 +123,9 @@ def verify(
         object.__setattr__(module, "__class__", module_calls.overridden(type(module), _probed, wraps=True))
     graph, state = nnx.split(stock, graph=True)
 
-    def run(state: Any, inputs: Any) -> None:
+    def run(state: Any, inputs: Any) -> Any:
         model = nnx.merge(graph, state, copy=True)
-        check = whole.compare(model, method, inputs)
-        getattr(model, method)(*inputs[0], **inputs[1])
-        checks.finish(check)
+        return whole.run(model, method, inputs, getattr(model, method))
 
     run_compiled(run, state, (args, kwargs))
     return checks

@@ -36,8 +36,6 @@ class Check:
     mismatch: str | None = None
     _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False, compare=False)
 
-    __hash__ = object.__hash__  # JAX hashes a callback's function, and so the object of a method.
-
     def fail(self, mismatch: str) -> None:
         self.mismatch = self.mismatch or mismatch
 
@@ -108,11 +106,12 @@ class Verification:
                 layer.module,
                 str(layer.value or "-"),
                 str(layer.gradient or "-"),
-                "ok" if layer.ok else "DIFFERS",
+                "DIFFERS" if not layer.ok else "ok" if layer.value else "its result is not used",
             )
             for layer in self.layers
         )
-        verdict = f"The models agree, as a whole and in {len(self.layers) - 1} swapped layers."
+        compared = sum(layer.value is not None for layer in self.layers if layer.path)
+        verdict = f"The models agree, as a whole and in {compared} swapped layers inside."
         if first := next((layer for layer in self.layers if not layer.ok), None):
             verdict = f"The first layer that differs is {_name(first)}: {first.fault}."
         return f"{table(('layer', 'class', 'values', 'gradients', ''), rows)}\n{verdict}"

@@ -152,3 +152,25 @@ def test_fp8_widens_the_tolerance_only_for_the_layers_that_use_it():
     ):
         report = shunter.verify(model, shunter.swap(model, rules=rules, quantize="fp8"), X)
         assert [layer.ok for layer in report.layers] == [True, False, True]
+
+
+def test_a_layer_whose_result_is_dropped_is_not_called_ok():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.norm = OwnNorm()
+
+        def __call__(self, x):
+            self.norm(x)
+            return x
+
+    model = Model()
+    assert "is not used" in repr(shunter.verify(model, shunter.swap(model, rules={OwnNorm: own_norm}), X))
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_wrong_backward_is_found_on_a_mesh(axis_type):
+    op, model = faulty_kernel(gradient=1.01), nnx.Sequential(OwnNorm())
+    swapped = shunter.swap(model, rules={OwnNorm: lambda m, x: op(own_norm(m, x))})
+    with jax.set_mesh(shunter.mesh(data=2, axis_types=axis_type, devices=jax.devices()[:2])):
+        report = shunter.verify(model, swapped, jax.device_put(X, jax.P("data")))
+    assert report.first_difference == "layers/0" and report.layers[0].value.ok
