@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from shunter.launch.data.batches import IGNORED, rows_at
 from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import optimizer, overlap
+from shunter.launch.train.accumulation import accumulating
 from shunter.launch.train.model_source import ModelSource, Parameters, parameters_of, with_parameters
 from shunter.launch.train.settings import Settings, require_known
 
@@ -70,7 +72,8 @@ class Step:
         self.jitted = jax.jit(
             self.train_step,
             donate_argnums=0,
-            compiler_options=overlap.compiler_options(self.mesh, parameters, jnp.dtype(dtype).itemsize),
+            compiler_options=overlap.compiler_options(self.mesh, parameters, jnp.dtype(dtype).itemsize)
+            | optimizer.compiler_options(settings),
         )
         # (parameters, batch) -> the sum of the losses, and how many there are.
         self.evaluate = jax.jit(self.held_out_step)
@@ -96,7 +99,7 @@ class Step:
 
     def compile(self) -> jax.stages.Compiled:
         """Returns the step compiled, which needs no `scope`."""
-        with self.scope():
+        with self.scope(), _no_garbage_collection():
             return self.jitted.lower(*self.abstract_arguments).compile()
 
     def first_state(self) -> State:
@@ -132,12 +135,7 @@ class Step:
 
     def train_step(self, state: State, batch: Batch, learning_rate: jax.Array) -> tuple[State, Metrics]:
         parameters = state["params"]
-
-        def gradients_of(part: Batch) -> tuple[jax.Array, Parameters]:
-            loss, gradients = jax.value_and_grad(self._summed_loss)(parameters, part)
-            return loss, self._laid_out(gradients)
-
-        summed_loss, gradients = self._sum_over_parts(gradients_of, batch)
+        summed_loss, gradients = self._summed_gradients(parameters, batch)
         tokens = jnp.maximum(_count(batch), 1).astype(jnp.float32)
         loss = summed_loss / tokens
         parameters, moments, norm, applied = optimizer.apply(
@@ -158,20 +156,29 @@ class Step:
         }, metrics
 
     def held_out_step(self, parameters: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        return self._sum_over_parts(functools.partial(self._summed_loss, parameters), batch), _count(batch)
+        return jax.lax.map(functools.partial(self._summed_loss, parameters), batch).sum(), _count(batch)
 
     def _summed_loss(self, parameters: Parameters, part: Batch) -> jax.Array:
         return with_parameters(self._model, parameters).loss(**part, reduction="sum")
 
-    def _sum_over_parts(self, fn: Callable[[Batch], Any], batch: Batch) -> Any:
-        first = jax.tree.map(lambda array: array[0], batch)
+    def _summed_gradients(self, parameters: Parameters, batch: Batch) -> tuple[jax.Array, Parameters]:
         if self.settings.accumulate == 1:
-            return fn(first)
-        fn = jax.jit(fn)  # Traced once, for the shapes and for the loop.
-        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), fn.eval_shape(first))
-        return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, fn(part)), None), zeros, batch)[
-            0
-        ]
+            only = jax.tree.map(lambda array: array[0], batch)
+            loss, gradients = jax.value_and_grad(self._summed_loss)(parameters, only)
+            return loss, self._laid_out(gradients)
+
+        def add_part(sums: Parameters, part: Batch) -> tuple[Parameters, jax.Array]:
+            def summed_loss(parameters: Parameters) -> jax.Array:
+                alone = self.mesh.size == self.mesh.shape["tensor"]
+                return accumulating(self._model, parameters, sums, at_once=alone).loss(
+                    **part, reduction="sum"
+                )
+
+            loss, sums_after = jax.value_and_grad(summed_loss)(parameters)
+            return self._laid_out(sums_after), loss
+
+        sums, losses = jax.lax.scan(add_part, self._laid_out(jax.tree.map(jnp.zeros_like, parameters)), batch)
+        return losses.sum(), sums
 
     def _laid_out(self, tree: Parameters) -> Parameters:
         if self.mesh.size == 1:
@@ -219,3 +226,15 @@ class Step:
 
 def _count(batch: Batch) -> jax.Array:
     return jnp.sum(batch["labels"] != IGNORED)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Tracing keeps nearly all that it makes, and the collector would spend a fifth of the time on it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
