@@ -70,7 +70,7 @@ def _custom_call(
     (token,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
     inner = dataclasses.replace(ctx, avals_in=[*ctx.avals_in, token], avals_out=[*ctx.avals_out, token])
     *results, after = emit(inner, *operands, ctx.tokens_in.get(effect), **attributes)
-    ctx.set_tokens_out(mlir.TokenSet({effect: after}))
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: after})))
     return results
 
 
@@ -126,7 +126,7 @@ def _lower_to_jax_callback(
     inner = dataclasses.replace(inner, tokens_in=mlir.TokenSet({theirs: ctx.tokens_in.get(ORDERED)}))
     lowered = mlir.lower_fun(callback)(inner, *wires)
     assert inner.tokens_out is not None
-    ctx.set_tokens_out(mlir.TokenSet({ORDERED: inner.tokens_out.get(theirs)}))
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: inner.tokens_out.get(theirs)})))
     return lowered
 
 
