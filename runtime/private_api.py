@@ -272,11 +272,23 @@ def without_host(module_context: Any) -> Any:
     return module_context.replace(backend=client, host_callbacks=[])
 
 
+def never_recompute(primitive: Any) -> None:
+    """Under `jax_remat3`, which repeats effects too, saves the primitive's results."""
+    from jax._src.interpreters import remat
+
+    def save(_: Any, *args: Any, **params: Any) -> Any:
+        results = primitive.bind(*args, **params)
+        return results, lambda *_: results
+
+    remat.rules[primitive] = save
+
+
 def separate_cpu_device() -> Any:
     """The device of a new CPU client, which runs its programs at once and waits for no other client."""
     from jax._src.lib import xla_client
 
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 @contextlib.contextmanager

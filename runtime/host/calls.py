@@ -95,7 +95,8 @@ class _Server:
                 )
         except BaseException as error:
             failure = error
-        if shared := failure if meeting is None else meeting.leave(failure):
+        shared = failure if meeting is None else meeting.leave(failure)
+        if shared is not None:
             return failures.as_text(shared, repr(self._site))
         if failure is not None:
             _log.error(

@@ -22,6 +22,7 @@ class Devices:
         self._ctx = ctx
         self.platform = handler.platform_of(ctx)
         context: Any = ctx.module_context.axis_context
+        mesh: Any
         if isinstance(context, mlir.SPMDAxisContext):
             mesh, manual = context.mesh, context.manual_axes
             self._all = None if isinstance(mesh, AbstractMesh) else list(mesh.devices.flat)

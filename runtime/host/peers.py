@@ -58,7 +58,8 @@ class Meeting:
         """Returns the exception with which all the devices stop. None if they all go on."""
         with _changed:
             self.finished += 1
-            self.failure = self.failure or failure
+            if self.failure is None:
+                self.failure = failure
             if self.finished == self.peers.count:
                 _changed.notify_all()
             while self.finished < self.peers.count and not self.abandoned:

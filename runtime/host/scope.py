@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from jax.extend.core import set_current_trace
 
 from shunter.runtime import private_api
+
+PATIENCE_SECONDS = 20.0
 
 
 class _Thread(threading.local):
@@ -22,11 +25,23 @@ _thread = _Thread()
 side_device = functools.cache(private_api.separate_cpu_device)
 
 
+def _wait_for(x: Any) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not x.is_ready():
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                "A callback uses a JAX array that is still not computed, perhaps by a step that is waiting "
+                "for the callback. Pass the array to the callback as an argument."
+            )
+        time.sleep(0.001)
+
+
 def _on_side_device(x: Any) -> Any:
     if not isinstance(x, jax.Array) or x.sharding.device_set == {side_device()}:
         return x
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_on_side_device(jax.random.key_data(x)), dtype=x.dtype)
+        return jax.random.wrap_key_data(_on_side_device(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    _wait_for(x)
     return jax.device_put(np.asarray(x), side_device()) if x.committed else x
 
 

@@ -218,3 +218,4 @@ def _primitive(name: str) -> core.Primitive:
 pure_p, effect_p = _primitive("shunter_host"), _primitive("shunter_host_effect")
 partial_eval.custom_partial_eval_rules[effect_p] = _stay_in_loop
 partial_eval.partial_eval_jaxpr_custom_rules[effect_p] = _split_for_remat
+private_api.never_recompute(effect_p)

@@ -98,7 +98,7 @@ def tap_grad[T](fn: Callable[..., Any], tree: T, *, ordered: bool = True, per_sh
 
     def placed(others: Sequence[Any], arrays: Arrays) -> Any:
         by_index = dict(zip(moving, arrays, strict=True))
-        return structure.unflatten([by_index.get(i, other) for i, other in enumerate(others)])
+        return jax.tree.unflatten(structure, [by_index.get(i, other) for i, other in enumerate(others)])
 
     texts = [leaf if isinstance(leaf, str) else None for leaf in leaves]
 
@@ -106,7 +106,7 @@ def tap_grad[T](fn: Callable[..., Any], tree: T, *, ordered: bool = True, per_sh
     def identity(*arrays: jax.Array) -> Arrays:
         return arrays
 
-    def backward(_: None, cotangents: Arrays) -> Arrays:
+    def backward(_: None, cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
         _send("tap_grad", fn, placed(texts, cotangents), ordered, per_shard)
         return cotangents
 

@@ -50,7 +50,7 @@ class JaxFunction(torch.autograd.Function):
 
 def key_of(plan: Plan) -> str:
     """torch caches compiled graphs on disk by their text, so the key stands for all that a graph assumes."""
-    assumed = (plan.outputs, plan.moving, plan.floats, plan.moving and plan.saved_outputs)
+    assumed = (plan.outputs, plan.moving, plan.floats, plan.saved_outputs)
     digest = hashlib.sha256(repr(assumed).encode()).hexdigest()[:16]
     key = next(
         (key for key, known in _plans.items() if known is plan), f"plan{len(_plans)}_{plan.name}_{digest}"

@@ -5,7 +5,9 @@ tensors that torch has just made and that are donated to it. XLA's stream waits 
 for XLA's. To torch's allocator the call is thus one more kernel on the current stream.
 """
 
+import collections
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -86,7 +88,7 @@ class Card:
         self._lock = threading.Lock()
         # torch hands out the same addresses again and again, and a lookup costs far less than an import.
         self._views: dict[tuple[int, int], jax.Array] = {}
-        self._kinds: dict[jax.ShapeDtypeStruct, int] = {}
+        self._kinds: dict[jax.ShapeDtypeStruct, int] = collections.defaultdict(itertools.count().__next__)
         self._warn_if_jax_holds_the_card()
 
     def _find_stream(self) -> int:
@@ -133,7 +135,7 @@ class Card:
         shapes = _placed([*inputs, *outputs], self.device)
         jitted = jax.jit(into, donate_argnums=range(count, len(shapes)), keep_unused=True)
         compiled = jitted.lower(*shapes).compile()
-        kinds = [(self._kinds.setdefault(shape, len(self._kinds)), shape) for shape in shapes]
+        kinds = [(self._kinds[shape], shape) for shape in shapes]
         input_kinds, output_kinds = kinds[:count], kinds[count:]
         made = [(shape.shape, TORCH_DTYPES[shape.dtype]) for shape in outputs]
 

@@ -172,16 +172,16 @@ def wrap(fn: Callable[..., Any], result_shapes: Any, rule: str | None, split: st
         leaves, arguments = jax.tree.flatten((args, kwargs))
         is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
         arrays = [jnp.asarray(leaf) for leaf, array in zip(leaves, is_array, strict=True) if array]
-        static = tuple((i, leaf, type(leaf)) for i, leaf in enumerate(leaves) if not is_array[i])
+        static: Any = tuple((i, leaf, type(leaf)) for i, leaf in enumerate(leaves) if not is_array[i])
         shapes = result_shapes
         if callable(shapes):
             given = iter(Shape(x.shape, x.dtype) for x in arrays)
-            args, kwargs = arguments.unflatten(
-                [next(given) if a else x for x, a in zip(leaves, is_array, strict=True)]
+            args, kwargs = jax.tree.unflatten(
+                arguments, [next(given) if a else x for x, a in zip(leaves, is_array, strict=True)]
             )
             shapes = shapes(*args, **kwargs)
         structure, results = promised(shapes, f"from_torch({name})")
-        for x in (*arrays, *results):
+        for x in list[Any]([*arrays, *results]):
             torch_dtype(x.dtype, f"An array of from_torch({name})")
         return structure.unflatten(differentiable(arguments, static, structure, results)(*vary_alike(arrays)))
 

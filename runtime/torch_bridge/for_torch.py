@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree as pytree
 
@@ -92,7 +93,8 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
             else:
                 leaves[i] = leaf, type(leaf)  # With the type, since 1 == 1.0 == True.
         plan = bridge.plan(structure, tuple(leaves))
-        if plan.moving:
+        # In forward mode the function raises, where the short way would drop the tangents.
+        if plan.moving or forward_ad._current_level >= 0:
             return plan.structure.unflatten(autograd.JaxFunction.apply(plan, *tensors))
         return plan.structure.unflatten(plan.forward(tensors)[: plan.result_count])
 

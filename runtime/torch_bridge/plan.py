@@ -84,6 +84,8 @@ class Plan:
         shapes = [Shape(x.shape, jax_dtype(x.dtype, x64, f"{x.name} of {name}")) for x in inputs]
         self._narrowed = [i for i, x in enumerate(inputs) if x.dtype != TORCH_DTYPES[shapes[i].dtype]]
         self.moving = [i for i, x in enumerate(inputs) if x.needs_gradient]
+        self.structure: Any = None
+        self.saved_outputs: list[int] = []
         self.gradients = [shapes[i] for i in self.moving]
         with jax.default_device(devices.runner_for(device).device), private_api.no_mesh():
             self._trace(function, shapes)
@@ -94,7 +96,7 @@ class Plan:
             return [jnp.asarray(leaf) for leaf in leaves]
 
         def with_pull_back(*arrays: jax.Array) -> tuple[Arrays, Any]:
-            def of_moving(*moving: jax.Array) -> tuple[Arrays, Arrays]:
+            def of_moving(*moving: jax.Array) -> tuple[Arrays, list[Any]]:
                 given = dict(zip(self.moving, moving, strict=True))
                 results = flat(*(given.get(i, x) for i, x in enumerate(arrays)))
                 return list(filter(is_float, results)), [None if is_float(x) else x for x in results]
@@ -149,7 +151,7 @@ class Plan:
                 for source, shape in zip(sources, residuals, strict=True)
             ]
             # torch's complex gradients are the conjugates of JAX's.
-            gradients = structure.unflatten(leaves)([jnp.conj(x) for x in arrays[len(used) :]])
+            gradients = jax.tree.unflatten(structure, leaves)([jnp.conj(x) for x in arrays[len(used) :]])
             return [jnp.conj(gradient) for gradient in gradients]
 
         backward.__name__ = f"{self.name}_backward"

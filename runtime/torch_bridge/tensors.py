@@ -45,6 +45,8 @@ def check_fits_int32(tensor: Any, what: str) -> None:
 
 def dense(tensor: Any, alignment: int) -> Any:
     """The tensor itself if XLA can read it where it lies, or else a copy."""
-    if tensor.is_contiguous() and not (tensor.data_ptr() % alignment or tensor.is_conj() or tensor.is_neg()):
+    if not (address := tensor.data_ptr()):
+        raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass its local tensor.")
+    if tensor.is_contiguous() and not (address % alignment or tensor.is_conj() or tensor.is_neg()):
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())

@@ -240,3 +240,16 @@ def test_vmapped_mesh_axes():
     with jax.set_mesh(jax.make_mesh((2,), ("y",))):
         jax.vmap(body)(jax.device_put(np.ones(2), jax.P("y")))
     assert found == [("x",), ("x",), ("y",), ("y",)]
+
+
+def test_never_recompute():
+    probe = jax.extend.core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    private_api.never_recompute(probe)
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        jaxpr = jax.make_jaxpr(jax.grad(jax.checkpoint(lambda x, y: x * probe.bind(y))))(1.0, 2.0)
+    finally:
+        jax.config.update("jax_remat3", before)
+    assert str(jaxpr).count("= probe") == 1

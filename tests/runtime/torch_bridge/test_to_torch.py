@@ -238,6 +238,7 @@ def test_dtypes_that_jax_would_narrow(torch, device):
     assert x.grad.item() == 2 * (1 + 1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_bad_arguments(torch, device):
     add, x = to_torch(jnp.add), torch.ones(2, device=device, requires_grad=True)
     with pytest.raises(ValueError, match=f"argument 0 is on {device}.*argument 1 is on "):
@@ -246,6 +247,9 @@ def test_bad_arguments(torch, device):
         add(x, x.detach().cpu().numpy())
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(add(x, x).sum(), x, create_graph=True)
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        add(forward_ad.make_dual(x.detach(), x.detach()), 1)
 
 
 @pytest.mark.parametrize("call", [lambda: to_torch(jnp.sin), lambda: shunter.from_torch(abs, None)])
