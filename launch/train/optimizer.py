@@ -34,6 +34,11 @@ def _adamw(settings: Settings, learning_rate: Any, scale: Any, applies: Any) -> 
     return shunter.offload(plain) if "optimizer" in settings.offload else plain
 
 
+def compiler_options(settings: Settings) -> dict[str, Any]:
+    # XLA counts moments on the host as if they were on the card, and repeats matmuls to make room for them.
+    return {"xla_disable_hlo_passes": "rematerialization"} if "optimizer" in settings.offload else {}
+
+
 def abstract_moments(settings: Settings, parameters: Parameters) -> Moments:
     def moment(parameter: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         if "optimizer" not in settings.offload:
