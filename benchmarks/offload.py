@@ -79,12 +79,27 @@ def rates(updates: dict[str, Callable[..., Any]], leaves: int) -> tuple[dict[str
     )
 
 
+def link_rate() -> float:
+    """The 10⁹ parameters a second that the link allows, with 8 bytes going each way for each."""
+    near = jnp.ones((8, *SHAPE))
+    far = jax.device_put(near, HOST)
+    swap = jax.jit(lambda near, far: (jax.device_put(near, HOST), jax.device_put(far, DEVICE)))
+    return near.nbytes / 8 / race({"link": lambda: swap(near, far)}, rounds=3)["link"] / 1e6
+
+
 def run(leaves: int = LEAVES) -> Iterator[Row]:
     streamed = shunter.offload(ADAMW).update
     _check(streamed)
     rate, memory = rates({"ours": streamed, "peer": _by_hand}, leaves)
     speed = functools.partial(Row, unit="G parameters/s", higher_is_better=True)
-    yield speed("offload(adamw)", rate["ours"], rate["peer"], "moments moved by hand", target=1.3)
+    yield speed(
+        "offload(adamw)",
+        rate["ours"],
+        rate["peer"],
+        "moments moved by hand",
+        target=1.3,
+        note=f"this machine's link allows {link_rate():.2f}",
+    )
     yield Row(
         "offload(adamw), working memory", memory["ours"], 1.0, "1 GiB", "GiB", target=1.0, at_most=True,
         note=f"by hand: {memory['peer']:.1f} GiB",

@@ -31,10 +31,10 @@ def run() -> Iterator[Row]:
     yield Row("two one-block kernels on two streams", times["two"], times["one"], "one stream", target=1.8)
 
     plain, placed, args = two_streams.programs()
-    check(placed(*args), plain(*args), 1e-2)
+    check(placed(*args), plain(*args), 3e-2)
     times = race({"two": lambda: placed(*args), "one": lambda: plain(*args)})
     counts = two_streams.kernels_by_stream(placed, args).values()
     yield Row(
-        "routing beside a shared expert, 4096 tokens", times["two"], times["one"], "one stream", target=1.15,
+        "CLIP's two towers on two streams, batch 8", times["two"], times["one"], "one stream", target=1.15,
         note=f"kernels on each stream in a profile: {', '.join(map(str, counts))}",
     )  # fmt: skip

@@ -1,7 +1,7 @@
-"""A mixture-of-experts layer that routes its tokens on a second stream, while its shared expert runs.
+"""CLIP's text and image towers side by side, each on its own stream.
 
-Routing is a chain of small kernels (top-k, sorts, counts) that leaves most of the card idle. The shared
-expert needs none of its results, and fills the gaps. The shape is DeepSeek-V2-Lite's.
+At a small batch a tower's kernels leave most of the card idle, and neither tower needs the other's results.
+The shapes are those of ViT-B/32, from the embedded tokens and patches to the table of similarities.
 
     python examples/two_streams.py
 """
@@ -17,55 +17,55 @@ from flax import nnx
 
 import shunter
 
-
-class Router(nnx.Module):
-    def __init__(self, features, experts, chosen, rngs):
-        self.scores = nnx.Linear(features, experts, use_bias=False, param_dtype=jnp.bfloat16, rngs=rngs)
-        self.chosen = chosen
-
-    def __call__(self, x):
-        """Each token's weights, the order that groups tokens by expert, its inverse, and the group sizes."""
-        weights, experts = jax.lax.top_k(jax.nn.softmax(self.scores(x).astype(jnp.float32)), self.chosen)
-        order = jnp.argsort(experts.ravel())
-        return (
-            weights,
-            order,
-            jnp.argsort(order),
-            jnp.bincount(experts.ravel(), length=self.scores.out_features),
-        )
+BF16 = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 
-class SharedExpert(nnx.Module):
-    def __init__(self, features, hidden, rngs):
-        options = {"use_bias": False, "param_dtype": jnp.bfloat16, "rngs": rngs}
-        self.gate, self.up = nnx.Linear(features, hidden, **options), nnx.Linear(features, hidden, **options)
-        self.down = nnx.Linear(hidden, features, **options)
+class Block(nnx.Module):
+    def __init__(self, width, rngs):
+        self.norms = nnx.List([nnx.LayerNorm(width, rngs=rngs, **BF16) for _ in range(2)])
+        self.qkv, self.out = (nnx.Linear(width, size, rngs=rngs, **BF16) for size in (3 * width, width))
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs, **BF16)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs, **BF16)
+
+    def __call__(self, x, is_causal):
+        heads = jnp.split(self.qkv(self.norms[0](x)).reshape(*x.shape[:2], -1, 64), 3, axis=2)
+        x += self.out(jax.nn.dot_product_attention(*heads, is_causal=is_causal).reshape(x.shape))
+        return x + self.down(jax.nn.gelu(self.up(self.norms[1](x))))
+
+
+class Tower(nnx.Module):
+    def __init__(self, width, layers, is_causal, rngs):
+        self.blocks = nnx.List([Block(width, rngs) for _ in range(layers)])
+        self.projection = nnx.Linear(width, 512, use_bias=False, rngs=rngs, **BF16)
+        self.is_causal = is_causal
 
     def __call__(self, x):
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        for block in self.blocks:
+            x = block(x, self.is_causal)
+        pooled = self.projection(x[:, -1]).astype(jnp.float32)
+        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
 
 
-class BeforeTheExperts(nnx.Module):
-    """All that the layer does before its routed experts can start."""
+class Clip(nnx.Module):
+    def __init__(self, layers, rngs):
+        self.text, self.image = Tower(512, layers, True, rngs), Tower(768, layers, False, rngs)
 
-    def __init__(self, features, hidden, rngs):
-        self.router = Router(features, 64, 6, rngs)
-        self.shared = SharedExpert(features, hidden, rngs)
-
-    def __call__(self, x):
-        return self.router(x), self.shared(x)
+    def __call__(self, tokens, patches):
+        return self.text(tokens) @ self.image(patches).T
 
 
-def programs(tokens=4096, features=2048, hidden=2816):
-    """The layer on one stream and on two, compiled, and the arguments of both."""
-    plain = BeforeTheExperts(features, hidden, nnx.Rngs(0))
-    placed = shunter.place("stream:1", only="router")(plain)
+def programs(batch=8, layers=12):
+    """The model on one stream and on two, compiled, and the arguments of both."""
+    plain = Clip(layers, nnx.Rngs(0))
+    placed = shunter.place("stream:1", only="text")(shunter.place("stream:2", only="image")(plain))
 
-    args = jax.tree.leaves(plain), jax.random.normal(jax.random.key(1), (tokens, features), jnp.bfloat16)
+    rngs = nnx.Rngs(1)
+    inputs = rngs.normal((batch, 77, 512), jnp.bfloat16), rngs.normal((batch, 50, 768), jnp.bfloat16)
+    args = jax.tree.leaves(plain), *inputs
 
     def compiled(model):
         rebuild = jax.tree.structure(model).unflatten
-        return jax.jit(lambda weights, x: rebuild(weights)(x)).lower(*args).compile()
+        return jax.jit(lambda weights, *inputs: rebuild(weights)(*inputs)).lower(*args).compile()
 
     return compiled(plain), compiled(placed), args
 
@@ -80,21 +80,20 @@ def kernels_by_stream(program, args):
     return collections.Counter(line.name for line in lines if "Stream" in line.name for _ in line.events)
 
 
-def milliseconds(program, args, calls=100):
+def milliseconds(program, args, calls):
+    jax.block_until_ready(program(*args))
     start = time.perf_counter()
-    for _ in range(calls):
-        result = program(*args)
-    jax.block_until_ready(result)
+    jax.block_until_ready([program(*args) for _ in range(calls)])
     return (time.perf_counter() - start) * 1e3 / calls
 
 
 def main():
     on_gpu = jax.default_backend() == "gpu"
-    one, two, args = programs() if on_gpu else programs(64, 32, 64)
+    one, two, args = programs() if on_gpu else programs(batch=1, layers=1)
     for region in shunter.explain(two).regions:
         print(f"{region.name} on {region.where}: {'honoured' if region.honoured else region.reason}")
     for name, program in {"one stream": one, "two streams": two}.items():
-        print(f"{name}: {min(milliseconds(program, args) for _ in range(3)):.3f} ms")
+        print(f"{name}: {milliseconds(program, args, 200 if on_gpu else 1):.3f} ms")
         for stream, count in kernels_by_stream(program, args).items():
             print(f"  {stream}: {count} kernels")
 

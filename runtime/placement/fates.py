@@ -16,7 +16,7 @@ _WHY_DROPPED = {
     "stream": "XLA merged it into the main stream, as it does if XLA_FLAGS or the compiler options hold "
     "xla_gpu_experimental_stream_annotation=false",
     "host": "XLA kept its work on the device",
-    "device": "it is inside a compute_on, which cannot be left. Use shunter.place for the outer region too",
+    "device": "XLA moved its work elsewhere. Use shunter.place, and not compute_on, for a region around it",
     "sparsecore": "this chip has no SparseCores, or they cannot run these ops",
     HOST_MEMORY: "XLA removed the move, and the arrays stay on the device",
 }
@@ -33,17 +33,19 @@ class Fate:
 def region_fates(module: Module, platform: str) -> list[Fate]:
     """One for each region that has work left in the program."""
     honoured: dict[records.Region, bool] = {}
-    for instruction, place in _placed(module, module.entry, "device", set()):
+    for instruction, place, computation in _placed(module, module.entry, "device", set()):
         regions = [r for r in records.records_in(instruction.op_name) if isinstance(r, records.Region)]
         for region in regions:
+            if honoured.get(region):
+                continue
             if region.where == HOST_MEMORY:
-                is_there = any(array.on_host for array in leaves(instruction.shape))
+                is_there = _is_on_host(instruction) or _stacks_on_host(computation)
             elif instruction.opcode in _NO_WORK:
                 continue
             else:
                 is_there = place == region.where
             # A CPU is the host and the device at once.
-            honoured[region] = honoured.get(region, False) or is_there or platform == "cpu"
+            honoured[region] = is_there or platform == "cpu"
 
     def fate(region: records.Region) -> Fate:
         reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
@@ -52,12 +54,21 @@ def region_fates(module: Module, platform: str) -> list[Fate]:
     return list(map(fate, honoured))
 
 
+def _is_on_host(instruction: Instruction) -> bool:
+    return any(array.on_host for array in leaves(instruction.shape))
+
+
+def _stacks_on_host(body: Computation) -> bool:
+    """In a scan the move becomes part of the scan's own write, which has no mark."""
+    return any("dynamic-update-slice" in i.name and _is_on_host(i) for i in body.instructions.values())
+
+
 def _placed(
     module: Module, computation: Computation, place: str, seen: set[tuple[str, str]]
-) -> Iterator[tuple[Instruction, str]]:
+) -> Iterator[tuple[Instruction, str, Computation]]:
     for instruction in computation.instructions.values():
         own = _place_started_by(instruction) or place
-        yield instruction, own
+        yield instruction, own, computation
         for name in re.findall(r"%([\w.\-]+)", " ".join(_CALLEES.findall(instruction.attributes))):
             if name in module.computations and (name, own) not in seen:
                 seen.add((name, own))

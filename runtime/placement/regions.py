@@ -108,7 +108,9 @@ def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any]) -
         zero = slices.hidden_zero()
         jaxpr, constants = equations.traced(functools.partial(slices.evaluate, jaxpr), zero, *args)
         args = (*constants, zero, *args)
-    return placed(lambda *args: equations.evaluate(jaxpr, args))(*args)
+    results = placed(lambda *args: equations.evaluate(jaxpr, args))(*args)
+    # XLA regroups host work, and its runtime fails if that parts a sort or a loop from one of its results.
+    return jax.lax.optimization_barrier(results) if placement.where == "host" else results
 
 
 def _is_region(equation: core.JaxprEqn) -> bool:

@@ -93,3 +93,12 @@ def test_a_scan_over_three_layers_has_the_same_gradients_with_activations_offloa
         assert_close(with_gradients(parked, *args), expected, 1e-5)
         gradient = jax.jit(jax.grad(lambda *args: parked(*args).sum())).lower(*args).compile()
     assert gradient.memory_analysis().host_temp_size_in_bytes >= 3 * args[1].nbytes
+
+
+def test_lapack_runs_in_a_host_region():
+    def root(x):
+        return jnp.linalg.cholesky(x @ x.T + jnp.eye(len(x)))
+
+    x = normal(0, (32, 32), scale=0.2)
+    with jax.default_matmul_precision("float32"):
+        assert_close(with_gradients(shunter.place("host")(root), x), with_gradients(root, x), 1e-5)
