@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -46,21 +45,17 @@ class _Call(Site):
         )
 
     def vmap(self, arrays: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
-        if self.vmap_method.startswith("sequential"):
-
-            def one(_: None, entries: Sequence[jax.Array | None]) -> tuple[None, Arrays]:
-                return None, self(
-                    *(x if entry is None else entry for x, entry in zip(arrays, entries, strict=True))
-                )
-
-            mapped = [x if b else None for x, b in zip(arrays, batched, strict=True)]
-            return jax.lax.scan(one, None, mapped, unroll=self.vmap_method == "sequential_unrolled")[1]
         leading = size if self.vmap_method == "broadcast_all" else 1
         arrays = [
             x if b else jnp.broadcast_to(x, (leading, *x.shape)) for x, b in zip(arrays, batched, strict=True)
         ]
         results = tuple(Shape((size, *result.shape), result.dtype) for result in self.results)
-        return dataclasses.replace(self, results=results, rule=self.rule and _with_batch(self.rule))(*arrays)
+        # The loop is made as the call is lowered, so that it runs over a shard of the batch.
+        loops = self.loops + (
+            (self.vmap_method.endswith("unrolled"),) * self.vmap_method.startswith("sequential")
+        )
+        rule = self.rule and _with_batch(self.rule)
+        return dataclasses.replace(self, results=results, rule=rule, loops=loops)(*arrays)
 
 
 def _with_batch(rule: Rule) -> Rule:

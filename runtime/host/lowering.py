@@ -10,7 +10,7 @@ the stream. So every device runs the handler, and those with nothing to do are t
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,23 @@ def _from_first(wire: jax.Array, position: jax.Array, axes: tuple[str, ...]) -> 
         return jax.lax.complex(*(_from_first(part, position, axes) for part in (wire.real, wire.imag)))
     bits = wire.view(f"uint{8 * wire.dtype.itemsize}")
     return jax.lax.psum(jnp.where(position < 0, jnp.zeros_like(bits), bits), axes).view(wire.dtype)
+
+
+def _each_entry(site: Site, run: Callable[..., Arrays], wires: Arrays, tickets: Arrays) -> Arrays:
+    """Unwinds `site.loops`, down to `run(site, wires, *tickets)`. A wire with one entry serves for all."""
+    if not site.loops:
+        return run(site, wires, *tickets)
+    results = tuple(values.Shape(result.shape[1:], result.dtype) for result in site.results)
+    inner = dataclasses.replace(site, loops=site.loops[1:], results=results)
+    mapped = {i: wire for i, wire in enumerate(wires) if len(wire) != 1}
+
+    def body(tickets: Arrays, entries: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
+        given = [entries[i] if i in mapped else wire[0] for i, wire in enumerate(wires)]
+        returned = list(_each_entry(inner, run, given, tickets))
+        return returned[len(results) :], returned[: len(results)]
+
+    tickets, stacked = jax.lax.scan(body, list(tickets), mapped, None if mapped else 1, unroll=site.loops[0])
+    return [*stacked, *tickets]
 
 
 def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> ShardProgram:
@@ -70,12 +87,19 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
 
     def function(*arrays: jax.Array) -> Arrays:
         wires = [values.to_wire(layout.take(dims, x)) for dims, x in zip(operands, arrays, strict=False)]
-        if place.positioned:
-            wires.append(position := jnp.where(_index(idle) == 0, _index((*devices.manual, *used)), -1))
-        returned = handler.run(local, place, devices.platform, wires, *arrays[len(operands) :])
+        position = (
+            [jnp.where(_index(idle) == 0, _index((*devices.manual, *used)), -1)] if place.positioned else []
+        )
+
+        def run(site: Site, wires: Arrays, *tickets: jax.Array) -> Arrays:
+            return handler.run(site, place, devices.platform, [*wires, *position], *tickets)
+
+        returned = _each_entry(local, run, wires, arrays[len(operands) :])
         outputs = []
         for dims, wire in zip(results, returned, strict=False):
-            output = values.from_wire(_from_first(wire, position, idle) if idle else wire, dims.shape.dtype)
+            output = values.from_wire(
+                _from_first(wire, position[0], idle) if idle else wire, dims.shape.dtype
+            )
             output = layout.put_back(dims, output)
             outputs.append(jax.lax.psum(output, summed) if (summed := layout.absent(dims)) else output)
         return [*outputs, *returned[len(results) :]]

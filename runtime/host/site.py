@@ -89,6 +89,9 @@ class Site(abc.ABC):
     per_shard: bool = False
     rule: Rule | None = None
     axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None  # For a rule, from `options(axes=)`.
+    loops: tuple[
+        bool, ...
+    ] = ()  # For each first dimension that is run entry by entry, whether it is unrolled.
     on_device: bool = False
     pinned: bool = False  # It has an effect that an enclosing equation answers for, and XLA must keep it.
 

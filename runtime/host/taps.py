@@ -24,8 +24,8 @@ from shunter.runtime.host.values import Arguments, host_dtype
 class _Tap(Site):
     is_tap = True
 
-    # For each `vmap`, outermost first, its size and the arrays that it maps. The batch travels at once.
-    loops: tuple[tuple[int, tuple[bool, ...]], ...] = ()
+    # For each `vmap`, outermost first, the arrays that it maps. The batch travels at once.
+    batches: tuple[tuple[bool, ...], ...] = ()
 
     def native_function(self, place: Place) -> Callable[..., Any]:
         _consumer()
@@ -43,14 +43,14 @@ class _Tap(Site):
     def _deliver(self, place: Place, wires: list[np.ndarray]) -> None:
         position = int(wires.pop()) if place.positioned else 0
         if position >= 0:
-            scope.run(self._call_for_each, self.loops, wires, (position,) * self.per_shard)
+            scope.run(self._call_for_each, self.batches, wires, (position,) * self.per_shard)
 
-    def _call_for_each(self, loops: Sequence[Any], wires: list[np.ndarray], index: tuple[int, ...]) -> None:
-        if loops:
-            size, batched = loops[0]
-            for i in range(size):
+    def _call_for_each(self, batches: Sequence[Any], wires: list[np.ndarray], index: tuple[int, ...]) -> None:
+        if batches:
+            batched = batches[0]
+            for i in range(len(wires[batched.index(True)])):
                 entries = [wire[i, ...] if b else wire for wire, b in zip(wires, batched, strict=True)]
-                self._call_for_each(loops[1:], entries, index)
+                self._call_for_each(batches[1:], entries, index)
             return
         try:
             self.function.call(self.arguments.join(wires), *index)
@@ -61,7 +61,7 @@ class _Tap(Site):
         self(*primals)
 
     def vmap(self, arrays: Arrays, batched: tuple[bool, ...], size: int) -> Arrays:
-        return dataclasses.replace(self, loops=((size, batched), *self.loops))(*arrays)
+        return dataclasses.replace(self, batches=(batched, *self.batches))(*arrays)
 
 
 def _send(kind: str, fn: Callable[..., Any], tree: Any, ordered: bool, per_shard: bool) -> None:

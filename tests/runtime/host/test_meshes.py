@@ -110,6 +110,29 @@ def test_a_rule_under_vmap_eagerly_and_with_named_axes(mesh):
     assert seen == {(4, 4), (1, 4, 4)}
 
 
+@pytest.mark.parametrize("effects", [None, "ordered"])
+def test_vmap_loops_over_a_shard_of_the_batch(mesh, effects):
+    calls, taps = [], []
+
+    def entry(row, scale):
+        host.tap(lambda row, index: taps.append(row.tolist()), row, per_shard=True)
+        return host.call(
+            lambda x, y: calls.append(x.shape) or x * y,
+            row,
+            row,
+            scale,
+            rule="n, -> n",
+            split="n",
+            effects=effects,
+        )
+
+    text, result = compiled_and_run(jax.vmap(entry, (0, None)), x := put(X, mesh, "a", "b"), 2.0)
+    np.testing.assert_array_equal(result, 2 * X)
+    assert (calls, sorted(taps)) == ([(2,)] * 16, X.reshape(16, 2).tolist())
+    assert "all-gather" not in text
+    np.testing.assert_array_equal(jax.vmap(lambda row: host.call(np.flip, row, row))(x), X[:, ::-1])
+
+
 def test_as_a_kernels_backend(mesh):
     seen = set()
     op = shunter.kernel(jnp.sin, rule="... -> ...")
