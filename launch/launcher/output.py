@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import IO
 
@@ -45,9 +46,11 @@ class RankOutput:
         for thread in self._threads:
             thread.start()
 
-    def drain(self, seconds: float) -> None:
+    def drain(self, deadline: float) -> None:
+        """Waits for the pipes to end. Past the deadline it waits only for a slow terminal."""
         for thread in self._threads:
-            thread.join(seconds)
+            while thread.is_alive() and (time.monotonic() < deadline or _terminal.locked()):
+                thread.join(0.2)
 
     def last_errors(self) -> str:
         lines = [line.decode(errors="replace") for line in self._last_errors.copy()]

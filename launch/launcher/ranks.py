@@ -16,6 +16,7 @@ import psutil
 from shunter.launch import gpus, lifeline
 from shunter.launch.launcher import entry
 from shunter.launch.launcher.job import Attempt, Job, rank_environment
+from shunter.launch.launcher.orphans import Descendants
 from shunter.launch.launcher.output import RankOutput
 from shunter.launch.launcher.verdicts import RankState
 
@@ -24,6 +25,7 @@ from shunter.launch.launcher.verdicts import RankState
 _GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
 
 _LONGEST_TRACE = 2**16
+_DRAIN_SECONDS = 3.0
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
@@ -117,6 +119,7 @@ class Rank:
 
 class NodeRanks:
     def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._descendants = Descendants()
         self._guard = subprocess.Popen(
             _GUARD,
             stdin=subprocess.PIPE,
@@ -130,6 +133,9 @@ class NodeRanks:
     def refresh(self) -> None:
         for rank in self.all:
             rank.refresh()
+        self._descendants.bury_orphans(
+            {self._guard.pid, *(rank.process.pid for rank in self.all if rank.running)}
+        )
 
     def terminate(self) -> None:
         """Asks the ranks alone, since their loaders' workers may be needed for one more step."""
@@ -145,8 +151,9 @@ class NodeRanks:
         failing = [rank.process for rank in self.all if rank.announced_status]
         _wait_until(lambda: all(p.poll() is not None for p in failing), lifeline.EXIT_SECONDS)
         self._kill()
+        deadline = time.monotonic() + _DRAIN_SECONDS
         for rank, state in zip(self.all, states, strict=True):
-            rank.output.drain(seconds=2 / len(self.all) if with_stacks or failing else 5)
+            rank.output.drain(deadline)
             state.trace = rank.trace() or ("" if state.status is None else rank.output.last_errors().strip())
             rank.close()
         return states
@@ -160,16 +167,10 @@ class NodeRanks:
         time.sleep(0.2)  # A stack is written piece by piece.
 
     def _kill(self) -> None:
-        strays = []
-        for rank in self.all:
-            with contextlib.suppress(psutil.Error):
-                strays += psutil.Process(rank.process.pid).children(recursive=True) if rank.running else []
-        with contextlib.suppress(ProcessLookupError):
+        self._descendants.kill()
+        # For any that were started meanwhile.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._guard.pid, signal.SIGKILL)
-        # These matter only for processes that have left the group.
-        for process in (*strays, *(rank.process for rank in self.all)):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
         self._guard.communicate()
         # A process stuck in a driver outlives SIGKILL, and must not hold the launcher too.
         _wait_until(lambda: all(rank.process.poll() is not None for rank in self.all), 30)

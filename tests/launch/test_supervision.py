@@ -67,6 +67,12 @@ def test_death_of_a_rank_ends_the_job_and_is_printed_last(tmp_path, rank, fault,
     assert_no_process_is_left(tmp_path)
 
 
+def test_child_that_left_the_group_of_a_dead_rank_is_ended(tmp_path):
+    source = PREAMBLE.replace('"1000"]', '"1000"], start_new_session=True') + "os._exit(7)"
+    assert launch(tmp_path, write_script(tmp_path, source)).wait() == 7
+    assert_no_process_is_left(tmp_path)
+
+
 def test_failed_rank_that_hangs_on_its_way_out(tmp_path):
     source = "import atexit; atexit.register(time.sleep, 1000)\nsys.exit(3) if rank else train()"
     assert launch(tmp_path, "-n", 2, endless(tmp_path, source)).wait() == 3
