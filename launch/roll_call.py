@@ -116,6 +116,7 @@ class RollCall:
         differences: dict[int, str] = {}
         with listen(self.address) as server, selectors.DefaultSelector() as selector:
             selector.register(server, selectors.EVENT_READ)
+            bound = server.getsockname()[0]
             while len(links) < self.count - 1 and time.monotonic() < deadline:
                 for key, _ in selector.select(deadline - time.monotonic()):
                     if (link := key.data) is None:
@@ -134,10 +135,14 @@ class RollCall:
         if differences:
             raise UsageError(differences[min(differences)])
         if missing := set(range(1, self.count)) - set(links):
+            # Debian and Ubuntu give a machine's own name to 127.0.1.1.
+            hint = f" Here that name means {bound}, which no other machine reaches: give an IP address."
             raise UsageError(
                 f"{name_all(self.noun, missing).capitalize()} of {self.count} did not arrive at "
                 f"{self.address} within {self.seconds:g} s. Check that each {self.noun} was started and can "
                 "reach that address, or raise SHUNTER_JOIN_TIMEOUT."
+                + hint
+                * (bound.startswith("127.") and bound != self.address.host)
             )
 
     def _accepts(self, hello: Message, link: Link, links: Mapping[int, Link]) -> bool:

@@ -5,18 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shunter.launch.gpus import Gpu
+from shunter.launch.gpus import Gpu, allowed_cores
 from shunter.launch.wire import Address
 
 # Each is set only where the user has not set it.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1"}
 _GPU_DEFAULTS = {"NCCL_DEBUG": "WARN"}
 _GPU_XLA_FLAGS = {"xla_gpu_enable_latency_hiding_scheduler": "true"}
-_SHARED_GPU_DEFAULTS = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
+_ONE_NODE_DEFAULTS = {"NCCL_SOCKET_IFNAME": "lo"}
+_SHARED_GPU_DEFAULTS = {"NCCL_IB_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,8 @@ class Attempt:
 
 
 def rank_environment(job: Job, attempt: Attempt, local_rank: int, user: Mapping[str, str]) -> dict[str, str]:
-    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // job.ranks_per_node))}
+    cores = len(allowed_cores()) or os.cpu_count() or 1
+    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": str(max(1, cores // job.ranks_per_node))}
     assigned = {
         "SHUNTER_RANK": str(job.rank(local_rank)),
         "SHUNTER_RANKS": str(job.nodes * job.ranks_per_node),
@@ -58,7 +56,7 @@ def rank_environment(job: Job, attempt: Attempt, local_rank: int, user: Mapping[
         "SHUNTER_RESTART": str(attempt.number),
     }
     if job.gpus:
-        defaults |= _GPU_DEFAULTS
+        defaults |= _GPU_DEFAULTS | (_ONE_NODE_DEFAULTS if job.nodes == 1 else {})
         assigned["CUDA_VISIBLE_DEVICES"] = job.gpus[local_rank].name
         assigned["JAX_LOCAL_DEVICE_IDS"] = "0"
         assigned["XLA_FLAGS"] = _with_default_flags(user.get("XLA_FLAGS", ""))

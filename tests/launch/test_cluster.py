@@ -97,6 +97,18 @@ def test_init_alone_opens_no_socket_and_may_come_late(monkeypatch):
     shunter.progress()
 
 
+def test_only_a_tpu_machine_leaves_finding_the_job_to_jax(monkeypatch):
+    calls = []
+    monkeypatch.setattr(startup.jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setattr(startup.private_api, "backends_have_started", lambda: False)
+    monkeypatch.setattr(startup, "_prepare_to_fail", lambda: None)
+    monkeypatch.setattr(startup, "_wants_cpu", lambda: False)
+    for on_tpu in (False, True):
+        monkeypatch.setattr(startup.private_api, "on_tpu_machine", lambda: on_tpu)  # noqa: B023
+        startup.init(timeout=7)
+        assert calls == [{"initialization_timeout": 7}] * on_tpu
+
+
 def test_init_in_a_job_says_what_to_move(monkeypatch):
     shunter.mesh()
     for name, value in HYDRA.items():

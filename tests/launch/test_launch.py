@@ -6,9 +6,10 @@ import socket
 import sys
 
 import pytest
+import yaml
 
 from shunter.launch import cli, gpus, wire
-from tests.launch.processes import Program, free_address, launch, launch_node, write_script
+from tests.launch.processes import ROOT, Program, free_address, launch, launch_node, write_script
 
 SHOW_ENVIRONMENT = "import json; print(json.dumps(dict(os.environ)))"
 
@@ -66,7 +67,7 @@ def test_ranks_get_the_visible_cards_and_defaults_yield_to_the_user(tmp_path, fo
     script = write_script(tmp_path, SHOW_ENVIRONMENT)
     ranks = printed_by_rank(launch(tmp_path, script, **four_cards).succeeds())
     assert [ranks[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(4)] == ["0", "1", "2", "3"]
-    assert ranks[0]["NCCL_DEBUG"] == "WARN"
+    assert (ranks[0]["NCCL_DEBUG"], ranks[0]["NCCL_SOCKET_IFNAME"]) == ("WARN", "lo")
     assert "latency_hiding_scheduler=true" in ranks[0]["XLA_FLAGS"]
     assert ranks[0]["SHUNTER_COORDINATOR"].startswith("127.0.0.1:")
 
@@ -106,6 +107,31 @@ def test_two_nodes_number_their_ranks_and_meet_on_the_named_address(tmp_path):
     assert [ranks[rank]["SHUNTER_LOCAL_RANK"] for rank in range(4)] == ["0", "1", "0", "1"]
     (meeting,) = {seen["SHUNTER_COORDINATOR"] for seen in ranks.values()}
     assert wire.Address.parse(meeting).host == address.host
+
+
+def test_launcher_options_of_the_kubernetes_job(tmp_path):
+    service, job = yaml.safe_load_all((ROOT / "examples/clusters/kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    arguments = pod["containers"][0]["args"]
+    options = dict(argument.split("=") for argument in arguments[: arguments.index("-m")])
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert options["--coordinator"].startswith(f"{job['metadata']['name']}-0.{pod['subdomain']}:")
+
+    options |= {"--coordinator": str(free_address()), "--logs": "logs"}
+    script = write_script(tmp_path, SHOW_ENVIRONMENT)
+    pods = [
+        [f"{name}={value.replace('$(NODE_RANK)', str(index))}" for name, value in options.items()]
+        for index in range(job["spec"]["completions"])
+    ]
+    launchers = [launch(tmp_path, *words, script, name=f"pod{index}") for index, words in enumerate(pods)]
+    assert [list(printed_by_rank(launcher.succeeds())) for launcher in launchers] == [[0], [1]]
+
+
+def test_coordinator_whose_name_means_loopback(tmp_path):
+    address = f"localhost:{wire.free_port(wire.LOOPBACK)}"
+    launcher = launch_node(tmp_path, 0, address, write_script(tmp_path, ""), SHUNTER_JOIN_TIMEOUT="0.1")
+    assert launcher.wait() == 2
+    assert "that name means 127.0.0.1, which no other machine reaches" in launcher.err
 
 
 def test_nodes_with_different_options(tmp_path):
