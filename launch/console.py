@@ -1,6 +1,7 @@
 """What the trainer prints: lines, and progress as a bar on a terminal or as occasional lines in a log."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,10 @@ class Console:
         if not self._silent:
             # A file's name need not be valid in the terminal's encoding.
             encoding = sys.stdout.encoding or "utf-8"
-            print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            try:
+                print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            except BrokenPipeError:  # A run outlives whatever was reading its output.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     @contextlib.contextmanager
     def bar(self, name: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:

@@ -61,6 +61,7 @@ class Loop:
             self._finish_running(then=None)
             if not settings.stock:
                 shunter.host.flush()
+            self.recorder.check()
             if done == first:
                 console.say(
                     f"first step after {time.time() - started:.1f} s: loss {float(metrics['loss']):.4f}"
@@ -93,6 +94,7 @@ class Loop:
         metrics = jax.device_get(running)
         if self.step.settings.stock:
             self.recorder.record(metrics)
+        self.recorder.check()
         shunter.progress(int(metrics["step"]))
         if self.checkpoints is not None:
             self.checkpoints.wait(timeout=0)  # Raises if a save has failed.

@@ -21,6 +21,7 @@ class Recorder:
         self._show: Callable[..., None] = lambda *_: None
         self._since = time.perf_counter()
         self._held: set[int] = set()
+        self._failure: Exception | None = None
         self.last_row: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -42,6 +43,17 @@ class Recorder:
         self._held.add(step)
 
     def record(self, metrics: Metrics) -> None:
+        """Keeps a failure for `check`. Raised in a tap, it would be seen only at the next flush."""
+        try:
+            self._record(metrics)
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _record(self, metrics: Metrics) -> None:
         now, step = time.perf_counter(), int(metrics["step"])
         self.last_row = row = {
             "step": step,

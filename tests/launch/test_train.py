@@ -1,6 +1,7 @@
 """The loop and its run folder, in this process. The faults of real processes have their own suite."""
 
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -19,6 +20,7 @@ import shunter
 from shunter.launch.data.batches import Batches
 from shunter.launch.errors import UsageError
 from shunter.launch.train import memory, run_folder
+from shunter.launch.train.metrics import MetricsFiles
 from shunter.launch.train.model_source import parameters_of, with_parameters
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.settings import Settings
@@ -212,6 +214,15 @@ def test_bad_steps_are_skipped_and_reported_and_several_in_a_row_stop_the_run(tm
     before, after = (saved_state(folder, step) for step in (2, 5))
     assert (before["optimizer"]["count"], after["optimizer"]["count"], after["step"]) == (2, 3, 5)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(after))
+
+
+def test_a_disk_that_fills_under_the_tap_stops_the_run_soon(tmp_path, monkeypatch):
+    def full(self, row):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(MetricsFiles, "write", lambda self, row: row["step"] > 2 and full(self, row))
+    with pytest.raises(UsageError, match=r"Cannot write the run folder .* No space left on device"):
+        train(tmp_path / "run", steps=2**30)
 
 
 def test_weights_that_overflow_are_not_saved(tmp_path):
