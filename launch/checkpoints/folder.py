@@ -1,18 +1,21 @@
 """A folder of checkpoints: commits each by a rename, keeps the newest few, and sets damaged ones aside."""
 
 import errno
+import functools
 import itertools
 import json
 import logging
 import os
 import re
 import shutil
+import socket
 import threading
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
+import psutil
 
 from shunter.launch import ranks, storage
 from shunter.launch.checkpoints import leaves, manifest
@@ -59,8 +62,8 @@ class Checkpoints:
     def save(self, step: int, tree: Any) -> None:
         """Returns once `tree` is copied to the host, so that the next step may donate it.
 
-        It first waits for the save before. Offloaded state that host memory cannot hold twice is written
-        before this returns.
+        It first waits for the save before. If host memory has no room for the copy, the checkpoint is
+        written before this returns.
 
         Args:
             step: Greater than any saved so far.
@@ -76,7 +79,7 @@ class Checkpoints:
         partial = self._folder(step).with_suffix(".partial")
         try:
             ranks.on_first(lambda: self._make_room(step, partial))
-            writer = leaves.Writer(partial / "state", named)
+            writer = leaves.Writer(partial / "state", named, self._room)
         except OSError as error:
             raise self._named(step, error) from error
         self._saving = threading.Thread(
@@ -137,6 +140,12 @@ class Checkpoints:
         # After a failure in a job, the other ranks may never do their part.
         if kind is None or jax.process_count() == 1:
             self.wait()
+
+    @functools.cached_property
+    def _room(self) -> int:
+        """This rank's share of host memory. It is read once, since XLA keeps what a save has pinned."""
+        neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
+        return psutil.virtual_memory().available // 2 // neighbours
 
     def _folder(self, step: int) -> Path:
         return self._directory / f"{step:08}"

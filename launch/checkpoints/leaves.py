@@ -1,6 +1,7 @@
 """A tree as named leaves, and those leaves in Orbax. A name says nothing of the mesh or the containers."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-import psutil
 from flax import nnx
 
 from shunter.launch.errors import UsageError
 
 _TIMEOUT_SECONDS = 4 * 3600
+_GIGABYTES_AT_ONCE = 4
+_XLA_HOST_POOL_GIB = 64  # XLA's own limit on pinned memory.
 _SIMPLE = (bool, int, float, str)
 
 # Orbax logs a failed save's traceback as well as raising it. The caller gets the exception.
@@ -72,27 +74,37 @@ def check(saved: dict[str, dict[str, Any]], wanted: dict[str, Any], partial: boo
         )
 
 
-def _handler() -> ocp.PyTreeCheckpointHandler:
+def _handler(**limits: Any) -> ocp.PyTreeCheckpointHandler:
     # Writing a replica in slices compiles a program for each shape, and weights hardly compress.
     registry = ocp.type_handlers.create_type_handler_registry(
         (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),
         (np.ndarray, ocp.type_handlers.NumpyHandler()),
     )
-    return ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, type_handler_registry=registry)
+    return ocp.PyTreeCheckpointHandler(
+        use_zarr3=True, use_compression=False, type_handler_registry=registry, **limits
+    )
 
 
 class Writer:
-    """Takes its copy of the leaves when it is made, and writes them in the background."""
+    """Takes its copy of the leaves when it is made, and writes them in the background.
 
-    def __init__(self, folder: Path, leaves: dict[str, Any]) -> None:
+    If that would take more than `room` bytes of host memory it `borrows` them, and copies a few at a time.
+    """
+
+    def __init__(self, folder: Path, leaves: dict[str, Any], room: int) -> None:
         arrays = {name: _storable(leaf) for name, leaf in leaves.items() if _in_orbax(describe(leaf))}
-        # Orbax's copy to the host is no copy of what is there already, and the next step overwrites that.
         on_host = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
-        needed = sum(shard.data.nbytes for array in on_host.values() for shard in array.addressable_shards)
-        self.borrows = needed > psutil.virtual_memory().available // 4
-        if not self.borrows:
+        sizes, pinned = list(map(_own_bytes, arrays.values())), sum(map(_own_bytes, on_host.values()))
+        pool = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB") or _XLA_HOST_POOL_GIB) * 2**30
+        self.borrows = sum(sizes) > min(room, 0.9 * pool - pinned)
+        at_once = max(_GIGABYTES_AT_ONCE, max(sizes, default=0) // 10**9 + 1)
+        limits: dict[str, Any] = {"save_concurrent_gb": at_once}
+        if self.borrows:
+            limits |= {"save_device_host_concurrent_gb": at_once, "is_prioritized_key_fn": lambda _: False}
+        else:
+            # Orbax's copy to the host is no copy of what is there already, and the next step overwrites that.
             arrays |= {name: _copy(array) for name, array in on_host.items()}
-        self._orbax = ocp.AsyncCheckpointer(_handler(), timeout_secs=_TIMEOUT_SECONDS)
+        self._orbax = ocp.AsyncCheckpointer(_handler(**limits), timeout_secs=_TIMEOUT_SECONDS)
         if arrays:
             self._orbax.save(folder, args=ocp.args.PyTreeSave(arrays))
 
@@ -108,6 +120,14 @@ def _storable(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable and jax.process_count() > 1):
         return leaf
     return np.array(leaf)  # Each rank has its own, such as an optimizer's count. Rank 0's is stored.
+
+
+def _own_bytes(array: Any) -> int:
+    if not isinstance(array, jax.Array):
+        return array.nbytes
+    # Orbax takes one replica from the devices, but `_copy` takes every one on the host.
+    every = _on_accelerators_host(array)
+    return sum(shard.data.nbytes for shard in array.addressable_shards if every or shard.replica_id == 0)
 
 
 def _on_accelerators_host(array: Any) -> bool:

@@ -128,6 +128,16 @@ def test_the_next_step_may_overwrite_what_is_being_saved_and_nothing_shows_until
     assert (tree["numpy"] == 1).all()
 
 
+def test_with_no_room_for_a_copy_the_save_is_finished_before_it_returns(tmp_path, monkeypatch):
+    monkeypatch.setattr(shunter.Checkpoints, "_room", 20_000)
+    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    tree = {"device": jnp.ones(4096), "host": jax.device_put(jnp.arange(4096), pinned)}
+    checkpoints = shunter.Checkpoints(tmp_path)
+    checkpoints.save(1, tree)
+    assert checkpoints.steps() == [1]
+    assert_same(checkpoints.restore(tree)[1], tree)
+
+
 def test_the_newest_few_are_kept_and_what_a_kill_left_is_cleared(tmp_path):
     (tmp_path / "00000003.partial" / "state").mkdir(parents=True)
     (tmp_path / "notes.txt").touch()
