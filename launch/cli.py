@@ -16,6 +16,7 @@ from shunter.launch.errors import UsageError
 _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
     "train": ("commands.train:train", {}),
     "export": ("commands.export:export", {}),
+    "plan": ("commands.plan:plan", {}),
     "launch": ("commands.launch:launch", {"context_settings": {"allow_interspersed_args": False}}),
     "tune": ("commands.tune:tune", {}),
     "doctor": ("commands.doctor:doctor", {}),

@@ -1,0 +1,167 @@
+"""Prunes the layouts by arithmetic, compiles the most promising, and ranks those that fit."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shunter.launch.errors import UsageError, as_usage_errors
+from shunter.launch.plan import layouts
+from shunter.launch.plan.costs import Costs, Seconds, Traffic
+from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.settings import Settings
+from shunter.launch.train.step import Step
+from shunter.runtime.explain import api
+from shunter.runtime.explain.compiling import compile_program
+from shunter.runtime.explain.targets import CHIPS, MAX_DEVICES, Target
+
+_USABLE = 0.95  # Of a device's memory, as the trainer sets it.
+_DOUBT = 1.25  # If arithmetic finds no room, the leanest layout is still compiled when it is this close.
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """A layout that was compiled. Its bytes are the compiler's, for one device; its time is an estimate."""
+
+    settings: Settings
+    fits: bool
+    device_bytes: int
+    host_bytes: int
+    seconds: Seconds
+    warnings: tuple[str, ...]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.settings.batch * self.settings.seq / self.seconds.total
+
+
+@dataclasses.dataclass(frozen=True)
+class Remedy:
+    """A changed request that fits by arithmetic."""
+
+    change: str
+    device_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    source: ModelSource
+    base: Settings
+    target: Target
+    considered: int
+    least_bytes: int  # Of any layout, by arithmetic.
+    options: list[Option]  # Those that fit come first, and the fastest first among them.
+    remedies: list[Remedy]
+
+    @property
+    def best(self) -> Option | None:
+        return next((option for option in self.options if option.fits), None)
+
+
+def usable_bytes(target: Target) -> int:
+    return int(_USABLE * target.chip.memory_bytes)
+
+
+def plan(
+    source: ModelSource,
+    base: Settings,
+    target: Target,
+    fixed: Mapping[str, Any],
+    *,
+    compiles: int = 3,
+    announce: Callable[[Settings], None] = lambda layout: None,
+) -> Plan:
+    """Compiles up to `compiles` layouts, or twice as many while none fits. `announce` precedes each."""
+    found = layouts.layouts(source.config, base, target.count or 1, fixed)
+    costed = [(layout, Costs(source.config, layout, target)) for layout in found]
+    if not costed:
+        raise UsageError(_why_no_layout(source, base, target, fixed))
+    waiting = [
+        (layout, costs.device_bytes())
+        for layout, costs in sorted(costed, key=lambda each: each[1].seconds().total)
+    ]
+    leanest, least = min(waiting, key=lambda each: each[1])
+    limit, correction = usable_bytes(target), 1.0
+    options: list[Option] = []
+
+    while len(options) < compiles * (1 if any(option.fits for option in options) else 2):
+        chosen = next((each for each in waiting if each[1] * correction <= limit), None)
+        if chosen is None and (options or least > limit * _DOUBT):
+            break
+        layout, estimate = chosen or (leanest, least)
+        announce(layout)
+        options.append(option := compiled(source, layout, target))
+        if option.fits:
+            waiting = [each for each in waiting if not layouts.only_saves_more(each[0], layout)]
+        else:
+            waiting.remove((layout, estimate))
+            correction = max(correction, option.device_bytes / estimate)
+
+    options.sort(key=lambda option: (not option.fits, option.seconds.total))
+    remedies = [] if options and options[0].fits else list(_remedies(source, base, target, fixed, correction))
+    return Plan(source, base, target, len(costed), int(least * correction), options, remedies)
+
+
+def compiled(source: ModelSource, layout: Settings, target: Target) -> Option:
+    """Compiles the trainer's own step from shapes alone."""
+    with as_usage_errors():
+        step = Step(layout, devices=target.devices(), source=source)
+        with step.scope():
+            report = api.read(compile_program(step.jitted, step.abstract_arguments, {}, target), "step")
+    traffic = [Traffic(each.axes, each.bytes, each.kind == "all-reduce") for each in report.collectives]
+    return Option(
+        layout,
+        report.memory.device_bytes <= usable_bytes(target),
+        report.memory.device_bytes,
+        report.memory.host_bytes,
+        Costs(source.config, layout, target).seconds(traffic),
+        tuple(
+            f"{finding.problem} {finding.fix}" for finding in report.warnings if finding.kind == "fallback"
+        ),
+    )
+
+
+def _remedies(
+    source: ModelSource, base: Settings, target: Target, fixed: Mapping[str, Any], correction: float
+) -> Iterator[Remedy]:
+    """The smallest change of each kind that makes room."""
+
+    def first(*changes: tuple[str, Settings, Target]) -> Iterator[Remedy]:
+        for change, settings, where in changes:
+            found = layouts.layouts(source.config, settings, where.count or 1, {})
+            least = min(
+                (Costs(source.config, each, where).device_bytes() for each in found), default=math.inf
+            )
+            if least * correction <= usable_bytes(where):
+                yield Remedy(change, int(least * correction))
+                return
+
+    def on(other: Target) -> tuple[str, Settings, Target]:
+        return f"--target {other}", base, other
+
+    if fixed:
+        unchanged = list(first((f"leaving out {' and '.join(f'--{name}' for name in fixed)}", base, target)))
+        if unchanged:
+            yield from unchanged
+            return
+    counts = [count for power in range(MAX_DEVICES.bit_length()) if (count := 2**power) > (target.count or 1)]
+    yield from first(*(on(Target(target.model, count)) for count in counts))
+    larger = [
+        name for name, chip in CHIPS.items() if chip.platform == target.chip.platform and name != target.model
+    ]
+    yield from first(*(on(Target(name, target.count)) for name in larger))
+    lengths = [
+        base.seq >> halvings for halvings in range(1, base.seq.bit_length()) if base.seq >> halvings >= 128
+    ]
+    yield from first(*((f"--seq {seq}", dataclasses.replace(base, seq=seq), target) for seq in lengths))
+
+
+def _why_no_layout(source: ModelSource, base: Settings, target: Target, fixed: Mapping[str, Any]) -> str:
+    given = [f"--{name}" for name in ("mesh", "accumulate") if name in fixed]
+    count = target.count or 1
+    fix = f"Change {' or '.join(given)}." if given else f"Use a --batch that is a multiple of {count}."
+    return (
+        f"No layout spreads {base.batch} x {base.seq} tokens over {count} devices. The axes must multiply to "
+        f"{count}; data x fsdp x --accumulate must divide the batch, context the length, tensor the "
+        f"{source.config.heads} heads, and fsdp the {source.config.features} features. {fix}"
+    )
