@@ -19,6 +19,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from shunter.runtime import private_api, records
 from shunter.runtime.kernel import shard_code
+from shunter.runtime.kernel.backend import XLA
 from shunter.runtime.kernel.choice import Choice, choose
 from shunter.runtime.kernel.layout import (
     Arrival,
@@ -272,5 +273,17 @@ def _by_convention(request: Request, mesh: AbstractMesh, obstacle: str) -> Funct
     note = (
         f"the split is a guess, since the compiler cannot be asked {obstacle}: set shunter.options(axes=...)"
     )
-    arrival = request.unsplit if mesh.empty else _named_arrival(request, mesh, known, note)
-    return _fixed(choose(request, arrival), mesh)
+    if mesh.empty:
+        return _fixed(_with_no_mesh(request), mesh)
+    return _fixed(choose(request, _named_arrival(request, mesh, known, note)), mesh)
+
+
+def _with_no_mesh(request: Request) -> Choice:
+    """Outside `shard_map`, a TPU kernel fails to lower if the program turns out to span several chips."""
+    choice, active = choose(request, request.unsplit), request.options
+    asked = request.implementation or active.preferred(request.op)
+    if request.hardware.platform != "tpu" or active.target or asked or choice.backend.name == XLA:
+        return choice
+    plain = choose(dataclasses.replace(request, implementation=XLA), request.unsplit)
+    reason = f"{choice.backend.name}: with several chips it needs a mesh, so call it under jax.set_mesh"
+    return choice if plain.error else dataclasses.replace(plain, fallback=True, reason=reason)

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shunter
@@ -80,16 +80,16 @@ def kernel(chip, op, preset):
 
 def odd_sizes_and_every_option(chip):
     def attention(query, key, value, mask, ids, lengths, rng):
-        options = {"local_window_size": 90, "soft_cap": 30.0, "dropout_rate": 0.1, "dropout_rng": rng}
+        settings = {"local_window_size": 90, "soft_cap": 30.0, "dropout_rate": 0.1, "dropout_rng": rng}
         lengths = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-        out = ops.attention(query, key, value, mask=mask, segment_ids=ids, **lengths, **options)
+        out = ops.attention(query, key, value, mask=mask, segment_ids=ids, **lengths, **settings)
         return ops.attention(out.astype(F32), key, value, mask=mask[:, :, :1])
 
     def rest(x, scale, wide, table, labels):
         x = ops.gated_mlp(_rms_norm(x, scale, x)[0], wide, wide, wide.T, activation="gelu_exact")
         x = ops.gated_mlp(x.astype(BF16), wide, wide, wide.T, activation="gelu")
-        options = {"soft_cap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1, "reduction": "none"}
-        return ops.linear_cross_entropy(x, table, labels, dtype=F32, **options)
+        settings = {"soft_cap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1, "reduction": "none"}
+        return ops.linear_cross_entropy(x, table, labels, dtype=F32, **settings)
 
     key, ids = Shape((2, 129, 1, 72), BF16), Shape((2, 129), I32)
     masks = Shape((2, 1, 129, 129), bool), ids, Shape((2,), I32), Shape((2,), jnp.uint32)
@@ -173,3 +173,14 @@ def offloaded_activations(chip):
         return jnp.sum(jax.lax.scan(lambda x, weight: (layer(x, weight), None), x, weights)[0] ** 2)
 
     return _compile(chip, jax.grad(loss), Shape((3, 512, 512), F32), Shape((1024, 512), F32))
+
+
+def however_sharded(way):
+    """Rows over one axis and the vocabulary over another, with no mesh set and no `options(axes=)`."""
+    kind = AxisType.Explicit if way == "explicit" else AxisType.Auto
+    mesh = shunter.mesh(data=2, tensor=2, devices=devices_for("v5ex4"), axis_types=kind)
+    shardings = tuple(NamedSharding(mesh, P(axis)) for axis in ("data", "tensor", "data"))
+    args = Shape((4, 64, 128), BF16), Shape((512, 128), F32), Shape((4, 64), I32)
+    step = jax.grad(ops.linear_cross_entropy, (0, 1))
+    args = (arg.update(sharding=sharding) for arg, sharding in zip(args, shardings, strict=True))
+    return _summary(jax.jit(step).lower(*args).compile())

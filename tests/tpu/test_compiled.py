@@ -58,6 +58,12 @@ def test_with_no_layout_named_the_split_is_a_guess_and_the_report_says_so(compil
     assert attention["implementation"] == "mosaic_tpu" and "options(axes=...)" in str(attention)
 
 
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_sharded_arguments_are_enough(compiled, way):
+    report = compiled(programs.however_sharded, way)
+    assert report["calls"] == CALLS["linear_cross_entropy"] and not report["gathered"]
+
+
 def test_the_llama_1b_step_on_four_chips_takes_less_memory_than_stock(compiled):
     ours = compiled(programs.step, "v5px4", mesh={"fsdp": 4})
     assert ours["calls"] == CALLS["attention"] | CALLS["linear_cross_entropy"]

@@ -18,6 +18,7 @@ from shunter import ops
 from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.attention.masking import Band, Masks, visible
 from shunter.layers.ops.attention.mosaic_tpu import schedule
+from shunter.runtime import options
 from tests.layers.ops import stock_passes as stock
 from tests.layers.ops.attention.cases import CASES, assert_documents_are_independent, documents
 from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
@@ -187,6 +188,21 @@ def test_loss_on_a_split_vocabulary():
 def test_what_a_kernel_cannot_take_falls_back_with_the_reason(call, reason):
     with pytest.raises(shunter.FallbackError, match=reason):
         jax.eval_shape(call, jax.ShapeDtypeStruct((8, 8, 8), F32))
+
+
+def test_with_several_chips_and_no_mesh_a_default_kernel_steps_back():
+    chip = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
+    args = (
+        jax.ShapeDtypeStruct((8, 8), F32),
+        jax.ShapeDtypeStruct((8, 8), F32),
+        jax.ShapeDtypeStruct((8,), jnp.int32),
+    )
+    with (
+        options.restored(options.Options(strict=True)),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)),
+        pytest.raises(shunter.FallbackError, match=r"call it under jax\.set_mesh"),
+    ):
+        jax.eval_shape(ops.linear_cross_entropy, *args)
 
 
 @pytest.mark.slow

@@ -110,6 +110,6 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_
     ).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     first_operands = [
-        re.search(r"operand_layout_constraints={bf16\[([\d,]+)\]", call)[1] for call in kernels(text)
+        re.search(r"operand_layout_constraints={.*?bf16\[([\d,]+)\]", call)[1] for call in kernels(text)
     ]
     assert sorted(first_operands) == ["64,192"] * 2 + ["64,256"] * 4 + ["64,640"] * 2

@@ -38,7 +38,10 @@ def block_kinds(masks: Masks, band: Band, tiling: Tiling, queries: int, keys: in
     bottom, right = top + tiling.queries - 1, left + tiling.keys - 1
     some = every = jnp.ones((1, len(top), len(left)), bool)
     to_the_left, to_the_right = Band(left=band.left), Band(right=band.right)
-    some &= to_the_left.holds(top, right) & to_the_right.holds(bottom, left)
+    last_key = (
+        right if masks.key_lengths is None else jnp.minimum(right, masks.key_lengths[:, None, None] - 1)
+    )
+    some &= to_the_left.holds(top, last_key) & to_the_right.holds(bottom, left)
     every &= to_the_left.holds(bottom, left) & to_the_right.holds(top, right)
     for lengths, first, last in ((masks.query_lengths, top, bottom), (masks.key_lengths, left, right)):
         if lengths is not None:
