@@ -53,7 +53,7 @@ def _forward(
     scale: cute.Tensor | None,
     bias: cute.Tensor | None,
     out: cute.Tensor,
-    summed: cute.Tensor | None,
+    summed: Any,  # A tensor if there is a residual.
     tiling: Constexpr,
     threads: Constexpr,
     epsilon: Constexpr,

@@ -1,11 +1,11 @@
 """The public loss, and its backends."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8.reference import EXPECTED
 from shunter.layers.ops.linear_cross_entropy import cutlass, reference, xla
@@ -39,11 +39,11 @@ _summed.register("mosaic_tpu", "shunter.layers.ops.linear_cross_entropy.mosaic_t
 def linear_cross_entropy(
     hidden: jax.Array,
     table: jax.Array,
-    labels: jax.Array,
+    labels: ArrayLike,
     *,
     weights: jax.Array | None = None,
     ignore_index: int | None = -100,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: str = "mean",
     soft_cap: float | None = None,
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
@@ -88,7 +88,7 @@ def linear_cross_entropy(
     if any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes):
         table = jnp.asarray(table).astype(dtype)  # So that FSDP gathers and reduces the narrower dtype.
     objective = Objective(len(table), soft_cap and float(soft_cap), float(z_loss), float(label_smoothing))
-    static = {
+    static: dict[str, Any] = {
         "objective": objective,
         "dtype": dtype,
         "chunk_size": chunk_size,

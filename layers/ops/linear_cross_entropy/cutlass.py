@@ -11,6 +11,8 @@ from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 
 _MAX_COLUMNS = 1 << 20  # The sweeps are unrolled.
+# 2.9 TB/s on an H100 at 128256 words. Parking nothing is a fifth slower, and 8 loads slower still.
+_THREADS, _PARKED_BYTES, _LOADS_IN_FLIGHT = 1024, 192 << 10, 4
 
 
 def supports(
@@ -31,9 +33,6 @@ def softmax_pass(
     *,
     columns: int,
     objective: Objective,
-    threads: int = 1024,
-    parked_bytes: int = 192 << 10,
-    group: int = 4,
 ) -> tuple[jax.Array | None, Statistics | None]:
     from shunter.layers.ops.linear_cross_entropy import softmax_kernel
 
@@ -46,9 +45,9 @@ def softmax_pass(
         ),
         *(logits, labels, weights, log_sums),
         aliases=None if weights is None else {0: 0},
-        threads=min(threads, max(32, 1 << (padded * logits.dtype.itemsize // 256).bit_length())),
-        parked_bytes=parked_bytes if weights is not None and log_sums is None else 0,
-        group=group,
+        threads=min(_THREADS, max(32, 1 << (padded * logits.dtype.itemsize // 256).bit_length())),
+        parked_bytes=_PARKED_BYTES if weights is not None and log_sums is None else 0,
+        group=_LOADS_IN_FLIGHT,
         columns=columns,
         objective=objective,
     )

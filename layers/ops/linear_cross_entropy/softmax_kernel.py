@@ -121,9 +121,9 @@ def _second_sweep(
 def _softmax(
     logits: cute.Tensor,
     labels: cute.Tensor,
-    weights: cute.Tensor | None,
-    log_sums: cute.Tensor | None,
-    statistics: cute.Tensor | None,
+    weights: Any,  # Each of these three is a tensor or None.
+    log_sums: Any,
+    statistics: Any,
     tiling: Constexpr,
     parked_steps: Constexpr,
     group: Constexpr,

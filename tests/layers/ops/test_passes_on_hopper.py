@@ -9,6 +9,8 @@ import pytest
 
 import shunter
 from shunter import ops
+from shunter.layers.ops.linear_cross_entropy import cutlass, xla
+from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.layers.ops import stock_passes as stock
 from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
@@ -94,6 +96,23 @@ def test_loss(vocabulary, dtype, settings):
     *args, labels = stock.loss_inputs((3, 43), 64, vocabulary, dtype)
     ours = functools.partial(ops.linear_cross_entropy, labels=labels, chunk_size=48, **settings)
     assert_right(ours, functools.partial(stock.cross_entropy, labels=labels, **settings), *args)
+
+
+def test_the_softmax_pass_on_one_part_of_a_split_vocabulary():
+    """Labels lie before the part, in it, in its padding and after it."""
+    logits, weights = normal(0, (64, 5120), scale=3.0), normal(1, (64,))
+    labels = np.linspace(-5000, 9000, 64, dtype=np.int32)
+    labels[:4] = -1, 0, 4999, 5000
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_sweeps(backend, logits):
+        sweep = functools.partial(
+            backend.softmax_pass, columns=5000, objective=Objective(15000, **EVERYTHING)
+        )
+        statistics = sweep(logits, labels, None, None)[1]
+        return statistics, sweep(logits, labels, weights, statistics.log_sum + 1)[0]
+
+    assert_close(both_sweeps(cutlass, logits), both_sweeps(xla, logits), 1e-5)
 
 
 @pytest.mark.parametrize("soft_cap", [None, 30.0])

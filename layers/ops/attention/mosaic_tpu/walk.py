@@ -129,7 +129,7 @@ class Walk:
             is_last = (member == pl.num_programs(3) - 1) & (step == pl.num_programs(4) - 1)
             pl.when(is_last)(lambda: finish(sum_refs, results))
 
-        def spec(array: Any, *fields: str | None) -> pl.BlockSpec | None:
+        def spec(array: Any, *fields: str | None) -> Any:
             """Each axis goes by a field of `_Place`, or is whole. One of size 1 broadcasts."""
             if array is None:
                 return None
@@ -151,7 +151,7 @@ class Walk:
             key_segments=spec(laid_out.key_segments, *by_key),
             query_noise=spec(laid_out.query_noise, *by_query),
             key_noise=spec(laid_out.key_noise, "batch", "head", None, "key_block"),
-        )  # type: ignore[arg-type]
+        )
         operands = list(of_queries), list(of_keys), laid_out
         in_specs = [spec(x, *by_query) for x in of_queries], [spec(x, *by_key) for x in of_keys], mask_specs
         outer_block = self.tiling.keys if self.by_key else self.tiling.queries

@@ -39,9 +39,9 @@ class Tiling(NamedTuple):
 class _Stream:
     """Moves this core's blocks of a `[vocab, features]` array between HBM and two buffers."""
 
-    def __init__(self, array: Any, buffers: Any, semaphores: Any, cores: int) -> None:
-        self.array, self.buffers, self.semaphores = array, buffers, semaphores
-        self.words = buffers.shape[1]
+    def __init__(self, array: Any, scratch: tuple[Any, Any], cores: int) -> None:
+        self.array, (self.buffers, self.semaphores) = array, scratch
+        self.words = self.buffers.shape[1]
         self.steps = array.shape[0] // (self.words * cores)
         self.offset = jax.lax.axis_index(_CORE) * self.steps
 
@@ -97,7 +97,7 @@ def _forward_kernel(
     columns: int,
     objective: Objective,
 ) -> None:
-    table, (hidden_ref, labels_ref) = _Stream(table_hbm, *table_scratch, cores), block_refs
+    table, (hidden_ref, labels_ref) = _Stream(table_hbm, table_scratch, cores), block_refs
 
     def add_tile(step: Any, carry: Any) -> Any:
         before, mass, picked, total = carry
@@ -133,7 +133,7 @@ def _backward_kernel(
     columns: int,
     objective: Objective,
 ) -> None:
-    table, d_table = _Stream(table_hbm, *table_scratch, cores), _Stream(d_table_hbm, *d_table_scratch, cores)
+    table, d_table = _Stream(table_hbm, table_scratch, cores), _Stream(d_table_hbm, d_table_scratch, cores)
     hidden_ref, labels_ref, weights_ref, log_sums_ref = block_refs
 
     def add_tile(is_first: Any, step: Any, _: None) -> None:
