@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -78,7 +79,8 @@ def _readers(mesh: Mesh) -> list[list[int]]:
     """The ranks that hold each of the equal blocks into which the rows are cut."""
     readers: list[set[int]] = [set() for _ in range(_block_count(mesh))]
     sharding = NamedSharding(mesh, PartitionSpec(_batch_axes(mesh)))
-    for device, (rows,) in sharding.devices_indices_map((len(readers),)).items():
+    blocks: Mapping[Any, Any] = sharding.devices_indices_map((len(readers),))
+    for device, (rows,) in blocks.items():
         readers[rows.start or 0].add(device.process_index)
     return [sorted(ranks) for ranks in readers]
 

@@ -45,7 +45,7 @@ def shard(model_or_tree: Any, mesh: Mesh, *, rules: Rules | None = None) -> Any:
     graph, arrays = _split(model_or_tree)
     leaves, structure = jax.tree.flatten(arrays)
     shardings = _choose_shardings(arrays, mesh, rules or {})
-    return _merge(graph, structure.unflatten(map(_put, leaves, shardings)))
+    return _merge(graph, jax.tree.unflatten(structure, map(_put, leaves, shardings)))
 
 
 def _is_factory(value: Any) -> bool:
@@ -64,7 +64,7 @@ def _make_sharded(factory: Callable[[], Any], mesh: Mesh, rules: Rules) -> Any:
     graph, shapes = make.eval_shape()
     shardings = _choose_shardings(shapes, mesh, rules)
     leaves = jax.jit(lambda: jax.tree.leaves(make()[1]), out_shardings=shardings)()
-    return _merge(graph, jax.tree.structure(shapes).unflatten(leaves))
+    return _merge(graph, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
 
 
 def _split(tree: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from shunter.runtime import private_api
 
 _ROWS, _WIDTH = 256, 512
 _TOKENS, _HEADS = (2, _ROWS, _WIDTH), (2, _ROWS, 4, 128)
-_LABELS = np.arange(2 * _ROWS).reshape(2, _ROWS)
+_LABELS: Any = np.arange(2 * _ROWS).reshape(2, _ROWS)
 _ANGLES = np.linspace(0, 9, _ROWS * 64, dtype=np.float32).reshape(1, _ROWS, 64)
 # Each call, and the shapes of its operands.
 _TRIALS: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = {

@@ -72,6 +72,6 @@ def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:
     """
     if shards("fsdp") == 1:
         return x, module
-    graph, matrices, rest = nnx.split(module, lambda _, weight: weight.ndim > 1, ...)
-    x, matrices = jax.lax.optimization_barrier((x, matrices))
-    return x, nnx.merge(graph, matrices, rest)
+    graph, *states = nnx.split(module, lambda _, weight: weight.ndim > 1, ...)
+    x, states[0] = jax.lax.optimization_barrier((x, states[0]))
+    return x, nnx.merge(graph, *states)

@@ -88,7 +88,8 @@ def attend(operands: Operands, pieces: Pieces, **static: Any) -> jax.Array:
     if pieces.count > 1:
         return _exchanged(operands, [1, 1, 1, *[None] * (len(operands) - 3)], pieces.axes, static)
     split = _split_of(operands[0], mesh_of([x for x in operands if x is not None]))
-    if split.count(split.length) == 1 or not operands[0].size:
+    # A region on the host cannot hold a collective.
+    if split.count(split.length) == 1 or not operands[0].size or options.current().on_host:
         return op(*operands, **static)
     return _on_mesh(operands, split, tuple(static.items()))
 
@@ -133,7 +134,7 @@ def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], .
     specs = [[] if x is None else split.spec(number, x.shape) for number, x in enumerate(operands)]
     cuts = [spec.index(split.length) if split.length in spec else None for spec in specs]
 
-    def typed(x: jax.Array | None, spec: list[Axes]) -> jax.Array | None:
+    def typed(x: jax.Array | None, spec: list[Axes]) -> Any:
         return (
             jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
             if x is not None and mesh.explicit_axes
