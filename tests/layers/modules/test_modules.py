@@ -9,11 +9,9 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import drawn, kernel_calls, ops_in, stock_reasons
-from tests.numerics import assert_close, normal, with_gradients
-
-X = normal(0, (2, 5, 8))
-KEY = jax.random.key(0)
+from tests.layers.serving import kernel_calls, ops_in, stock_reasons
+from tests.layers.small_models import KEY, X, variables_of
+from tests.numerics import assert_close, with_gradients
 
 
 def assert_equal(actual, expected):
@@ -80,7 +78,9 @@ def test_weights_are_sown_as_flax_sows_them():
 
     def of_linen(api):
         module = api.MultiHeadAttention(2)
-        return module.apply(module.init(KEY, X), X, sow_weights=True, mutable="intermediates")
+        return jax.jit(lambda v: module.apply(v, X, sow_weights=True, mutable="intermediates"))(
+            variables_of(module)
+        )
 
     for run, ours, stock in ((of_nnx, shunter.nnx, nnx), (of_linen, shunter.linen, linen)):
         actual = run(ours)
@@ -139,7 +139,7 @@ def test_an_option_with_no_kernel_takes_the_stock_path_with_a_reason(name, setti
     ours, stock = (
         functools.partial(getattr(api, name)(**settings).apply, **call) for api in (shunter.linen, linen)
     )
-    variables = drawn(jax.eval_shape(getattr(linen, name)(**settings).init, KEY, X))
+    variables = variables_of(getattr(linen, name)(**settings))
     np.testing.assert_allclose(jax.jit(ours)(variables, X), jax.jit(stock)(variables, X), atol=1e-5)
     assert reason in stock_reasons(ours, variables, X)
     with shunter.options(strict=True), pytest.raises(shunter.FallbackError, match=reason):
@@ -177,7 +177,7 @@ def test_our_function_fits_attention_fn():
     mask = linen.make_causal_mask(X[..., 0])
     stock = linen.MultiHeadAttention(2)
     ours = functools.partial(stock.clone(attention_fn=shunter.linen.dot_product_attention).apply, mask=mask)
-    variables = stock.init(KEY, X)
+    variables = variables_of(stock)
     assert ops_in(ours, variables, X) == {"attention"}
     assert_close(ours(variables, X), stock.apply(variables, X, mask=mask), 1e-5)
 

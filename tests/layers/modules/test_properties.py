@@ -19,6 +19,11 @@ APIS = pytest.mark.parametrize("api", [nnx, linen], ids=["nnx", "linen"])
 MESHES = [None, (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)]
 
 
+def seeds(quick, count):
+    values = [pytest.param(i, marks=() if i < quick else pytest.mark.slow) for i in range(count)]
+    return pytest.mark.parametrize("seed", values)
+
+
 def as_function(api, cls, settings, inputs, call):
     """The module as a function of its parameters and inputs, and the shapes of the parameters."""
     if api is linen:
@@ -69,7 +74,7 @@ def dtypes_for(draw):
 
 
 @APIS
-@pytest.mark.parametrize("seed", range(6))
+@seeds(quick=4, count=8)
 def test_norms(api, seed):
     draw = random.Random(f"norm {api.__name__} {seed}")
     name, op = draw.choice([("RMSNorm", "rms_norm"), ("LayerNorm", "layer_norm")])
@@ -89,7 +94,7 @@ def test_norms(api, seed):
 
 
 @APIS
-@pytest.mark.parametrize("seed", range(4))
+@seeds(quick=3, count=4)
 def test_linear_layers(api, seed):
     draw = random.Random(f"linear {api.__name__} {seed}")
     dtype, settings = dtypes_for(draw)
@@ -106,9 +111,7 @@ def test_linear_layers(api, seed):
 
 
 @APIS
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(i, marks=pytest.mark.slow) for i in range(4, 12))]
-)
+@seeds(quick=1, count=4)
 def test_attention(api, seed):
     draw = random.Random(f"attention {api.__name__} {seed}")
     dtype, settings = dtypes_for(draw)

@@ -32,7 +32,7 @@ def test_the_swapped_model_runs_on_the_originals_variables(model):
 
 
 def test_one_seed_makes_the_same_variables_with_a_rule_that_only_reads_them():
-    model = LinenModel(depth=1)
+    model = linen.Sequential([LinenOwnNorm(), linen.RMSNorm(scale_init=linen.initializers.normal())])
     ours, stock = (module.init(KEY, X) for module in (shunter.swap(model, rules=RULES), model))
     assert jax.tree.structure(ours) == jax.tree.structure(stock)
     assert_close(ours, stock, 0)
