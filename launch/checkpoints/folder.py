@@ -130,7 +130,9 @@ class Checkpoints:
                 continue
             saved = manifest.read(folder)["leaves"]
             leaves.check(saved, wanted, partial, folder)
-            return candidate, jax.tree.structure(like).unflatten(leaves.read(folder / "state", saved, wanted))
+            return candidate, jax.tree.unflatten(
+                jax.tree.structure(like), leaves.read(folder / "state", saved, wanted)
+            )
         return 0, like
 
     def __enter__(self) -> Self:
@@ -179,7 +181,7 @@ class Checkpoints:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def _commit(self, partial: Path, step: int, described: dict[str, Any]) -> None:
-        files = {}
+        files: dict[str, Any] = {}
         for listing in (partial / f"files.{rank}" for rank in range(jax.process_count())):
             files |= json.loads(listing.read_bytes())
             listing.unlink()

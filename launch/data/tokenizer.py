@@ -119,7 +119,7 @@ class Tokenizer:
 
     def _split_at_ends(self, tokens: np.ndarray, first: bool) -> Iterator[tuple[np.ndarray, bool]]:
         """In ready-made tokens, a document starts after each end token."""
-        ends = np.flatnonzero(tokens == self._end_token) + 1 if self._end_token is not None else []
+        ends: Any = np.flatnonzero(tokens == self._end_token) + 1 if self._end_token is not None else []
         for index, run in enumerate(np.split(tokens, ends)):
             yield run, first or index > 0
 

@@ -39,7 +39,7 @@ class _Block(nnx.Module):
     def __call__(self, stream: jax.Array, *rest: Any) -> Any:
         weights, tree = jax.tree.flatten(self.block)
         weights, stream = _adding(self.at_once, jax.tree.leaves(self.sums), weights, stream)
-        return tree.unflatten(weights)(stream, *rest)
+        return jax.tree.unflatten(tree, weights)(stream, *rest)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -132,8 +133,21 @@ def _introduce(step: Step, batches: Batches, folder: Path, notes: list[str], con
         console.say(f"changed: {note}")
 
 
+@contextlib.contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """The CuTe DSL imports torch wherever it is installed, which takes seconds, and needs none of it here."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    try:
+        yield
+    finally:
+        if modules["torch"] is None:
+            del modules["torch"]
+
+
 def _compile(step: Step, console: Console) -> jax.stages.Compiled:
-    compiled = step.compile()
+    with _torch_hidden():
+        compiled = step.compile()
     if step.settings.stock:
         console.say("kernels: none of shunter's (--stock)")
         return compiled

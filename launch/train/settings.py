@@ -32,7 +32,7 @@ class Settings:
     accumulate: int = 1
     pack: bool = True
     seed: int = 0
-    lr: float = 3e-3
+    lr: float = 1e-3
     warmup: int | None = None
     weight_decay: float = 0.1
     clip: float = 1.0
@@ -51,7 +51,7 @@ class Settings:
     @classmethod
     def for_model(cls, model: str = "tiny", **given: Any) -> "Settings":
         if model == "tiny":
-            defaults = {}
+            defaults: dict[str, Any] = {}
         elif model in ("llama-1b", "llama-3b", "llama-8b"):
             defaults = {"steps": 1000, "batch": 8, "seq": 2048, "lr": 3e-4}
         else:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import shunter
 from shunter.launch.data.batches import IGNORED, rows_at
@@ -51,7 +51,7 @@ class Step:
         self.settings, self._report = settings, report
         self.source = source or ModelSource.find(settings.model)
         with as_usage_errors():
-            self.mesh = shunter.mesh(devices=devices, **settings.mesh)
+            self.mesh = shunter.mesh(axis_types=AxisType.Auto, devices=devices, **settings.mesh)
             rules = self.source.config.sharding_rules(self.mesh)
         self._check()
         on_cpu = self.mesh.devices.flat[0].platform == "cpu"

@@ -56,8 +56,8 @@ def kept(
             run = jax.ffi.ffi_call("CuteDSLRT_NvJaxCutlassCall", outputs, input_output_aliases=present)
             return run(*arrays, module=module, key=hashlib.sha256(module).digest())
 
-        return tree.unflatten(
-            _late_p.bind(*jax.tree.leaves(operands), run=from_cache, outputs=tuple(outputs))
+        return jax.tree.unflatten(
+            tree, _late_p.bind(*jax.tree.leaves(operands), run=from_cache, outputs=tuple(outputs))
         )
 
     return through_the_cache
