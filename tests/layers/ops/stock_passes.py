@@ -45,10 +45,10 @@ def rotary(x, cos, sin, interleaved=False, key_heads=None):
 def cross_entropy(
     hidden, table, labels, *, weights=1.0, reduction="mean", soft_cap=None, z_loss=0.0, label_smoothing=0.0
 ):
-    logits = (hidden @ table.astype(hidden.dtype).T).astype(jnp.float32)
+    logits = (hidden @ table.astype(hidden.dtype).T).astype(jnp.promote_types(hidden.dtype, jnp.float32))
     if soft_cap:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, len(table)), label_smoothing)
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, len(table), dtype=logits.dtype), label_smoothing)
     losses = optax.softmax_cross_entropy(logits, targets) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
     weights = weights * (labels != -100)
     losses *= weights

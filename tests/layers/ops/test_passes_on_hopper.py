@@ -95,7 +95,10 @@ def test_rotary(shape, dtype, settings):
 def test_loss(vocabulary, dtype, settings):
     *args, labels = stock.loss_inputs((3, 43), 64, vocabulary, dtype)
     ours = functools.partial(ops.linear_cross_entropy, labels=labels, chunk_size=48, **settings)
-    assert_right(ours, functools.partial(stock.cross_entropy, labels=labels, **settings), *args)
+    plain = functools.partial(stock.cross_entropy, labels=labels, **settings)
+    with jax.enable_x64(True):  # A float32 sum over a whole vocabulary is too rough to be the truth.
+        exact = with_gradients(plain, *(np.asarray(arg, np.float64) for arg in args))
+    assert_as_accurate(with_gradients(ours, *args), with_gradients(plain, *args), exact)
 
 
 def test_the_softmax_pass_on_one_part_of_a_split_vocabulary():
@@ -148,8 +151,8 @@ def test_200_runs_are_bit_equal(name):
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "rotary"])
 def test_the_last_rows_of_over_2_to_the_31_elements(name):
-    """Needs 13 GiB of the card's memory."""
-    tail = normal(0, (16, 2048), BF16)
+    """Needs 9 GiB of the card's memory."""
+    tail, scale = normal(0, (16, 2048), BF16), normal(1, (2048,))
 
     def rotary(x):
         angles = jnp.full((len(x), 32), 0.7)
@@ -158,8 +161,10 @@ def test_the_last_rows_of_over_2_to_the_31_elements(name):
     @functools.partial(jax.jit, static_argnums=1)
     def last_rows(tail, padding):
         x = jnp.pad(tail, ((padding, 0), (0, 0)))
-        out, pull_back = jax.vjp(rotary if name == "rotary" else getattr(ops, name), x)
-        return out[-16:], pull_back(out)[0][-16:]
+        fn = rotary if name == "rotary" else functools.partial(getattr(ops, name), scale=scale)
+        out, pull_back = jax.vjp(fn, x)
+        out, cotangent = jax.lax.optimization_barrier((out[-16:], x))  # So that two such arrays are enough.
+        return out, pull_back(cotangent)[0][-16:]
 
     np.testing.assert_equal(*(stock.widened(last_rows(tail, padding)) for padding in (2**20 - 8, 0)))
 
