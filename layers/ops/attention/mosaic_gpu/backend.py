@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_gpu import backward, query_gradient, scores
@@ -110,6 +111,8 @@ def _backward(residuals: tuple[Any, ...], cotangent: jax.Array, *, settings: Set
     )
     if dq is None:
         dq = query_gradient.differentiate(*operands, masks, tiling=tiling.query_gradient, **shared)
+    # Left to itself, XLA also writes a transposed copy for the weight gradient, at a quarter of the speed.
+    dq = with_layout_constraint(dq, Layout((0, 1, 2, 3)))
     gradients = _unpad(dq, query), _unpad(jnp.concatenate(dk, -1), key), _unpad(jnp.concatenate(dv, -1), key)
     return *gradients, None, *(None for _ in masks)
 
