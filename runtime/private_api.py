@@ -401,3 +401,10 @@ def cpu_described_as_tpu(describe: Callable[[], Any]) -> Iterator[None]:
         yield
     finally:
         del tpu_info.registry["cpu"]
+
+
+def hlo_module_from(serialized: bytes) -> Any:
+    """XLA's own module, whose schedule can be changed."""
+    from jaxlib import _hlo
+
+    return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)

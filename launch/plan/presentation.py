@@ -43,17 +43,15 @@ def as_dict(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     base, target, best = plan.base, plan.target, plan.best
     lines = [
-        f"{base.model}: {plan.source.config.parameter_count:,} parameters, {base.batch} x {base.seq} tokens a "
-        f"step, {base.precision}",
+        f"{base.model}: {plan.source.config.parameter_count:,} parameters, {base.batch} x {base.seq} tokens "
+        f"a step, {base.precision}",
         f"{target}: {shown(usable_bytes(target))} usable on each device",
         f"layouts: {plan.considered} considered, {len(plan.options)} compiled",
         "",
         *_table(plan.options),
     ]
     if best is None:
-        lines.append(
-            f"Nothing fits: the leanest layout needs an estimated {shown(plan.least_bytes)} a device."
-        )
+        lines.append(f"Nothing fits: each device needs at least an estimated {shown(plan.least_bytes)}.")
         lines += [
             f"It would fit with {r.change}, in an estimated {shown(r.device_bytes)}." for r in plan.remedies
         ]

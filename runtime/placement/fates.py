@@ -33,7 +33,7 @@ class Fate:
 def region_fates(module: Module, platform: str) -> list[Fate]:
     """One for each region that has work left in the program."""
     honoured: dict[records.Region, bool] = {}
-    for instruction, place, computation in _placed(module, module.entry, "device", set()):
+    for instruction, place, computation in placed_instructions(module):
         regions = [r for r in records.records_in(instruction.op_name) if isinstance(r, records.Region)]
         for region in regions:
             if honoured.get(region):
@@ -61,6 +61,11 @@ def _is_on_host(instruction: Instruction) -> bool:
 def _stacks_on_host(body: Computation) -> bool:
     """In a scan the move becomes part of the scan's own write, which has no mark."""
     return any("dynamic-update-slice" in i.name and _is_on_host(i) for i in body.instructions.values())
+
+
+def placed_instructions(module: Module) -> Iterator[tuple[Instruction, str, Computation]]:
+    """Each instruction, where it runs, and what holds it."""
+    return _placed(module, module.entry, "device", set())
 
 
 def _placed(

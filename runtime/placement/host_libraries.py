@@ -10,13 +10,12 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from shunter.runtime.host import calls
+from shunter.runtime.kernel.stage import Stage
 from shunter.runtime.placement import equations
 
 _LIBRARY_CALLS = frozenset(
     """cholesky eig eigh ffi_call geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
-    triangular_solve tridiagonal tridiagonal_solve shunter_kernel shunter_partitioned_kernel
-    shunter_meshless_kernel
-    """.split()  # noqa: SIM905
+    triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
 _CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host"})
 
@@ -26,7 +25,7 @@ def is_callback(equation: JaxprEqn) -> bool:
 
 
 def is_library_call(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _LIBRARY_CALLS
+    return equation.primitive.name in _LIBRARY_CALLS or isinstance(equation.params.get("stage"), Stage)
 
 
 def run(equation: JaxprEqn, values: equations.Values) -> None:

@@ -1,12 +1,18 @@
 """Makes an optimizer's state in pinned host memory, sharded like the parameters."""
 
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from shunter.runtime import options
+from shunter.runtime.hardware import default_hardware
 from shunter.runtime.placement.memory import HOST, moved
+
+_POOL_VARIABLE, _XLA_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 
 
 def belongs_on_host(leaf: Any) -> bool:
@@ -30,9 +36,24 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 _sharded_like(owner, leaf) if getattr(owner, "shape", None) == leaf.shape else leaf, HOST
             )
 
-        return jax.tree.map_with_path(park, init(params))
+        state = init(params)
+        _warn_past_the_pool(state)
+        return jax.tree.map_with_path(park, state)
 
     return init_on_host
+
+
+def _warn_past_the_pool(state: Any) -> None:
+    arrays = filter(belongs_on_host, jax.tree.leaves(state))
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in arrays) / jax.process_count() / 2**30
+    if needed > _XLA_POOL_GIB and _POOL_VARIABLE not in os.environ:
+        hardware = options.current().target or default_hardware()
+        if hardware.platform == "cuda":
+            warnings.warn(
+                f"The optimizer's state takes {needed:.0f} GiB in this process, and XLA pins at most "
+                f"{_XLA_POOL_GIB}. Set {_POOL_VARIABLE}={1.1 * needed + 8:.0f} before JAX starts.",
+                stacklevel=2,
+            )
 
 
 def _sharded_like(parameter: jax.Array, state: jax.Array) -> jax.Array:

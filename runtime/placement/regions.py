@@ -18,7 +18,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
-from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores
+from shunter.runtime.kernel import partitioning
+from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores, stream_collectives
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -83,18 +84,22 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
             platforms=("cpu",), module_context=ctx.module_context.replace(cached_primitive_lowerings={})
         )
 
+    if where.startswith("stream:") and platform == "cuda" and not is_inline:
+        stream_collectives.allow()
+    is_split = partitioning.has_shards_to_decide(ctx)
+
     def marked(*args: Any) -> list[Any]:
         with mark(Region(where=where, name=placement.name, reason=absent)):
             return (
                 equations.evaluate(call_jaxpr, args)
                 if is_inline
-                else _computed_on(placement, call_jaxpr, args)
+                else _computed_on(placement, call_jaxpr, args, is_split)
             )
 
     return mlir.lower_fun(marked)(ctx, *args)
 
 
-def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any]) -> list[Any]:
+def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any], is_split: bool) -> list[Any]:
     if placement.where == "sparsecore":
         return sparse_cores.evaluate(jaxpr, args, json.loads(placement.compiler_options or "null"))
     # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
@@ -104,10 +109,8 @@ def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any]) -
         out_memory_spaces=[result.memory_space for result in jaxpr.out_avals],
         compiler_options=json.loads(placement.compiler_options or "null"),
     )
-    if placement.where.startswith("stream:") and equations.contains(jaxpr, slices.has_offsets):
-        zero = slices.hidden_zero()
-        jaxpr, constants = equations.traced(functools.partial(slices.evaluate, jaxpr), zero, *args)
-        args = (*constants, zero, *args)
+    if placement.where.startswith("stream:"):
+        jaxpr, args = slices.with_hidden_offsets(jaxpr, args, is_split)
     results = placed(lambda *args: equations.evaluate(jaxpr, args))(*args)
     # XLA regroups host work, and its runtime fails if that parts a sort or a loop from one of its results.
     return jax.lax.optimization_barrier(results) if placement.where == "host" else results

@@ -4,14 +4,18 @@ XLA turns a slice whose offset it can work out into an asynchronous copy, and th
 it cannot nest one stream in another. So each offset gets a zero added that is known only at run time.
 """
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.ad import zeros_like_aval
 
+from shunter.runtime.kernel import partitioning
+from shunter.runtime.kernel.stage import Stage, untracked
 from shunter.runtime.placement import equations
 
 # Which operands are offsets. XLA makes slices of some gathers and scatters.
@@ -25,87 +29,125 @@ _OFFSETS = {
 }
 
 
-def has_offsets(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _OFFSETS or equation.primitive.name == "scan"
+def with_hidden_offsets(jaxpr: Jaxpr, args: Sequence[Any], is_split: bool) -> tuple[Jaxpr, Sequence[Any]]:
+    """The region's new body and arguments. `is_split` says whether the partitioner has yet to cut it."""
+    if not any(_has_offsets(equation, is_split) for equation in jaxpr.eqns):
+        return jaxpr, args
+    zero = jax.lax.optimization_barrier(jnp.int32(0))
+    hidden, constants = equations.traced(
+        lambda zero, *args: _Hider(zero, is_split).evaluate(jaxpr, *args), zero, *args
+    )
+    return hidden, (*constants, zero, *args)
 
 
-def hidden_zero() -> jax.Array:
-    """Make it outside the region, and pass it in."""
-    return jax.lax.optimization_barrier(jnp.int32(0))
+def _has_offsets(equation: JaxprEqn, is_split: bool) -> bool:
+    if equation.primitive.name in (*_OFFSETS, "scan"):
+        return True
+    if equation.primitive.name == "pallas_call":
+        return False
+    bodies = [code[0]] if (code := _kernel_code(equation, is_split)) else jaxprs_in_params(equation.params)
+    return any(_has_offsets(inner, is_split) for body in bodies for inner in body.eqns)
 
 
-def evaluate(jaxpr: Jaxpr, zero: jax.Array, *args: Any) -> list[Any]:
-    return equations.evaluate(jaxpr, args, functools.partial(_step, zero))
+def _kernel_code(equation: JaxprEqn, is_split: bool) -> tuple[Jaxpr, list[Any]] | None:
+    """What an op's call will be lowered to, unless that depends on shards that are not yet known."""
+    stage, types = equation.params.get("stage"), tuple(atom.aval for atom in equation.invars)
+    if not isinstance(stage, Stage) or any(kind.manual_axis_type.varying for kind in types):
+        return None
+    with equation.ctx.manager:
+        return _traced_stage(stage, is_split and equation.primitive.name != "shunter_kernel", types)
 
 
-def _step(zero: jax.Array, equation: JaxprEqn, values: equations.Values) -> None:
-    name, params = equation.primitive.name, equation.params
-    if name == "pallas_call" or not equations.equation_contains(equation, has_offsets):
-        return equations.run(equation, values)
-    operands = [equations.read(values, atom) for atom in equation.invars]
-    with equations.context_of(equation):
+@functools.lru_cache(maxsize=64)
+def _traced_stage(stage: Stage, is_split: bool, types: tuple[Any, ...]) -> tuple[Jaxpr, list[Any]] | None:
+    if not is_split or stage.partition is None:
+        code = stage.code("cuda")
+    elif stage.partition.axes is not None:
+        code = partitioning.on_known_shards("cuda", stage.partition)
+    else:
+        return None
+    with untracked(stage):
+        return equations.traced(code, *types)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hider:
+    zero: jax.Array
+    is_split: bool
+
+    def evaluate(self, jaxpr: Jaxpr, *args: Any) -> list[Any]:
+        return equations.evaluate(jaxpr, args, self._step)
+
+    def _step(self, equation: JaxprEqn, values: equations.Values) -> None:
+        results = None
+        if _has_offsets(equation, self.is_split):
+            with equations.context_of(equation):
+                results = self._rewritten(
+                    equation, [equations.read(values, atom) for atom in equation.invars]
+                )
+        if results is None:
+            return equations.run(equation, values)
+        values.update(zip(equation.outvars, results, strict=True))
+
+    def _rewritten(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
+        name, params = equation.primitive.name, equation.params
         if name in _OFFSETS:
-            operands[_OFFSETS[name]] = [_hidden(offset, zero) for offset in operands[_OFFSETS[name]]]
-            results = [equation.primitive.bind(*operands, **params)]
-        elif name == "scan":
-            results = _scan(zero, equation, operands)
-        elif name == "while":
-            results = _while(zero, params, operands)
-        elif name == "cond" and params.get("branches_platforms") is None:
-            branches = [functools.partial(evaluate, branch, zero) for branch in params["branches"]]
-            results = jax.lax.switch(operands[0], branches, *operands[1:])
-        elif name == "shard_map":
-            results = _shard_map(zero, params, operands)
-        elif name in equations.CALLS:
+            offsets = operands[_OFFSETS[name]]
+            operands[_OFFSETS[name]] = [each + self.zero.astype(jax.typeof(each).dtype) for each in offsets]
+            return [equation.primitive.bind(*operands, **params)]
+        if name == "scan":
+            return self._scan(equation, operands)
+        if name == "while":
+            return self._while(params, operands)
+        if name == "cond" and params.get("branches_platforms") is None:
+            branches = [functools.partial(self.evaluate, branch) for branch in params["branches"]]
+            return jax.lax.switch(operands[0], branches, *operands[1:])
+        if name == "shard_map":
+            return self._shard_map(params, operands)
+        if name in equations.CALLS:
             # The barrier is what keeps a recomputation apart from the first computation.
             apart = jax.lax.optimization_barrier(operands) if params.get("differentiated") else operands
-            results = evaluate(params[equations.CALLS[name]], zero, *apart)
-        else:
-            return equations.run(equation, values)
-    values.update(zip(equation.outvars, results, strict=True))
+            return self.evaluate(params[equations.CALLS[name]], *apart)
+        if code := _kernel_code(equation, self.is_split):
+            with untracked(params["stage"]):
+                return self.evaluate(code[0], *code[1], *operands)
+        return None
 
+    def _while(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return jax.lax.while_loop(
+            lambda carry: self.evaluate(params["cond_jaxpr"], *operands[:first], *carry)[0],
+            lambda carry: self.evaluate(params["body_jaxpr"], *operands[first:second], *carry),
+            operands[second:],
+        )
 
-def _hidden(offset: Any, zero: jax.Array) -> jax.Array:
-    return offset + zero.astype(jax.typeof(offset).dtype)
+    def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
+        return jax.shard_map(
+            lambda zero, *shards: tuple(_Hider(zero, self.is_split).evaluate(params["jaxpr"], *shards)),
+            mesh=params["mesh"],
+            in_specs=(jax.P(), *params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(self.zero, *operands)
 
+    def _scan(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """The same loop, with its slices written out."""
+        params = equation.params
+        length, body = params["length"], params["jaxpr"]
+        constants, carry, inputs = map(list, params["ft_in"].update(operands).unpack())
+        stacks = [zeros_like_aval(result.aval) for result in equation.outvars[len(carry) :]]
 
-def _while(zero: jax.Array, params: dict[str, Any], operands: list[Any]) -> list[Any]:
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    return jax.lax.while_loop(
-        lambda carry: evaluate(params["cond_jaxpr"], zero, *operands[:first], *carry)[0],
-        lambda carry: evaluate(params["body_jaxpr"], zero, *operands[first:second], *carry),
-        operands[second:],
-    )
+        def iteration(state: tuple[Any, list[Any], list[Any]], _: None) -> Any:
+            done, carry, stacks = state
+            row = (length - 1 - done if params["reverse"] else done) + self.zero
+            rows = [jax.lax.dynamic_index_in_dim(array, row, keepdims=False) for array in inputs]
+            results = self.evaluate(body, *constants, *carry, *rows)
+            filled = zip(stacks, results[len(carry) :], strict=True)
+            stacks = [jax.lax.dynamic_update_index_in_dim(stack, new, row, 0) for stack, new in filled]
+            return (done + 1, results[: len(carry)], stacks), None
 
-
-def _shard_map(zero: jax.Array, params: dict[str, Any], operands: list[Any]) -> list[Any]:
-    return jax.shard_map(
-        lambda zero, *shards: tuple(evaluate(params["jaxpr"], zero, *shards)),
-        mesh=params["mesh"],
-        in_specs=(jax.P(), *params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(zero, *operands)
-
-
-def _scan(zero: jax.Array, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    """The same loop, with its slices written out."""
-    params = equation.params
-    length, body = params["length"], params["jaxpr"]
-    constants, carry, inputs = map(list, params["ft_in"].update(operands).unpack())
-    stacks = [zeros_like_aval(result.aval) for result in equation.outvars[len(carry) :]]
-
-    def iteration(state: tuple[Any, list[Any], list[Any]], _: None) -> Any:
-        done, carry, stacks = state
-        row = (length - 1 - done if params["reverse"] else done) + zero
-        rows = [jax.lax.dynamic_index_in_dim(array, row, keepdims=False) for array in inputs]
-        results = evaluate(body, zero, *constants, *carry, *rows)
-        filled = zip(stacks, results[len(carry) :], strict=True)
-        stacks = [jax.lax.dynamic_update_index_in_dim(stack, new, row, 0) for stack, new in filled]
-        return (done + 1, results[: len(carry)], stacks), None
-
-    if length:
-        state = jnp.int32(0), carry, stacks
-        (_, carry, stacks), _ = jax.lax.scan(iteration, state, length=length, unroll=params["unroll"])
-    return [*carry, *stacks]
+        if length:
+            state = jnp.int32(0), carry, stacks
+            (_, carry, stacks), _ = jax.lax.scan(iteration, state, length=length, unroll=params["unroll"])
+        return [*carry, *stacks]

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import shunter
 from shunter.runtime.explain.hlo import Module
-from shunter.runtime.placement.fates import region_fates
+from shunter.runtime.placement.fates import placed_instructions, region_fates
 from tests.hopper import compile_for_hopper, needs_gpu_compiler
 from tests.runtime.placement.test_on_card import awkward
 
@@ -73,10 +73,11 @@ def test_our_kernels_run_on_a_stream_and_take_cpu_backends_on_the_host():
     def head(x, table, labels):
         return shunter.ops.linear_cross_entropy(shunter.ops.rms_norm(x), table, labels)
 
-    args = array(16384, 256, dtype=jnp.bfloat16), array(65536, 256), array(16384, dtype=jnp.int32)
+    args = array(65536, 256, dtype=jnp.bfloat16), array(65536, 256), array(65536, dtype=jnp.int32)
     on_stream = compile_for_hopper(gradient(shunter.place("stream:1")(head)), *args)
     assert honoured(on_stream) == [("stream:1", False), ("stream:1", True)]
     assert "CuteDSLRT" in on_stream.as_text()
+    assert " while(" in on_stream.as_text()  # The loss's chunks, whose slices are inside the op.
     on_host = compile_for_hopper(shunter.place("host")(head), *args)
     assert honoured(on_host) == [("host", False)]
     assert "CuteDSLRT" not in on_host.as_text()
@@ -100,6 +101,21 @@ def test_an_all_gather_on_one_stream_overlaps_a_matmul_on_another():
     assert honoured(compiled) == [("stream:1", False), ("stream:2", False)]
     entry = Module(compiled.as_text()).entry.instructions.values()
     assert [i.opcode for i in entry if i.opcode.startswith("call-")] == ["call-start"] * 2 + ["call-done"] * 2
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_stream_region_holds_collectives_beside_its_other_work(manual):
+    @shunter.place("stream:1")
+    def region(x):
+        return jax.lax.pmean(jnp.tanh(x).mean(), "rows") if manual else jnp.tanh(x).mean(), jnp.sort(x)
+
+    mapped = jax.shard_map(region, mesh=mesh(4), in_specs=jax.P("rows"), out_specs=(jax.P(), jax.P("rows")))
+    x = array(8, 64, 64, sharding=NamedSharding(mesh(4), jax.P("rows")))
+    compiled = compile_for_hopper(mapped if manual else region, x, cards=4)
+    places = [
+        place for i, place, _ in placed_instructions(Module(compiled.as_text())) if i.opcode == "all-reduce"
+    ]
+    assert places == ["stream:1"]
 
 
 def test_a_sharded_host_region_gathers_nothing():

@@ -10,8 +10,10 @@ from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
+from shunter.runtime import options
 from shunter.runtime.host import library
 from shunter.runtime.placement import streaming
+from tests.hopper import H100
 from tests.numerics import assert_close, normal
 
 SHAPES = {"kernel": (12, 8), "bias": (8,), "scalar": ()}
@@ -171,7 +173,7 @@ def test_an_ordered_tap_shares_a_step_with_host_memory():
 
 
 @pytest.mark.parametrize(
-    "options",
+    "arguments",
     [
         {
             "learning_rate": optax.cosine_decay_schedule(0.1, 4),
@@ -181,9 +183,9 @@ def test_an_ordered_tap_shares_a_step_with_host_memory():
         {"learning_rate": 0.1, "weight_decay": optax.linear_schedule(0.5, 0.1, 4)},
     ],
 )
-def test_host_adamw_equals_optax(options):
-    options = {"weight_decay": 0.3} | options
-    found, expected = trained(shunter.host_adamw(**options)), trained(optax.adamw(**options))
+def test_host_adamw_equals_optax(arguments):
+    arguments = {"weight_decay": 0.3} | arguments
+    found, expected = trained(shunter.host_adamw(**arguments)), trained(optax.adamw(**arguments))
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert_close(found, expected, 1e-5)
     assert kinds(found[1]) == {"pinned_host"}
@@ -244,3 +246,10 @@ def test_a_donated_host_buffer_is_not_reused_on_the_device(devices):
     updates, state = jax.jit(tx.update, donate_argnums=1)(params, tx.init(params), params)
     assert (updates.sharding.memory_kind, kinds(state)) == ("device", {"pinned_host"})
     assert_close((updates, state), ADAMW.update(params, ADAMW.init(params), params), 1e-5)
+
+
+def test_state_beyond_xlas_pinned_pool_names_the_variable(monkeypatch):
+    monkeypatch.delenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
+    params = [jax.ShapeDtypeStruct((1 << 15, 1 << 15), jnp.float32)] * 10
+    with options.changed(target=H100), pytest.warns(UserWarning, match="80 GiB.*HOST_MEMORY_LIMIT_GB=96"):
+        jax.eval_shape(shunter.offload(ADAMW).init, params)

@@ -1,5 +1,8 @@
 """`place` changes no result, on functions and modules, under every transformation."""
 
+import runpy
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -194,5 +197,13 @@ def test_hiding_offsets_changes_no_result():
         return [jax.shard_map(flipped, mesh=on_mesh(AxisType.Auto), in_specs=spec, out_specs=spec)(rows)]
 
     jaxpr, constants = equations.traced(awkward, X)
-    hidden = jax.jit(lambda x: slices.evaluate(jaxpr, slices.hidden_zero(), *constants, x))
+    hidden = jax.jit(lambda x: equations.evaluate(*slices.with_hidden_offsets(jaxpr, [*constants, x], True)))
     assert_close(hidden(X), jax.jit(awkward)(X), 1e-6)
+
+
+@pytest.mark.slow
+def test_the_two_streams_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/two_streams.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "text on stream:1: only a GPU has streams" in printed
+    assert "two streams: " in printed
