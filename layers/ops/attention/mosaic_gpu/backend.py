@@ -18,6 +18,7 @@ from shunter.runtime.options import current
 _MAX_HEAD_SIZE = 256
 _COLUMNS_IN_REGISTERS = 128
 _TMA_ROWS = 8
+_SHORT_SEQUENCE = 1024
 
 
 def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> str | None:
@@ -34,8 +35,9 @@ def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings:
     return None
 
 
-def tilings(query: Any, *_: Any, settings: Settings) -> list[Tiling]:
-    return candidates(pl.cdiv(query.shape[-1], PANEL) * PANEL, settings.dropout_rate > 0)
+def tilings(query: Any, key: Any, value: Any, bias: None, *masks: Any, settings: Settings) -> list[Tiling]:
+    short_tasks = query.shape[1] <= _SHORT_SEQUENCE or Masks(*masks).query_segments is not None
+    return candidates(pl.cdiv(query.shape[-1], PANEL) * PANEL, short_tasks=short_tasks)
 
 
 def _blocks() -> int:

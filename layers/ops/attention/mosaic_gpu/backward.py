@@ -25,7 +25,7 @@ from shunter.layers.ops.attention.masking import Masks, Settings
 from shunter.layers.ops.attention.mosaic_gpu import hopper, schedule, scores, tile_masks
 from shunter.layers.ops.attention.mosaic_gpu.hopper import PANEL, WARPGROUP_ROWS, Ref, Ring, along_columns
 from shunter.layers.ops.attention.mosaic_gpu.schedule import Schedule, Task
-from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, TileMasks
+from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Partial, TileMasks
 
 _DQ_SHAPE = (WARPGROUP_ROWS, PANEL)
 # dQ is summed in strips of 8 columns, which a warp writes with no bank conflict and no swizzle.
@@ -39,9 +39,8 @@ class Tiling:
     stages: int
     key_stages: int
     fuse_query_gradient: bool = True
-    take_turns: bool = True
     cache_megabytes: int = 32
-    ds_slots: int = 2
+    narrow: bool = False
 
 
 def differentiate(
@@ -76,7 +75,7 @@ def differentiate(
     padding = ((0, 0), (0, 0), (0, grid.padded[1] - grid.columns))
     lse, delta = jnp.pad(lse, padding), jnp.pad(delta, padding)
 
-    def locate(plan: Schedule, task: Task, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def locate(plan: Schedule, task: Task, step: jax.Array) -> tuple[jax.Array, jax.Array, Partial]:
         # Last tile first: under a causal mask, tasks that start together then read the same tiles together.
         tile, partial = plan.visit(task, task.steps - 1 - lax.div(step, jnp.int32(group)))
         return task.head * group + lax.rem(step, jnp.int32(group)), tile, partial
@@ -122,7 +121,6 @@ def differentiate(
         streamed: Any,
         rings: Any,
         exchange: Any,
-        turn: Ref,
     ) -> None:
         (k_smem, v_smem), (q_smem, do_smem, lse_smem, delta_smem), (key_ring, query_ring) = (
             held,
@@ -131,10 +129,6 @@ def differentiate(
         )
         offset_ref, (ds_smem, dq_smem, ds_ready) = inputs[6], exchange
         mine = pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        turns = hopper.Turns(turn if tiling.take_turns else None, me.number)
-
-        def ds_slot(step: jax.Array) -> jax.Array:
-            return lax.rem(step, jnp.int32(tiling.ds_slots))
 
         def per_query(ref: Ref) -> jax.Array:
             return along_columns(hopper.load_vector(ref, hopper.PER_COLUMN), tile_shape)
@@ -173,19 +167,21 @@ def differentiate(
                     my_keys, my_values = k_smem.at[key_slot, rows], v_smem.at[key_slot, rows]
                     plgpu.wgmma(products, my_keys, q_smem.at[slot].transpose((1, 0)))
                     plgpu.wgmma(weight_gradient, my_values, do_smem.at[slot].transpose((1, 0)))
-                    turns.hand_on()
                     ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
                     logits = scores.logits(ready, partial, settings, masks, grid, at)
-                    if settings.soft_cap is not None:  # Holding both logits and weights would spill.
+                    if settings.soft_cap is not None and not tiling.narrow:
                         plgpu.wgmma_wait(0)
                     weights = scores.weights(logits, per_query(lse_smem.at[slot]), settings)
+                    slopes = scores.slopes(logits, weights, settings)
                     if settings.soft_cap is None:
-                        weights = lax.optimization_barrier(weights)
+                        weights = slopes = lax.optimization_barrier(weights)
+                    elif tiling.narrow:  # Two float32 tiles do not fit beside the accumulators.
+                        weights, slopes = lax.optimization_barrier(
+                            (weights.astype(dtype), slopes.astype(dtype))
+                        )
                     kept = scores.dropout_mask(tile_shape, settings, masks, at)
                     pulled = scores.dropped(weight_gradient[...], kept)
-                    ds = scores.product_gradient(
-                        logits, weights, pulled, per_query(delta_smem.at[slot]), settings
-                    )
+                    ds = slopes.astype(jnp.float32) * (pulled - per_query(delta_smem.at[slot]))
                     return scores.dropped(weights, kept).astype(dtype), ds.astype(dtype)
 
                 weights, ds = pl.run_scoped(tile_gradients, plgpu.ACC(tile_shape), plgpu.ACC(tile_shape))
@@ -197,15 +193,11 @@ def differentiate(
 
                 def accumulate_after_dq(dq: Ref) -> None:
                     plgpu.barrier_wait(ds_ready)
-                    start_dq(dq, key_slot, ds_slot(step + tiling.ds_slots - 1))
-                    if tiling.ds_slots == 2:
-                        ds_smem[ds_slot(step), mine] = ds
+                    start_dq(dq, key_slot, (step + 1) & 1)
+                    ds_smem[step & 1, mine] = ds
                     accumulate()
                     send_dq(plgpu.wgmma_accumulator_load(dq, wait_n=2), task, last_head, last_tile)
 
-                if fused and tiling.ds_slots == 3:
-                    ds_smem[ds_slot(step), mine] = ds
-                turns.wait()
                 if fused:
                     pl.run_scoped(accumulate_after_dq, plgpu.ACC(_DQ_SHAPE))
                 else:
@@ -216,14 +208,12 @@ def differentiate(
 
             def run_steps(dk: Ref, dv: Ref) -> Any:
                 start = (slot, jnp.int32(0), jnp.int32(-1))
-                turns.wait()
                 carry = lax.fori_loop(jnp.int32(0), steps, lambda i, c: run_step(i, c, dk, dv), start)
-                turns.hand_on()
                 return dk[...], dv[...], *carry
 
             def last_dq(dq: Ref) -> None:
                 plgpu.barrier_wait(ds_ready)
-                start_dq(dq, key_slot, ds_slot(steps - 1))
+                start_dq(dq, key_slot, (steps - 1) & 1)
                 send_dq(dq[...], task, last_head, last_tile)
                 # dK is about to overwrite keys that the other consumer's dQ reads.
                 plgpu.barrier_wait(ds_ready)
@@ -255,15 +245,13 @@ def differentiate(
             ring.release_all()
         if fused:
             plgpu.barrier_arrive(ds_ready)
-        turns.begin()
         plan.for_each_task(run_task, (jnp.int32(0), jnp.int32(0)))
-        turns.end()
         if fused:
             plgpu.barrier_wait(ds_ready)
         plgpu.wait_smem_to_gmem(0)
 
     exchange = (
-        hopper.swizzled((tiling.ds_slots, grid.tile_rows, tiling.queries), dtype),
+        hopper.swizzled((2, grid.tile_rows, tiling.queries), dtype),
         plgpu.SMEM((consumers, *_DQ_STRIPS), jnp.float32),
         plgpu.Barrier(num_arrivals=consumers),
     )
@@ -276,7 +264,6 @@ def differentiate(
             Ring.of(tiling.stages, copies=4, consumers=consumers),
         ),
         "exchange": exchange if fused else (None,) * 3,
-        "turn": plgpu.Barrier(num_barriers=consumers),
     }
 
     def run(refs: tuple[Ref, Ref, Ref]) -> None:

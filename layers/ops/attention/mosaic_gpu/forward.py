@@ -36,7 +36,7 @@ class Tiling:
     consumers: int
     keys: int
     stages: int
-    take_turns: bool = True
+    take_turns: bool = False
     cache_megabytes: int = 16
 
 

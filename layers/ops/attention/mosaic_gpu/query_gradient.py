@@ -81,9 +81,7 @@ def differentiate(
                     logits = scores.logits(ready, partial, settings, masks, grid, at)
                     weights = scores.weights(logits, along_rows(lse, tile_shape), settings)
                     pulled = scores.dropped(pulled, scores.dropout_mask(tile_shape, settings, masks, at))
-                    return scores.product_gradient(
-                        logits, weights, pulled, along_rows(delta, tile_shape), settings
-                    )
+                    return scores.slopes(logits, weights, settings) * (pulled - along_rows(delta, tile_shape))
 
                 ds = pl.run_scoped(tile_gradient, plgpu.ACC(tile_shape), plgpu.ACC(tile_shape))
                 me.multiply(dq, ds.astype(dtype), k_smem.at[slot])

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from shunter.layers.ops.attention.mosaic_gpu import tile_masks
-from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Grid, TileMasks
+from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Grid, Partial, TileMasks
 
 _NOT_VISITED = 1 << 30
 
@@ -31,7 +31,9 @@ class Task(NamedTuple):
 class Schedule(NamedTuple):
     counts: Any  # [blocks]
     tasks: Any  # [blocks, rounds, fields of Task]
-    visits: Any  # [batch, heads, row tiles, column tiles]: 2 * tile + partial, if the masks depend on data
+    visits: (
+        Any  # If masks are data, [batch, heads, row tiles, column tiles]: 4 * tile + 2 * by data + by band
+    )
 
     def for_each_task(self, body: Callable[[Task, Any], Any], carry: Any) -> Any:
         """In a kernel: runs `body` on each task of this block."""
@@ -42,13 +44,13 @@ class Schedule(NamedTuple):
 
         return lax.fori_loop(jnp.int32(0), self.counts[block], run, carry)
 
-    def visit(self, task: Task, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """In a kernel: the column tile of this step, and whether it is partial."""
+    def visit(self, task: Task, step: jax.Array) -> tuple[jax.Array, Partial]:
+        """In a kernel: the column tile of this step, and what hides part of it."""
         if self.visits is None:
             tile = task.first + step
-            return tile, (tile < task.whole_from) | (tile >= task.whole_to)
+            return tile, Partial((tile < task.whole_from) | (tile >= task.whole_to), None)
         entry = self.visits[*tile_masks.broadcast_at(self.visits, task.batch, task.head), task.row_tile, step]
-        return entry >> 1, (entry & 1) == 1
+        return entry >> 2, Partial((entry & 1) != 0, (entry & 2) != 0)
 
 
 def plan(
@@ -92,24 +94,34 @@ def _plan_from_band(
 
 
 def _plan_from_masks(masks: TileMasks, grid: Grid, batch: int, heads: int, blocks: int) -> Schedule:
-    """The costs are known only on the device: tasks are sorted there, and dealt out back and forth."""
+    """The costs are known only on the device, so the tables are made there."""
     live, whole = tile_masks.classify(masks, grid)
     if live.shape[1] > heads:  # One task serves a group of query heads.
         grouped = (live.shape[0], heads, -1, *grid.shape)
         live, whole = live.reshape(grouped).any(2), whole.reshape(grouped).all(2)
-    entries = 2 * jnp.arange(grid.shape[1], dtype=jnp.int32) + ~whole
+    by_band = ~tile_masks.classify_band(grid)[1]
+    entries = 4 * jnp.arange(grid.shape[1], dtype=jnp.int32) + 2 * (~whole).astype(jnp.int32) + by_band
     visits = jnp.sort(jnp.where(live, entries, entries + _NOT_VISITED), stable=False) % _NOT_VISITED
 
-    # Heads with one mask cost the same, so they are sorted as one and then run side by side.
-    mask_heads = live.shape[1]
-    sharing = heads // mask_heads
-    steps = jnp.broadcast_to(live.sum(-1, dtype=jnp.int32), (batch, mask_heads, grid.shape[0])).ravel()
-    total = steps.size * sharing
-    place = np.arange(-(-total // blocks) * blocks, dtype=np.int32).reshape(-1, blocks)
-    place[1::2] = place[1::2, ::-1].copy()
-    counts, place = (place < total).sum(0, dtype=np.int32), np.minimum(place, total - 1).T
-    row = jnp.argsort(-steps)[place // sharing].astype(jnp.int32)
-    of_batch, mask_head, row_tile = jnp.unravel_index(row, (batch, mask_heads, grid.shape[0]))
-    fields = [of_batch, mask_head + place % sharing, row_tile, jnp.maximum(steps[row], 1)]
-    fields += [jnp.zeros_like(row)] * (len(Task._fields) - len(fields))
+    steps = jnp.broadcast_to(jnp.maximum(live.sum(-1, dtype=jnp.int32), 1), (batch, heads, grid.shape[0]))
+    counts, dealt, dealt_steps = _deal(steps.ravel(), blocks)
+    fields = [*jnp.unravel_index(dealt, steps.shape), dealt_steps]
+    fields += [jnp.zeros_like(dealt)] * (len(Task._fields) - len(fields))
     return Schedule(jnp.asarray(counts), jnp.stack(fields, -1), visits)
+
+
+def _deal(steps: jax.Array, blocks: int) -> tuple[np.ndarray, jax.Array, jax.Array]:
+    """Returns how many tasks each block gets, and their numbers and steps as `[blocks, rounds]`.
+
+    A round holds neighbours, which share what they stream in the L2 cache. It is sorted by length and dealt
+    out against the round before. The last two or three are sorted as one, to even out the finish.
+    """
+    rounds = -(-steps.size // blocks)
+    alone = max(rounds - 2, 0) // 2 * 2
+    costs = -jnp.pad(steps, (0, rounds * blocks - steps.size)).reshape(rounds, blocks)
+    numbers = np.arange(rounds * blocks, dtype=np.int32).reshape(rounds, blocks)
+    first = lax.sort((costs[:alone], numbers[:alone]), num_keys=2)
+    last = lax.sort((costs[alone:].ravel(), numbers[alone:].ravel()), num_keys=2)
+    place = np.where(np.arange(rounds)[:, None] % 2, numbers[:, ::-1], numbers).T
+    costs, dealt = (jnp.concatenate([a.ravel(), b])[place] for a, b in zip(first, last, strict=True))
+    return (place < steps.size).sum(1, dtype=np.int32), dealt, -costs

@@ -8,7 +8,7 @@ from jax import lax
 
 from shunter.layers.ops.attention.masking import Settings
 from shunter.layers.ops.attention.mosaic_gpu import hopper, tile_masks
-from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, TileMasks
+from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Partial, TileMasks
 
 # The log-sum-exp of a query that sees no key. It makes each of its weights 0 in the backward pass.
 SEES_NOTHING = 1e30
@@ -20,7 +20,7 @@ def exponent_scale(settings: Settings) -> float:
 
 
 def logits(
-    products: jax.Array, partial: jax.Array, settings: Settings, masks: TileMasks, grid: Grid, at: Corner
+    products: jax.Array, partial: Partial, settings: Settings, masks: TileMasks, grid: Grid, at: Corner
 ) -> jax.Array:
     if settings.soft_cap is None:
         return tile_masks.hide(products, partial, masks, grid, at, -math.inf)
@@ -35,7 +35,7 @@ def weights(logits: jax.Array, offset: jax.Array | float, settings: Settings) ->
 
 
 def dropped(x: jax.Array, kept: jax.Array | None) -> jax.Array:
-    return x if kept is None else lax.select(kept, x, hopper.filled(x.shape, 0.0))
+    return x if kept is None else lax.select(kept, x, hopper.filled(x.shape, 0.0).astype(x.dtype))
 
 
 def dropout_mask(
@@ -48,12 +48,9 @@ def dropout_gain(settings: Settings) -> float:
     return 1 / (1 - settings.dropout_rate)
 
 
-def product_gradient(
-    logits: jax.Array, weights: jax.Array, weight_gradient: jax.Array, delta: jax.Array, settings: Settings
-) -> jax.Array:
-    """The gradient of the raw products, less `gradient_scale`."""
-    gradient = weights * (weight_gradient - delta)
-    return gradient if settings.soft_cap is None else gradient * (1 - logits * logits)
+def slopes(logits: jax.Array, weights: jax.Array, settings: Settings) -> jax.Array:
+    """Times a weight's gradient less delta, this is the raw product's gradient, less `gradient_scale`."""
+    return weights if settings.soft_cap is None else weights * (1 - logits * logits)
 
 
 def gradient_scale(settings: Settings) -> float:

@@ -7,6 +7,7 @@ works on transposed tiles, whose rows are keys.
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -116,8 +117,12 @@ def classify_band(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
 
 
 def classify(masks: TileMasks, grid: Grid) -> tuple[jax.Array, jax.Array]:
-    """`classify_band` under all masks: two arrays that broadcast to `[batch, heads, *grid.shape]`."""
-    live, whole = (jnp.asarray(x)[None, None] for x in classify_band(grid))
+    """Whether all masks leave anything of each tile, and whether those that are data leave everything.
+
+    Both broadcast to `[batch, heads, *grid.shape]`.
+    """
+    live = jnp.asarray(classify_band(grid)[0])[None, None]
+    whole = jnp.ones_like(live)
     top = jnp.arange(grid.shape[0])[:, None] * grid.tile_rows
     left = jnp.arange(grid.shape[1])[None, :] * grid.tile_columns
     for lengths, start, size in (
@@ -136,7 +141,14 @@ def classify(masks: TileMasks, grid: Grid) -> tuple[jax.Array, jax.Array]:
         tiles = masks.bits.reshape(*masks.bits.shape[:2], grid.shape[1], -1, grid.shape[0], grid.tile_rows)
         live &= jnp.any(tiles != 0, (3, 5)).mT
         whole &= jnp.all(tiles == -1, (3, 5)).mT
-    return live, whole & live
+    return live, whole
+
+
+class Partial(NamedTuple):
+    """What hides part of a tile. The band takes only arithmetic; data has to be loaded."""
+
+    by_band: jax.Array
+    by_data: jax.Array | None
 
 
 class Corner(NamedTuple):
@@ -154,43 +166,53 @@ def broadcast_at(ref: hopper.Ref, *indices: Any) -> tuple[Any, ...]:
 
 
 def hide(
-    scores: jax.Array, partial: jax.Array, masks: TileMasks, grid: Grid, at: Corner, value: float
+    scores: jax.Array, partial: Partial, masks: TileMasks, grid: Grid, at: Corner, value: float
 ) -> jax.Array:
     """In a kernel: puts `value` wherever the masks hide a score of a partial tile."""
-    if not masks.depend_on_data and grid.band == Band() and grid.ends == (None, None):
-        return scores
-    return lax.cond(
-        partial,
-        lambda: lax.select(
-            _visible(scores.shape, masks, grid, at), scores, hopper.filled(scores.shape, value)
-        ),
-        lambda: scores,
-    )
+
+    def apply(needed: Any, visible: Callable[[], list[jax.Array]], x: jax.Array) -> jax.Array:
+        return lax.cond(
+            needed,
+            lambda: lax.select(functools.reduce(operator.and_, visible()), x, hopper.filled(x.shape, value)),
+            lambda: x,
+        )
+
+    if grid.band != Band() or grid.ends != (None, None):
+        scores = apply(partial.by_band, lambda: _within(scores.shape, at, grid.band, *grid.ends), scores)
+    if masks.depend_on_data:
+        scores = apply(partial.by_data, lambda: _left_by_data(scores.shape, masks, at), scores)
+    return scores
 
 
-def _visible(shape: tuple[int, ...], masks: TileMasks, grid: Grid, at: Corner) -> jax.Array:
-    def ends(lengths: hopper.Ref, fixed: int | None) -> list[Any]:
-        given = [] if lengths is None else [lengths[broadcast_at(lengths, at.batch)]]
-        return given if fixed is None else [*given, fixed]
-
+def _within(shape: tuple[int, ...], at: Corner, band: Band, row_end: Any, column_end: Any) -> list[jax.Array]:
     # Positions are worked out for the first 8 columns and compared with constants for the rest. A whole
     # tile of them would be hoisted out of the loop, and take 32 registers.
     strip, starts = (shape[0], 8), range(0, shape[1], 8)
     rows = plgpu.broadcasted_iota(jnp.int32, strip, 0, layout=hopper.MATRIX) + at.row
     columns = plgpu.broadcasted_iota(jnp.int32, strip, 1, layout=hopper.MATRIX) + at.column
-    ahead = rows - columns
-    parts = [lax.concatenate([rows < end] * len(starts), 1) for end in ends(masks.row_lengths, grid.ends[0])]
-    for room in (end - columns for end in ends(masks.column_lengths, grid.ends[1])):
-        parts.append(lax.concatenate([room > start for start in starts], 1))
-    if grid.band.left is not None:
-        parts.append(lax.concatenate([ahead <= start + grid.band.left for start in starts], 1))
-    if grid.band.right is not None:
-        parts.append(lax.concatenate([ahead >= start - grid.band.right for start in starts], 1))
+    ahead, parts = rows - columns, []
+    if row_end is not None:
+        parts.append([rows < row_end] * len(starts))
+    if column_end is not None:
+        room = column_end - columns
+        parts.append([room > start for start in starts])
+    if band.left is not None:
+        parts.append([ahead <= start + band.left for start in starts])
+    if band.right is not None:
+        parts.append([ahead >= start - band.right for start in starts])
+    return [lax.concatenate(strips, 1) for strips in parts]
+
+
+def _left_by_data(shape: tuple[int, ...], masks: TileMasks, at: Corner) -> list[jax.Array]:
+    ends = [
+        x if x is None else x[broadcast_at(x, at.batch)] for x in (masks.row_lengths, masks.column_lengths)
+    ]
+    parts = _within(shape, at, Band(), *ends)
     if masks.row_segments is not None:
         parts.append(operator.eq(*_spread(masks.row_segments, masks.column_segments, shape, at, at.batch)))
     if masks.bits is not None:
         parts.append(_unpack(masks.bits, shape, at) != 0)
-    return functools.reduce(operator.and_, parts)
+    return parts
 
 
 def _spread(

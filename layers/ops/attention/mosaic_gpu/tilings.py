@@ -12,15 +12,13 @@ class Tiling(NamedTuple):
     query_gradient: ByQuery
 
 
-def candidates(size: int, dropout: bool) -> list[Tiling]:
-    """Tilings for a head size that is a multiple of 64."""
+def candidates(size: int, *, short_tasks: bool) -> list[Tiling]:
+    """Tilings for a head size that is a multiple of 64. Short tasks favour small tiles and loading ahead."""
     if size > 128:
-        return [Tiling(ByQuery(2, 64, 2), ByKey(1, 64, 2, 1, False, False), ByQuery(1, 64, 2))]
+        return [Tiling(ByQuery(2, 64, 2), ByKey(1, 64, 2, 1, fuse_query_gradient=False), ByQuery(1, 64, 2))]
     if size == 128:
-        forward, backward = [ByQuery(2, 128, 2, False)], [ByKey(2, 64, 2, 1, True, False)]
+        pairs = [(ByQuery(2, 128, 2), ByKey(2, 64, 3, 1)), (ByQuery(2, 128, 2), ByKey(2, 64, 2, 1))]
     else:
-        forward, backward = (
-            [ByQuery(3, 128, 3, False), ByQuery(2, 128, 3, False)],
-            [ByKey(2, 128, 2, 1, True, False)],
-        )
-    return [Tiling(f, b, ByQuery(2, 64, 3)) for f in forward for b in backward]
+        pairs = [(ByQuery(3, 128, 3), ByKey(2, 128, 2, 1)), (ByQuery(2, 128, 3), ByKey(2, 128, 2, 2))]
+        pairs = pairs[::-1] if short_tasks else pairs
+    return [Tiling(forward, backward, ByQuery(2, 64, 3)) for forward, backward in pairs]
