@@ -226,6 +226,28 @@ def allow_effect(kind: type, *, ordered: bool) -> None:
         effects.shardable_ordered_effects.add_type(kind)
 
 
+def order_by_device(effect: Any) -> None:
+    """JAX starts no program with an ordered effect until the last has ended, which leaves the device idle.
+
+    A device runs its programs in order anyway. So for `effect`, only a change of devices waits.
+    """
+    from jax._src.dispatch import RuntimeTokenSet
+
+    after_waiting = RuntimeTokenSet.get_token_input
+
+    @functools.cache
+    def ready(devices: tuple[Any, ...]) -> Any:
+        return after_waiting(RuntimeTokenSet(), effect, list(devices))
+
+    def token_input(self: Any, eff: Any, devices: Any) -> Any:
+        last = self.current_tokens.get(eff) if eff is effect else None
+        if last is not None and last._buf.sharding._device_assignment == tuple(devices):
+            return ready(tuple(devices))
+        return after_waiting(self, eff, devices)
+
+    RuntimeTokenSet.get_token_input = token_input  # type: ignore[method-assign]
+
+
 def take_effect_tokens() -> list[Any]:
     """What `jax.effects_barrier` would wait for. That stops at a failed token, and keeps it for ever."""
     from jax._src.dispatch import runtime_tokens
@@ -408,3 +430,29 @@ def hlo_module_from(serialized: bytes) -> Any:
     from jaxlib import _hlo
 
     return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
+
+
+def default_compiler_option(ctx: Any, name: str, value: str) -> None:
+    """From a lowering rule: compiles the program with an XLA option, unless its caller sets that option."""
+    from jax._src.lib.mlir import ir
+
+    _read_default_options()
+    ctx.module_context.module.operation.attributes[f"shunter.{name}"] = ir.StringAttr.get(value)
+
+
+@functools.cache
+def _read_default_options() -> None:
+    from jax._src import compiler
+
+    compile_module = compiler.compile_or_get_cached
+
+    @functools.wraps(compile_module)
+    def with_defaults(backend: Any, module: Any, devices: Any, options: Any, *rest: Any, **more: Any) -> Any:
+        attributes, given = module.operation.attributes, dict(options.env_option_overrides)
+        marked = [name for name in attributes if name.startswith("shunter.xla_")]
+        if marked:
+            defaults = {name.removeprefix("shunter."): attributes[name].value for name in marked}
+            options.env_option_overrides = list((defaults | given).items())
+        return compile_module(backend, module, devices, options, *rest, **more)
+
+    compiler.compile_or_get_cached = with_defaults  # type: ignore[assignment]

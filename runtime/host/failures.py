@@ -10,6 +10,7 @@ import itertools
 import re
 import threading
 import traceback
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
@@ -30,7 +31,6 @@ class _Failure:
 
 class _Thread(threading.local):
     waiting = False
-    met: _Failure | None = None
 
 
 _thread = _Thread()
@@ -60,28 +60,32 @@ def _original_or_new(cls: type, *args: Any, **kwargs: Any) -> BaseException:
     if match := _NUMBER.search(args[0]) if args and isinstance(args[0], str) else None:
         # Otherwise the failed token would fail every later program with ordered effects.
         private_api.forget_effect_order()
-        if found := _recent.get(int(match[1])):
-            if _thread.waiting:
-                _thread.met = found
-            else:
-                found.delivered = True
-                return found.error.with_traceback(found.frames)
+        if not _thread.waiting and (found := _recent.get(int(match[1]))):
+            return _delivered(found)
     return RuntimeError.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
 
 
-def wait_for(token: Any) -> None:
-    """Waits for a program. If it failed, defers its exception, unless a caller has had it already."""
-    _thread.waiting, _thread.met = True, None
+def _delivered(found: _Failure) -> BaseException:
+    for failure in list(_recent.values()):  # Each device of a mesh reports the same exception.
+        failure.delivered |= failure.error is found.error
+    return found.error.with_traceback(found.frames)
+
+
+def wait_for(tokens: Sequence[Any]) -> None:
+    """Waits for programs, then defers each exception that no caller has had."""
+    _thread.waiting = True
     try:
-        token.block_until_ready()
-    except jax.errors.JaxRuntimeError as error:
-        if (failure := _thread.met) is None:
-            defer(error)
-        elif not failure.delivered:
-            failure.delivered = True
-            defer(failure.error)
+        for token in tokens:
+            try:
+                token.block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                if not _NUMBER.search(str(error)):
+                    defer(error)
     finally:
-        _thread.waiting, _thread.met = False, None
+        _thread.waiting = False
+    for failure in list(_recent.values()):
+        if not failure.delivered:
+            defer(_delivered(failure))
 
 
 def defer(error: BaseException) -> None:

@@ -41,6 +41,7 @@ private_api.allow_ordered_effects_with_host_memory()
 
 ORDERED = _Ordered("OrderedHost")
 UNORDERED = _Unordered("Host")
+private_api.order_by_device(ORDERED)
 
 
 class Function:

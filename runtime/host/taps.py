@@ -124,8 +124,7 @@ def flush() -> None:
         raise RuntimeError(
             "host.flush() was called inside a callback, and would wait for it. Call it outside."
         )
-    for token in private_api.take_effect_tokens():
-        failures.wait_for(token)
+    failures.wait_for(private_api.take_effect_tokens())
     _native.wait_for_taps()
     failures.raise_deferred()
 

@@ -253,3 +253,13 @@ def test_never_recompute():
     finally:
         jax.config.update("jax_remat3", before)
     assert str(jaxpr).count("= probe") == 1
+
+
+def test_order_by_device(monkeypatch):
+    from jax._src.dispatch import RuntimeTokenSet
+
+    monkeypatch.setattr(RuntimeTokenSet, "get_token_input", RuntimeTokenSet.get_token_input)
+    effect, tokens, devices = jax.extend.core.Effect(), RuntimeTokenSet(), jax.devices()[:1]
+    private_api.order_by_device(effect)
+    _, second, third = (tokens.get_token_input(effect, devices) for _ in range(3))
+    assert second is third

@@ -180,6 +180,7 @@ def test_flush_raises_for_a_call_with_no_result_to_wait_for():
 
     with pytest.raises(Spilt):
         jax.jit(lambda x: host.call(spill, None, x @ x, effects="ordered"))(jnp.ones((256, 256)))
+        host.tap(lambda _: None, 0)
         host.flush()
 
 

@@ -1,6 +1,7 @@
 """Calls and taps on several devices."""
 
 import logging
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -197,6 +198,25 @@ def test_a_tap_per_shard_gathers_nothing(mesh, spec, count):
     text, _ = compiled_and_run(step, put(X, mesh, *spec))
     assert seen == {i: [shard.tolist(), (shard + 1).tolist()] for i, shard in enumerate(np.split(X, count))}
     assert not any(name in text for name in ("all-gather", "all-reduce", "collective-permute"))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_host_runs_ahead_and_independent_programs_keep_their_order(devices):
+    seen, release = [], threading.Event()
+    mesh = jax.make_mesh((devices,), ("a",), (AxisType.Auto,))
+    x, one = put(np.ones((256, 256), np.float32), mesh, "a"), put(1, mesh)
+
+    def held(x):
+        assert release.wait(300)
+        return x
+
+    quick = jax.jit(lambda one: host.tap(seen.append, one)).lower(one).compile()
+    jax.jit(lambda x: host.tap(seen.append, host.call(held, x, x @ x).max()))(x)
+    quick(one)
+    quick(one)
+    release.set()
+    host.flush()
+    assert seen == [256, 1, 1]
 
 
 def test_tap_grad_on_a_mesh(mesh):
