@@ -38,7 +38,8 @@ def nnx_attention(
 
     Dropout has Flax's distribution, and not its bits.
     """
-    operands = *promote_dtype((query, key, value), dtype=dtype), bias, mask
+    q, k, v = promote_dtype((query, key, value), dtype=dtype)
+    operands = q, k, v, bias, mask
     rate = 0.0 if deterministic else dropout_rate
     if reason := _refusal(*operands, rate, dropout_rng, precision, module):
         with stock_path("attention", reason):
@@ -72,7 +73,8 @@ def linen_attention(
     Dropout has Flax's distribution, and not its bits.
     """
     # Linen passes only the arguments that a signature names, so each has to be spelt out above.
-    operands = *linen_dtypes.promote_dtype(query, key, value, dtype=dtype), bias, mask
+    q, k, v = linen_dtypes.promote_dtype(query, key, value, dtype=dtype)
+    operands = q, k, v, bias, mask
     rate = 0.0 if deterministic else dropout_rate
     einsums = einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum
     reason = _refusal(*operands, rate, dropout_rng, precision, module)
@@ -197,7 +199,9 @@ def _attend(
         return x.reshape(-1, *x.shape[-3:])
 
     attended = ops.attention(
-        *map(with_one_batch_axis, (query, key, value)),
+        with_one_batch_axis(query),
+        with_one_batch_axis(key),
+        with_one_batch_axis(value),
         bias=None if bias is None else with_one_batch_axis(bias),
         mask=None if mask is None else with_one_batch_axis(jnp.asarray(mask, bool)),
         is_causal=is_causal,

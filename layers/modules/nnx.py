@@ -30,7 +30,7 @@ def _with_settings[M: nnx.Module](module: M, **settings: Any) -> M:
 
 def _normalize(op: str, twin: Any, module: Any, x: Any, bias: nnx.Param | None, mask: Any) -> jax.Array:
     x = jnp.asarray(x)
-    parameters = [None if vector is None else vector[...] for vector in (module.scale, bias)]
+    parameters: list[Any] = [None if vector is None else vector[...] for vector in (module.scale, bias)]
     if module.promote_dtype is dtypes.promote_dtype:
         # The kernel casts as it loads, which saves a pass over `x`.
         operands, dtype = (x, *parameters), dtypes.canonicalize_dtype(x, *parameters, dtype=module.dtype)
@@ -41,7 +41,7 @@ def _normalize(op: str, twin: Any, module: Any, x: Any, bias: nnx.Param | None, 
     if reason := norm.call_refusal(module, x, mask, dtype):
         with stock_path(op, reason):
             return twin.__call__(module, x, mask=mask)
-    return norm.normalize(op, module, *operands, dtype=dtype)
+    return norm.normalize(op, module, operands[0], operands[1], operands[2], dtype)
 
 
 def _project(twin: Any, module: Any, inputs: jax.Array, out_sharding: Any) -> jax.Array:
@@ -67,7 +67,7 @@ class LayerNorm(nnx.LayerNorm, metaclass=SwappedClass):
         return _normalize("layer_norm", nnx.LayerNorm, self, x, self.bias, mask)
 
 
-class _Quantizable(nnx.Module, metaclass=SwappedClass):
+class _Quantizable(nnx.Module):
     quantize: str | None = None
 
     def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
@@ -77,14 +77,14 @@ class _Quantizable(nnx.Module, metaclass=SwappedClass):
             self.quantize = quantize
 
 
-class Linear(_Quantizable, nnx.Linear):
+class Linear(_Quantizable, nnx.Linear, metaclass=SwappedClass):
     """`flax.nnx.Linear` on `ops.linear`. It also takes `quantize="fp8"`."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         return _project(nnx.Linear, self, inputs, out_sharding)
 
 
-class LinearGeneral(_Quantizable, nnx.LinearGeneral):
+class LinearGeneral(_Quantizable, nnx.LinearGeneral, metaclass=SwappedClass):
     """`flax.nnx.LinearGeneral` on `ops.linear`. It also takes `quantize="fp8"`."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
@@ -94,7 +94,7 @@ class LinearGeneral(_Quantizable, nnx.LinearGeneral):
 class MultiHeadAttention(nnx.MultiHeadAttention, metaclass=SwappedClass):
     """`flax.nnx.MultiHeadAttention` on `ops.attention`. Dropout has Flax's distribution, and not its bits."""
 
-    @functools.wraps(nnx.MultiHeadAttention.__init__)
+    @functools.wraps(nnx.MultiHeadAttention.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for part in vars(self).values():

@@ -57,7 +57,8 @@ def compare(
         def run(parameters: Any, varied: dict[str, Any]) -> dict[str, jax.Array]:
             floats = (varied[f"input {i}"] for i in range(len(varied)))
             result = function(
-                parameters, structure.unflatten(next(floats) if _is_float(x) else x for x in leaves)
+                parameters,
+                jax.tree.unflatten(structure, (next(floats) if _is_float(x) else x for x in leaves)),
             )
             named = jax.tree.leaves_with_path(result)
             return {f"result{jax.tree_util.keystr(path)}": x for path, x in named if _is_number(x)}
@@ -102,7 +103,8 @@ def run_compiled(run: Callable[[Any, Any], Any], variables: Any, inputs: Any) ->
 
     @jax.jit
     def program(variables: Any, arrays: dict[int, jax.Array]) -> list[jax.Array]:
-        result = run(variables, structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+        given = (arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        result = run(variables, jax.tree.unflatten(structure, given))
         return list(filter(_is_number, jax.tree.leaves(result)))
 
     jax.block_until_ready(program(variables, arrays))
