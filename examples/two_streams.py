@@ -13,6 +13,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import shunter
@@ -56,12 +57,19 @@ class Clip(nnx.Module):
 
 def programs(batch=8, layers=12):
     """The model on one stream and on two, compiled, and the arguments of both."""
-    plain = Clip(layers, nnx.Rngs(0))
+    plain = nnx.eval_shape(lambda: Clip(layers, nnx.Rngs(0)))
     placed = shunter.place("stream:1", only="text")(shunter.place("stream:2", only="image")(plain))
 
-    rngs = nnx.Rngs(1)
-    inputs = rngs.normal((batch, 77, 512), jnp.bfloat16), rngs.normal((batch, 50, 768), jnp.bfloat16)
-    args = jax.tree.leaves(plain), *inputs
+    rng = np.random.default_rng(0)
+
+    def drawn(shape):
+        return jax.device_put((rng.standard_normal(shape, np.float32) * 0.05).astype(jnp.bfloat16))
+
+    args = (
+        [drawn(like.shape) for like in jax.tree.leaves(plain)],
+        drawn((batch, 77, 512)),
+        drawn((batch, 50, 768)),
+    )
 
     def compiled(model):
         rebuild = jax.tree.structure(model).unflatten

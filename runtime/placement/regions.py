@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.kernel import partitioning
-from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores, stream_collectives
+from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores, streams
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -85,7 +85,7 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
         )
 
     if where.startswith("stream:") and platform == "cuda" and not is_inline:
-        stream_collectives.allow()
+        streams.prepare(ctx)
     is_split = partitioning.has_shards_to_decide(ctx)
 
     def marked(*args: Any) -> list[Any]:

@@ -59,6 +59,14 @@ def test_host_regions_return_flat_results_which_is_all_that_xla_can_run():
     assert not any(isinstance(part, tuple) for result in results for part in result)
 
 
+@pytest.mark.parametrize("given", [None, "SERIALIZE"])
+def test_cuda_graphs_keep_streams_apart_unless_the_caller_says_otherwise(given, tmp_path):
+    name = "xla_gpu_command_buffer_scheduling_mode"
+    options = {"xla_dump_to": str(tmp_path)} | ({name: given} if given else {})
+    compile_for_hopper(jax.jit(shunter.place("stream:1")(jnp.sin), compiler_options=options), array(256))
+    assert f"{name}: {given or 'CONCURRENT'}" in next(tmp_path.glob("*.config.pbtxt")).read_text()
+
+
 def test_the_inner_region_wins_even_in_a_loop():
     @shunter.place("stream:1")
     def outer(x):

@@ -1,11 +1,15 @@
-"""Lets a stream region hold collectives: the user's own, and those that the partitioner adds.
+"""Sets what XLA needs in a program that has stream regions.
 
-XLA makes every collective asynchronous, and cannot compile that inside a stream. It does undo it where the
-schedule has nothing between a collective's start and its end, so this pass of ours arranges that.
+XLA records runs of kernels in CUDA graphs, and by default chains their nodes, whatever their streams. So it
+is told to order them by their buffers, of which regions that overlap share none.
+
+It also makes every collective asynchronous, and cannot compile that inside a stream. It undoes that where the
+schedule has nothing between a collective's start and its end, which a pass of ours arranges.
 """
 
 import contextlib
 import functools
+import os
 from typing import Any
 
 import jax
@@ -15,8 +19,13 @@ from shunter.runtime import private_api
 from shunter.runtime.explain.hlo import Module
 from shunter.runtime.placement.fates import placed_instructions
 
+_GRAPH_ORDER = "xla_gpu_command_buffer_scheduling_mode"
 
-def allow() -> None:
+
+def prepare(ctx: Any) -> None:
+    """Call it while lowering a stream region for CUDA."""
+    if _GRAPH_ORDER not in os.environ.get("XLA_FLAGS", ""):
+        private_api.default_compiler_option(ctx, _GRAPH_ORDER, "CONCURRENT")
     # Without the plugin, a program can be lowered for CUDA and not compiled.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         _register()
