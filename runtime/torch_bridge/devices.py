@@ -109,16 +109,31 @@ class Card:
             )
 
     def _make_wait(self, waiting: Any, awaited: Any) -> None:
-        driver = self._driver
         with self._lock:
-            _checked(
-                driver.cuCtxPushCurrent(self._context)
-            )  # The default stream is that of the current context.
+            _checked(self._driver.cuEventRecord(self._event, awaited))
+            _checked(self._driver.cuStreamWaitEvent(waiting, self._event, 0))
+
+    def _in_order(
+        self, compiled: Callable[..., Any], arrays: Sequence[jax.Array], addresses: list[int]
+    ) -> Any:
+        """Launches the program between the work before it on torch's current stream and the work after."""
+        driver = self._driver
+        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self._index))
+        _checked(driver.cuCtxPushCurrent(self._context))  # The default stream is the current context's.
+        try:
+            if _checked(driver.cuStreamIsCapturing(stream)):
+                raise RuntimeError("A CUDA graph cannot hold a call of shunter.to_torch. Make it outside.")
+            self._make_wait(self._stream, stream)
             try:
-                _checked(driver.cuEventRecord(self._event, awaited))
-                _checked(driver.cuStreamWaitEvent(waiting, self._event, 0))
+                written = compiled(*arrays)
+                # Asking also waits for the launch, and raises if that failed.
+                if [array.unsafe_buffer_pointer() for array in written] != addresses:
+                    raise RuntimeError("XLA did not write its results into the tensors that it was given.")
+                return written
             finally:
-                _checked(driver.cuCtxPopCurrent())
+                self._make_wait(stream, self._stream)
+        finally:
+            _checked(driver.cuCtxPopCurrent())
 
     def _import(self, address: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
         if len(self._views) >= _MOST_VIEWS:
@@ -140,10 +155,6 @@ class Card:
         made = [(shape.shape, TORCH_DTYPES[shape.dtype]) for shape in outputs]
 
         def run(tensors: Sequence[Any]) -> list[Any]:
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "A CUDA graph cannot hold a function from shunter.to_torch. Call it outside."
-                )
             tensors = [dense(tensor, 256) for tensor in tensors]
             results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in made]
             arrays, keys = [], []
@@ -154,18 +165,8 @@ class Card:
             for tensor, (kind, shape) in zip(results, output_kinds, strict=True):
                 keys.append(key := (tensor.data_ptr(), kind))
                 arrays.append(self._import(key[0], shape) if (view := views.pop(key, None)) is None else view)
-
-            stream = torch.cuda.current_stream(device).cuda_stream
-            self._make_wait(self._stream, stream)
-            try:
-                written = compiled(*arrays)
-                for key, array in zip(keys, written, strict=True):
-                    # Asking also waits for the launch, and raises if that failed.
-                    if array.unsafe_buffer_pointer() != key[0]:
-                        raise RuntimeError("XLA did not write a result into the tensor that it was given.")
-                    views[key] = array
-            finally:
-                self._make_wait(stream, self._stream)
+            written = self._in_order(compiled, arrays, [address for address, _ in keys])
+            views.update(zip(keys, written, strict=True))
             return results
 
         return run

@@ -68,6 +68,15 @@ def _from_saved(saved: jax.Array, dtype: Any) -> jax.Array:
     return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype)
 
 
+def _without_names(jaxpr: Any) -> list[Any]:
+    """Its outputs, each as it was before any `checkpoint_name`, so that one value is not saved as two."""
+    before: dict[int, Any] = {}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "name":
+            before[id(equation.outvars[0])] = before.get(id(equation.invars[0]), equation.invars[0])
+    return [before.get(id(output), output) for output in jaxpr.outvars]
+
+
 def _shapes(arrays: Sequence[Any]) -> list[Shape]:
     return [Shape(x.shape, x.dtype) for x in arrays]
 
@@ -115,11 +124,12 @@ class Plan:
         residuals, structure = jax.tree.flatten(pull_back)
 
         # Each residual is a number in the list of inputs, results and further residuals, or else a constant.
-        variables = [*traced.jaxpr.invars, *traced.jaxpr.outvars[:count]]
+        outputs = _without_names(traced.jaxpr)
+        variables = [*traced.jaxpr.invars, *outputs[:count]]
         constants = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
         sources: list[Any] = []
         further: list[int] = []
-        for position, variable in enumerate(traced.jaxpr.outvars[count:], count):
+        for position, variable in enumerate(outputs[count:], count):
             if isinstance(variable, core.Literal) or variable in constants:
                 sources.append((variable.val if isinstance(variable, core.Literal) else constants[variable],))
                 continue

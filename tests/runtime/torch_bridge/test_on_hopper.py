@@ -52,6 +52,16 @@ def test_1000_calls_on_side_streams_with_tensors_freed_at_once(torch):
     assert memory[0] == memory[1]
 
 
+def test_a_cuda_graph_is_refused(torch):
+    double, x = to_torch(lambda x: x * 2), torch.ones(8, device="cuda")
+    double(x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x + 1
+        with pytest.raises(RuntimeError, match="CUDA graph cannot hold"):
+            double(x)
+    assert double(x).sum() == 16
+
+
 def test_a_bare_mosaic_kernel_on_a_transposed_tensor(torch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
