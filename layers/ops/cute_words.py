@@ -11,6 +11,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
+STREAMING = ".cs"  # A hint for what is touched once, so that it leaves the L2 cache to the rest.
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 _PAIRS = {
     cutlass.BFloat16: "cvt.rn.bf16x2.f32",

@@ -85,7 +85,8 @@ def _cast_tiles(x: Any, scale: Float32, plain: Any, transposed: Any, through: Co
     """Casts this block's share, and returns the largest magnitude that this thread met."""
     tiles, factor, peak = -(-x.shape[0] // TILE) * -(-x.shape[1] // TILE), 1.0 / scale, Float32(0)
     for tile in cutlass.range(cute.arch.block_idx()[0], tiles, cute.arch.grid_dim()[0], unroll=1):
-        row, column = place(x, tile)
+        # From the end, which the kernel before wrote last and left in L2.
+        row, column = place(x, tiles - 1 - tile)
         if (row < x.shape[0]) & (column < x.shape[1]):
             peak = cute.arch.fmax(peak, _cast_block(x, factor, plain, transposed, row, column, through))
     return peak

@@ -13,6 +13,8 @@ from shunter.layers.ops.fp8.reference import ALIGNMENT, Operand
 from shunter.layers.ops.matmul import call
 from shunter.layers.ops.matmul.schedule import PROCESSORS
 
+_BLOCKS = 8 * PROCESSORS  # Each draws the sample once. On an H100, half as many took 3% longer.
+
 
 def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str | None:
     for weight in weights:
@@ -34,7 +36,6 @@ def quantize(
     dtype: DTypeLike,
     bound: jax.Array | None = None,
     through: DTypeLike | None = None,
-    each: int = 8,
 ) -> tuple[Operand, Operand]:
     """The matrix and its transpose in FP8. `bound`, if given, bounds the matrix's magnitudes.
 
@@ -45,7 +46,7 @@ def quantize(
     through = jnp.dtype(through or matrix.dtype).name
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (matrix.shape, matrix.shape[::-1])]
     if bound is None:
-        blocks = min(tiles(matrix), each * PROCESSORS)
+        blocks = min(tiles(matrix), _BLOCKS)
         shapes += [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (1, blocks * cast_kernel.WARPS + 1)]
         plain, transposed, (scale,), _ = cute_call.call(
             cast_kernel.scale_and_cast, shapes, matrix, blocks=blocks, through=through

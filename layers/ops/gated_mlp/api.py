@@ -1,18 +1,34 @@
 """The public `gated_mlp`."""
 
+import math
+
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.gated_mlp import fp8_reference, reference
 from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
+from shunter.layers.ops.matmul.schedule import occupancy
 from shunter.layers.ops.matrices import check_quantize, in_compute_dtype
 from shunter.runtime.kernel import kernel
 
 _RULE = "... in, in hidden, in hidden, hidden out -> ... out"
 
+
+def _fills_the_card(
+    x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object
+) -> bool:
+    return occupancy(math.prod(x.shape[:-1]), gate.shape[1]) > 0.75
+
+
 _plain = kernel(reference.gated_mlp, rule=_RULE, split="hidden", name="gated_mlp")
-_plain.register("cutlass", "shunter.layers.ops.gated_mlp.cutlass", platform="cuda", capability="9.0")
+_plain.register(
+    "cutlass",
+    "shunter.layers.ops.gated_mlp.cutlass",
+    platform="cuda",
+    capability="9.0",
+    priority=_fills_the_card,
+)
 _plain.register("mosaic_tpu", "shunter.layers.ops.gated_mlp.mosaic_tpu", platform="tpu", priority=0)
 
 _rounded = fp8.straight_through(fp8_reference.result, reference.gated_mlp)
@@ -34,7 +50,7 @@ def gated_mlp(
 ) -> jax.Array:
     """Computes `(activation(x @ gate) * (x @ up)) @ down`.
 
-    Of the three wide intermediates, the backward pass keeps only `x @ gate` and `x @ up`.
+    Of the three wide intermediates, the backward pass keeps only `x @ gate` and `x @ up`, or less in FP8.
 
     Args:
         x: Activations, `[..., in]`. Under a mesh, the leading dimensions may be sharded.

@@ -1,4 +1,4 @@
-"""`gated_mlp` in 16 bits on Hopper: two fused CuTe kernels, and XLA for the products with no epilogue."""
+"""`gated_mlp` in 16 bits on Hopper: CuTe kernels where an epilogue gains, and XLA for the other products."""
 
 import functools
 from typing import Any
@@ -10,10 +10,10 @@ from shunter.layers.ops import cute_call
 from shunter.layers.ops.gated_mlp import fused_kernel
 from shunter.layers.ops.gated_mlp.reference import Activation
 from shunter.layers.ops.matmul.call import Term, matmul
-from shunter.layers.ops.matmul.schedule import Schedule
+from shunter.layers.ops.matmul.schedule import Schedule, occupancy
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
-tilings = (8, 4, 16)
+tilings = (16, 8, 4)  # Bands of rows. The weights are read from memory once for each.
 residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
 
 
@@ -44,7 +44,6 @@ def _forward(
         *(rows, gate, up),
         activation=activation,
         schedule=Schedule(tiling),
-        hint=".cs",
     )
     return shaped_like(product @ down, x), save and (x, gate, up, down, *(shaped_like(s, x) for s in saved))
 
@@ -59,11 +58,12 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         aliases={2: 0, 3: 1},
         activation=activation,
         schedule=Schedule(tiling),
-        hint=".cs",
-        ahead=True,
     )
-    dx = shaped_like(matmul(Term(d_gated, gate), Term(d_raised, up), dtype=x.dtype), x)
-    return dx, rows.T @ d_gated, rows.T @ d_raised, product.T @ dy
+    if occupancy(*rows.shape) > 0.9:  # XLA adds the two terms up in a pass of its own.
+        dx = matmul(Term(d_gated, gate), Term(d_raised, up), dtype=x.dtype)
+    else:
+        dx = d_gated @ gate.T + d_raised @ up.T
+    return shaped_like(dx, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ dy
 
 
 def forward(*shards: jax.Array, **static: Any) -> jax.Array:

@@ -67,8 +67,6 @@ def _forward(
         aliases={4: 0},
         activation=activation,
         schedule=Schedule(tiling),
-        blocks=(4, 8, 4),
-        hint=".cs",
     )
     y = shaped_like(cutlass.matmul((Operand(hidden, scales[0]), down_t), dtype=x.dtype), x)
     steepest = jnp.max(peaks[1:] / scales[1:])
@@ -88,8 +86,6 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         (plain, plain, transposed, transposed),
         *(dy.values, down.values, 1 / scale[None], *slopes),
         schedule=Schedule(tiling),
-        blocks=(4, 16, 4),
-        hint=".cs",
     )
     scales = scale * dy.scale * down.scale * slope_scales
     d_gated, d_raised, d_gated_t, d_raised_t = (Operand(x, scales[i % 2]) for i, x in enumerate(gradients))

@@ -6,7 +6,8 @@
 # Backward: Multiplies the product's cotangent by each slope, and writes both gradients and their transposes
 #           in e5m2. This kernel has half the forward one's time for each number, which is why it gets slopes
 #           and not pre-activations. It works on pairs of float16, whose range is that of e5m2.
-# Tiling:   A thread takes a block of 4 rows, and transposes it in its registers.
+# Tiling:   A thread takes a block of 4 rows, and transposes it in its registers. With 8 rows, both
+#           kernels took a tenth longer on an H100.
 # Limits:   Every size is a multiple of 16. Scales are powers of two, so applying them rounds nothing.
 
 import dataclasses
@@ -57,8 +58,7 @@ class _Blocks:
 @dataclasses.dataclass(frozen=True)
 class _Forward(Epilogue):
     activation: str
-    blocks: _Blocks
-    hint: str
+    blocks = _Blocks(PANEL // 2, height=4, width=8, across=4)
 
     @cute.jit
     def begin(self, tensors: Any, attempt: Int32) -> Any:
@@ -99,16 +99,15 @@ class _Forward(Epilogue):
                 if results[j] is not None:
                     peaks[j] = words.largest(peaks[j], values)
                     packed = words.pack(_times(values, factors[j]), Float8E4M3FN)
-                    words.store(words.address(results[j], row + i, column), packed, exists, self.hint)
+                    words.store(words.address(results[j], row + i, column), packed, exists, words.STREAMING)
                     products += [packed] * (j == 0)
         if results[3] is not None:
-            store_rows(results[3], column, row, words.transpose_bytes(products), exists, self.hint)
+            store_rows(results[3], column, row, words.transpose_bytes(products), exists, words.STREAMING)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Backward(Epilogue):
-    blocks: _Blocks
-    hint: str
+    blocks = _Blocks(PANEL, height=4, width=16, across=4)
 
     @cute.jit
     def prefetch(self, tensors: Any, half: Half) -> None:
@@ -142,7 +141,7 @@ class _Backward(Epilogue):
             start = words.address(matrix, row, column)
             for i in range(self.blocks.height):
                 loaded = words.load(
-                    start + i * words.row_bytes(matrix), self.blocks.width // 4, exists, self.hint
+                    start + i * words.row_bytes(matrix), self.blocks.width // 4, exists, words.STREAMING
                 )
                 for k, word in enumerate(loaded):
                     target[k, i, j] = word
@@ -165,10 +164,9 @@ class _Backward(Epilogue):
                         for k in range(self.blocks.width // 4)
                     ]
                 )
-                words.store(words.address(results[j], row + i, column), rows[-1], exists, self.hint)
+                words.store(words.address(results[j], row + i, column), rows[-1], exists, words.STREAMING)
         for matrix, rows in zip(results[2:], gradients, strict=True):
-            if matrix is not None:
-                store_rows(matrix, column, row, words.transpose_bytes(rows), exists, self.hint)
+            store_rows(matrix, column, row, words.transpose_bytes(rows), exists, words.STREAMING)
 
 
 def forward(
@@ -181,15 +179,13 @@ def forward(
     *results: Any,
     activation: Constexpr,
     schedule: Schedule,
-    blocks: Any,
-    hint: str,
 ) -> None:
     """`given` holds three guessed scales, then what multiplies each pre-activation.
 
     `results` are three peaks, in the buffer of `zeros`; three scales; the product; and then, or else None,
     its two slopes and its transpose.
     """
-    epilogue = _Forward(activation, _Blocks(PANEL // 2, *blocks), hint)
+    epilogue = _Forward(activation)
     matmul_kernel.launch(
         stream, [(x, gate_t, up_t)], epilogue, (given, *results), BFloat16, schedule, attempts=2
     )
@@ -201,10 +197,6 @@ def backward(
     down: cute.Tensor,
     *tensors: Any,
     schedule: Schedule,
-    blocks: Any,
-    hint: str,
 ) -> None:
     """`tensors` are a factor for the product, the slopes, the gradients and their transposes."""
-    matmul_kernel.launch(
-        stream, [(cotangent, down)], _Backward(_Blocks(PANEL, *blocks), hint), tensors, BFloat16, schedule
-    )
+    matmul_kernel.launch(stream, [(cotangent, down)], _Backward(), tensors, BFloat16, schedule)

@@ -20,20 +20,9 @@ from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PAN
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 
 
-@cute.jit
-def prefetch_half(gated: Any, raised: Any, half: Half) -> None:
-    row, column, thread = half.row, half.column, half.thread
-    start = column + thread % 2 * (PANEL // 2)
-    for line in cutlass.range(row + thread // 2, row + ROWS, 16 * EPILOGUE_WARPS, unroll=1):
-        exists = words.inside(gated.shape, line, start, BACKWARD_TILE)
-        words.prefetch(words.address(gated, line, start), exists)
-        words.prefetch(words.address(raised, line, start), exists)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Forward(Epilogue):
     activation: str
-    hint: str
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
@@ -51,18 +40,12 @@ class _Forward(Epilogue):
         exists = words.inside(tensors[-1].shape, row, column, FORWARD_TILE)
         for matrix, packed in zip(tensors, (gate, up, words.pack(product, dtype)), strict=True):
             if matrix is not None:
-                words.store(words.address(matrix, row, column), packed, exists, self.hint)
+                words.store(words.address(matrix, row, column), packed, exists, words.STREAMING)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Backward(Epilogue):
     activation: str
-    hint: str
-    ahead: bool
-
-    def prefetch(self, tensors: Any, half: Half) -> None:
-        if self.ahead:
-            prefetch_half(*tensors[:2], half)
 
     @cute.jit
     def finish(self, tensors: Any, half: Half) -> None:
@@ -81,7 +64,7 @@ class _Backward(Epilogue):
             for i in range(4):
                 exists = words.inside(matrix.shape, row + i, column, BACKWARD_TILE) & when
                 for k, word in enumerate(
-                    words.load(start + i * words.row_bytes(matrix), 4, exists, self.hint)
+                    words.load(start + i * words.row_bytes(matrix), 4, exists, words.STREAMING)
                 ):
                     target[k, j, i] = word
 
@@ -98,7 +81,7 @@ class _Backward(Epilogue):
                 self.activation, *(words.unpack(packed, dtype) for packed in operands)
             )
             for target, values in zip((product, gate, up), results, strict=True):
-                words.store(target + i * stride, words.pack(values, dtype), exists[i], self.hint)
+                words.store(target + i * stride, words.pack(values, dtype), exists[i], words.STREAMING)
 
 
 @cute.jit
@@ -112,13 +95,12 @@ def forward(
     product: cute.Tensor,
     activation: Constexpr,
     schedule: Constexpr,
-    hint: Constexpr,
 ) -> None:
     weights = (matmul_kernel.transposed(gate), matmul_kernel.transposed(up))
     matmul_kernel.launch(
         stream,
         [(x, *weights)],
-        _Forward(activation, hint),
+        _Forward(activation),
         (gated, raised, product),
         x.element_type,
         schedule,
@@ -137,14 +119,12 @@ def backward(
     product: cute.Tensor,
     activation: Constexpr,
     schedule: Constexpr,
-    hint: Constexpr,
-    ahead: Constexpr,
 ) -> None:
     """The two gradients must be the same buffers as the two pre-activations."""
     matmul_kernel.launch(
         stream,
         [(cotangent, down)],
-        _Backward(activation, hint, ahead),
+        _Backward(activation),
         (gated, raised, product),
         down.element_type,
         schedule,

@@ -6,9 +6,10 @@ import jax
 from jax.typing import DTypeLike
 
 from shunter.layers.ops import cute_call
-from shunter.layers.ops.matmul.schedule import PAIR, PANEL, PROCESSORS, ROWS, Schedule
+from shunter.layers.ops.matmul.schedule import Schedule, pair_tiles, waves
 
 _LONGEST_PIECE, _SHORTEST_PIECE = 8192, 2048
+_PIECE_COST = 1024  # Writing a tile and reading it back, as a length of contraction that takes as long.
 
 
 class Term(NamedTuple):
@@ -20,19 +21,25 @@ class Term(NamedTuple):
     right_scale: jax.Array | None = None
 
 
+def _pieces_apart(rows: int, columns: int, depth: int) -> int:
+    """How many pieces of the contraction leave the fewest processors idle in the last wave of tiles."""
+
+    def cost(pieces: int) -> float:
+        return waves(pair_tiles(rows, columns) * pieces) * (depth / pieces + _PIECE_COST)
+
+    return min(range(1, max(depth // _SHORTEST_PIECE, 1) + 1), key=cost)
+
+
 def matmul(
-    *terms: Term, dtype: DTypeLike, onto: jax.Array | None = None, long_sums: bool = False, band: int = 8
+    *terms: Term, dtype: DTypeLike, onto: jax.Array | None = None, long_sums: bool = False
 ) -> jax.Array:
     """Adds up `onto` and terms of equal shapes. `long_sums` takes a long contraction in pieces."""
     from shunter.layers.ops.matmul import store_kernel
 
     (rows, depth), columns = terms[0].left.shape, len(terms[0].right)
-    schedule = Schedule(band, -(-depth // _LONGEST_PIECE) if long_sums else 1)
-    tiles = -(-rows // (PAIR * ROWS)) * -(-columns // (2 * PANEL))
-    # Few tiles would leave most of the card idle, so blocks share out the contraction too.
-    apart = min(PROCESSORS // PAIR // tiles, depth // _SHORTEST_PIECE)
-    if apart > 1 and len(terms) == 1 and onto is None:
-        schedule = Schedule(band, max(apart, schedule.pieces), apart=True)
+    schedule = Schedule(pieces=-(-depth // _LONGEST_PIECE) if long_sums else 1)
+    if len(terms) == 1 and onto is None and (apart := _pieces_apart(rows, columns, depth)) > 1:
+        schedule = Schedule(pieces=max(apart, schedule.pieces), apart=True)
     operands = [x[None] if x is not None and x.ndim == 0 else x for term in terms for x in term]
     (result,) = cute_call.call(
         store_kernel.matmul,

@@ -17,3 +17,16 @@ class Schedule:
     band: int = 8
     pieces: int = 1
     apart: bool = False
+
+
+def pair_tiles(rows: int, columns: int) -> int:
+    return -(-rows // (PAIR * ROWS)) * -(-columns // (2 * PANEL))
+
+
+def waves(tiles: int) -> int:
+    return -(-tiles // (PROCESSORS // PAIR))
+
+
+def occupancy(rows: int, columns: int) -> float:
+    """The share of the card's work that is useful. cuBLAS has smaller tiles for where this is low."""
+    return rows * columns / max(waves(pair_tiles(rows, columns)) * PROCESSORS * ROWS * 2 * PANEL, 1)

@@ -46,7 +46,15 @@ def kernels(text):
 )
 def test_each_activation_compiles_at_odd_sizes(activation, dtype):
     op = functools.partial(ops.gated_mlp, activation=activation, implementation="cutlass")
-    assert len(kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 3
+    assert len(kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
+
+
+@pytest.mark.parametrize(("rows", "count"), [(16384, 3), (64, 0)])
+def test_left_to_the_runtime_the_kernels_serve_where_they_fill_the_card(rows, count):
+    with shunter.options(strict=True):
+        assert (
+            len(kernels(lower_for_hopper(both_passes(ops.gated_mlp), *mlp_shapes(rows, 2048, 8192)))) == count
+        )
 
 
 @pytest.mark.parametrize(
@@ -102,5 +110,5 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_runs_once(axis_type, quan
     text = compile_for_hopper(both_passes(op), *args, cards=8).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     assert not any(re.search(r"\[(2048,\d+|\d+,2048|512,512)\]", call) for call in kernels(text))
-    # In FP8: five casts, the two fused kernels, the mend, and five plain products.
-    assert len(kernels(text)) == (13 if quantize else 3)
+    # In FP8: five casts, the two fused kernels and five plain products.
+    assert len(kernels(text)) == (12 if quantize else 2)

@@ -34,7 +34,7 @@ def assert_right(op, plain, quantize, *args):
 @pytest.mark.parametrize(
     ("rows", "features", "hidden", "dtype", "activation", "quantize"),
     [
-        ((3, 1111), 520, 2824, BF16, "silu", None),
+        ((3, 1333), 1016, 1544, BF16, "silu", None),
         ((301,), 72, 200, F16, "gelu", None),
         ((1,), 24, 8, BF16, "gelu_exact", None),
         ((512,), 128, 256, BF16, "relu", None),
@@ -81,34 +81,42 @@ def test_the_head_in_fp8(reduction, z_loss):
 
 @pytest.mark.parametrize(("dtype", "narrow"), [(BF16, reference.VALUES), (F32, reference.GRADIENTS)])
 def test_a_cast_gives_the_bits_that_jax_gives_whether_or_not_the_guess_holds(dtype, narrow):
-    x, quantize = normal(0, (4112, 2064), dtype), jax.jit(lambda x: cutlass.quantize(x, narrow))
-    for matrix in (x, x.at[4111, 2063].set(-1e7), 0 * x, (0 * x).at[17, 3].set(1e-9), x * 1e37):
-        plain, transposed = quantize(matrix)
-        expected = np.asarray((matrix.astype(F32) / plain.scale).astype(narrow), np.float32)
-        assert np.isfinite(expected).all()
-        assert_close(np.asarray(plain.values, np.float64) * float(plain.scale), matrix, 0.13)
-        np.testing.assert_array_equal(np.asarray(plain.values, np.float32), expected)
-        np.testing.assert_array_equal(np.asarray(transposed.values, np.float32), expected.T)
-    assert np.isnan(quantize(x.at[5, 5].set(jnp.inf))[0].scale)
+    x, quantize = np.asarray(normal(0, (2064, 528))), jax.jit(lambda x: cutlass.quantize(x, narrow))
+    spot = np.zeros_like(x)
+    spot[2063, 527] = 1
+    for matrix in (x, x - 1e7 * spot, 0 * x, 1e-9 * spot, x * 1e37):
+        matrix = matrix.astype(dtype)
+        plain, transposed = jax.device_get(quantize(matrix))
+        expected = (matrix.astype(F32) / plain.scale).astype(narrow).astype(F32)
+        assert_close(expected.astype(np.float64) * plain.scale, matrix, 0.13)
+        np.testing.assert_array_equal(plain.values.astype(F32), expected)
+        np.testing.assert_array_equal(transposed.values.astype(F32), expected.T)
+    assert np.isnan(quantize(np.where(spot, np.inf, x).astype(dtype))[0].scale)
 
 
 def test_the_fp8_mlp_takes_zeros_and_outliers():
-    x, gate, up, down = stock.mlp_operands((1024,), 128, 512, BF16)
+    x, gate, up, down = jax.device_get(stock.mlp_operands((1024,), 128, 512, BF16))
     op = functools.partial(ops.gated_mlp, quantize="fp8")
     ours, plain, exact = (
         jax.jit(functools.partial(with_gradients, fn))
         for fn in (op, functools.partial(stock.gated_mlp, dot=stock.fp8_dot), stock.gated_mlp)
     )
-    assert not any(leaf.any() for leaf in jax.tree.leaves(ours(0 * x, gate, up, down)))
-    for args in [
-        (x.at[1001:1021].multiply(100), gate, up, down),
-        (x, gate.at[:, 300:340].multiply(300), up.at[:, 300:340].multiply(300), down),
-        (x, gate, up.at[:, :256].set(0), down),
+    x = np.asarray(x, np.float32)
+    assert not any(map(np.any, jax.tree.leaves(jax.device_get(ours((0 * x).astype(BF16), gate, up, down)))))
+    # These rows and columns lie outside the samples, so the guesses fail.
+    loud_rows = np.where(np.arange(1024)[:, None] % 7 == 3, 100, 1)
+    loud_columns = np.where(np.arange(512) // 40 == 8, 512, 1).astype(np.float32)
+    for rows, *weights in [
+        (x * loud_rows, gate, up, down),
+        (x, gate * loud_columns, up * loud_columns, down),
+        (x, gate, up * (np.arange(512) >= 256), down),
         (x * 1e-6, gate, up, down),
     ]:
-        assert_as_accurate(ours(*args), plain(*args), exact(*stock.widened(args)))
-    for bad in (jnp.inf, jnp.nan):
-        assert not np.isfinite(ours(x.at[3, 5].set(bad), gate, up, down)[0][3].astype(F32)).any()
+        rows = rows.astype(BF16)
+        assert_as_accurate(ours(rows, *weights), plain(rows, *weights), exact(rows.astype(F32), *weights))
+    for bad in (np.inf, np.nan):
+        x[3, 5] = bad
+        assert not np.isfinite(np.asarray(ours(x.astype(BF16), gate, up, down)[0], np.float32)[3]).any()
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
@@ -116,14 +124,25 @@ def test_200_runs_are_bit_equal(quantize):
     def layers(x, gate, up, down):
         y = ops.gated_mlp(x, gate, up, down, quantize=quantize)
         if quantize:
-            y = ops.linear(y, gate[:, :512], quantize=quantize)
+            y = ops.linear(y, gate[:, :1024], quantize=quantize)
             return ops.linear_cross_entropy(y, down, jnp.arange(4096), quantize=quantize, reduction="none")
         return y
 
     args, run = (
-        stock.mlp_operands((4096,), 512, 4096, BF16),
+        stock.mlp_operands((4096,), 1024, 4096, BF16),
         jax.jit(functools.partial(with_gradients, layers)),
     )
     same = jax.jit(lambda a, b: jnp.all(jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b)))))
     first = run(*args)
     assert all(same(run(*args), first) for _ in range(200))
+
+
+def linear_in_fp8(x, kernel, *_):
+    return ops.linear(x, kernel, quantize="fp8")
+
+
+@pytest.mark.parametrize(("op", "features", "hidden"), [(ops.gated_mlp, 64, 8192), (linear_in_fp8, 8192, 64)])
+def test_the_last_rows_of_over_2_to_the_31_elements_are_right(op, features, hidden):
+    x, *weights = stock.mlp_operands((272,), features, hidden, BF16)
+    last = jax.jit(lambda x, *weights: op(jnp.pad(x, ((2**18, 0), (0, 0))), *weights)[2**18 :])(x, *weights)
+    assert_close(last, jax.jit(op)(x, *weights), 5e-3)
