@@ -5,7 +5,6 @@ import random
 from pydoc_data.topics import topics
 
 import numpy as np
-import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
@@ -32,12 +31,6 @@ _WORDS = [
     "\n\n",
     "7",
 ]
-
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHUNTER_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 def random_text(seed, words):

@@ -24,7 +24,7 @@ from tests.launch.processes import Program
 
 
 @pytest.fixture
-def builds(monkeypatch):
+def builds(monkeypatch, empty_cache):
     calls, build = [], corpus._build
     monkeypatch.setattr(corpus, "_build", lambda *arguments: calls.append(1) or build(*arguments))
     return calls
@@ -77,13 +77,13 @@ def test_the_cache_notices_another_tokenizer_or_field(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tokens", "starts", "index.json"])
-def test_a_truncated_cache_is_made_again(private_cache, name):
+def test_a_truncated_cache_is_made_again(empty_cache, name):
     expected = texts()
-    os.truncate(next(private_cache.glob(f"tokens/*/{name}")), 16)
+    os.truncate(next(empty_cache.glob(f"tokens/*/{name}")), 16)
     assert texts() == expected
 
 
-def test_the_cache_survives_a_kill_in_the_middle(tmp_path, private_cache):
+def test_the_cache_survives_a_kill_in_the_middle(tmp_path, empty_cache):
     (path := tmp_path / "a.jsonl").write_text(json_lines(["first", "second"]))
     script = f"""
 import os
@@ -93,10 +93,8 @@ from shunter.launch.data import corpus, tokenizer
 storage.sync = lambda file: os.kill(os.getpid(), 9)
 corpus.load([{str(path)!r}], tokenizer.Tokenizer(256), None, Console())
 """
-    assert (
-        Program(tmp_path, [sys.executable, "-c", script], SHUNTER_CACHE_DIR=str(private_cache)).wait() == -9
-    )
-    assert list(private_cache.glob("tokens/*/tokens"))
+    assert Program(tmp_path, [sys.executable, "-c", script], SHUNTER_CACHE_DIR=str(empty_cache)).wait() == -9
+    assert list(empty_cache.glob("tokens/*/tokens"))
     assert texts(path) == ["first", "second"]
 
 

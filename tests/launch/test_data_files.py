@@ -13,7 +13,7 @@ import pytest
 from shunter.launch import decoding
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError
-from tests.launch.corpora import json_lines, load, private_cache, random_text, texts, token_lists  # noqa: F401
+from tests.launch.corpora import json_lines, load, random_text, texts, token_lists
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
 pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")

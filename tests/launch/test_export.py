@@ -12,7 +12,7 @@ from flax import nnx
 import shunter
 from shunter.launch import cli
 from shunter.launch.train.model_source import ModelSource, parameters_of, with_parameters
-from tests.launch.corpora import END, private_cache, trained_tokenizer  # noqa: F401
+from tests.launch.corpora import END, trained_tokenizer
 from tests.launch.runs import SMALL, column, rows, train
 
 # Stopped after step 6, with a checkpoint of step 4. Never write it again: add a folder for a new format.

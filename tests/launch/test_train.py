@@ -31,15 +31,8 @@ from tests.launch.runs import SMALL, column, rows, train
 SAVING = {"save_every": 4, "eval_every": 5}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHUNTER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, private_cache):
+def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed") / "run"
     assert train(folder, **SAVING) == 0
     return folder
@@ -115,7 +108,7 @@ def test_after_a_crash_and_a_damaged_checkpoint_each_step_is_there_once_and_bit_
     "change",
     [
         {"stock": True, "devices": 4, "mesh": {"fsdp": 2, "tensor": 2}},
-        {"offload": ("optimizer", "activations")},
+        pytest.param({"offload": ("optimizer", "activations")}, marks=pytest.mark.slow),
     ],
     ids=["stock-on-a-mesh", "offloaded"],
 )
@@ -200,7 +193,9 @@ def poison(monkeypatch):
     return steps.update
 
 
-@pytest.mark.parametrize("way", [{}, {"stock": True}], ids=["swapped", "stock"])
+@pytest.mark.parametrize(
+    "way", [{}, pytest.param({"stock": True}, marks=pytest.mark.slow)], ids=["swapped", "stock"]
+)
 def test_bad_steps_are_skipped_and_reported_and_several_in_a_row_stop_the_run(tmp_path, poison, capsys, way):
     poison({3: "loss", 4: "gradient", **dict.fromkeys(range(7, 20), "gradient")})
     with pytest.raises(
@@ -231,6 +226,7 @@ def test_weights_that_overflow_are_not_saved(tmp_path):
     assert shunter.Checkpoints(tmp_path / "run" / "checkpoints").steps() == []
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_fit_names_what_it_needs_and_flags_that_make_it_fit(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(memory, "device_limit", lambda: 12 << 20)
     large = {"batch": 16, "seq": 128, "steps": 1, "stock": True}

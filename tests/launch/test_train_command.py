@@ -9,7 +9,6 @@ import pytest
 
 from shunter.launch import cli
 from shunter.launch.train import job
-from tests.launch.corpora import private_cache  # noqa: F401
 from tests.launch.processes import Program, launch
 from tests.launch.runs import column, rows, write_small_model, write_sums
 

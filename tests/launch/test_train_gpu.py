@@ -9,7 +9,6 @@ import pytest
 
 import shunter
 from shunter.launch.train.model_source import ModelSource
-from tests.launch.corpora import private_cache  # noqa: F401
 from tests.launch.runs import column, rows, train
 
 pytestmark = pytest.mark.gpu

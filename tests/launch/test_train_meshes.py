@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from tests.launch.corpora import private_cache  # noqa: F401
 from tests.launch.runs import rows, train
 
 EVERY_AXIS = {"data": 2, "fsdp": 2, "tensor": 2}
@@ -40,10 +39,7 @@ def outcome(folder, **way):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stock")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHUNTER_CACHE_DIR", str(folder))
-        return outcome(folder / "run", stock=True)
+    return outcome(tmp_path_factory.mktemp("stock") / "run", stock=True)
 
 
 @pytest.mark.parametrize(
