@@ -13,7 +13,6 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops.matmul.schedule import PROCESSORS
 
 TILE, WARPS = 128, 4
 ROWS, _COLUMNS = 16, 8
@@ -164,5 +163,5 @@ def scale_and_cast(
     block = (32 * WARPS, 1, 1)
     _attempt(x, plain, transposed, notes, through).launch(grid=(blocks, 1, 1), block=block, stream=stream)
     _mend(x, plain, transposed, notes, scale, through).launch(
-        grid=(min(blocks, 2 * PROCESSORS), 1, 1), block=block, stream=stream
+        grid=(-(-blocks // 4), 1, 1), block=block, stream=stream
     )

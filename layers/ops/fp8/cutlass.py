@@ -11,9 +11,8 @@ from shunter.layers.ops import cute_call
 from shunter.layers.ops.fp8 import reference
 from shunter.layers.ops.fp8.reference import ALIGNMENT, Operand
 from shunter.layers.ops.matmul import call
-from shunter.layers.ops.matmul.schedule import PROCESSORS
 
-_BLOCKS = 8 * PROCESSORS  # Each draws the sample once. On an H100, half as many took 3% longer.
+_BLOCKS = 1056  # Each draws the sample once. This is 8 for each processor of an H100; 4 took 3% longer.
 
 
 def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str | None:

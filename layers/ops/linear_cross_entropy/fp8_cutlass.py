@@ -10,7 +10,7 @@ from shunter.layers.ops import cute_call
 from shunter.layers.ops.fp8 import cutlass
 from shunter.layers.ops.fp8.reference import GRADIENTS, Operand, peak, scale_for
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
-from shunter.layers.ops.matmul.schedule import PANEL
+from shunter.layers.ops.matmul.schedule import PANEL, Schedule
 
 
 def serves(objective: Objective) -> bool:
@@ -29,6 +29,7 @@ def logits(hidden: Operand, table: Operand, labels: jax.Array, columns: int) -> 
         ),
         *(hidden.values, table.values, hidden.scale[None], table.scale[None]),
         columns=columns,
+        schedule=Schedule(band=16),
     )
     picked = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
     picked = jnp.where((labels >= 0) & (labels < columns), picked, 0)

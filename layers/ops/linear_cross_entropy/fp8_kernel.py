@@ -59,9 +59,11 @@ class _Logits(Epilogue):
         words.store(target, words.pack([log_sum], Float32), exists & (right == 0))
 
 
-def logits(stream: Any, hidden: cute.Tensor, table: cute.Tensor, *rest: cute.Tensor, columns: int) -> None:
+def logits(
+    stream: Any, hidden: cute.Tensor, table: cute.Tensor, *rest: cute.Tensor, columns: int, schedule: Schedule
+) -> None:
     """`rest` is the operands' scales, the logits, and the log-sums as `[panels, rows]`."""
-    matmul_kernel.launch(stream, [(hidden, table)], _Logits(columns), rest, BFloat16, Schedule(band=16))
+    matmul_kernel.launch(stream, [(hidden, table)], _Logits(columns), rest, BFloat16, schedule)
 
 
 def _gradient_block(logits: Any, tokens: Any, plain: Any, transposed: Any, row: Any, column: Any) -> None:

@@ -21,7 +21,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.utils import LayoutEnum, SmemAllocator, hopper_helpers
 
 from shunter.layers.ops import cute_words as words
-from shunter.layers.ops.matmul.schedule import PAIR, PANEL, PROCESSORS, ROWS, Schedule
+from shunter.layers.ops.matmul.schedule import PAIR, PANEL, ROWS, Schedule
 
 EPILOGUE_WARPS = 3  # With a fourth, threads would start with too few registers for a WGMMA of 256 columns.
 HALF_ROW_BYTES = 2 * PANEL + 16  # The padding spreads a column of a half over all the banks.
@@ -66,6 +66,7 @@ class _Walk:
     terms: int
     pieces: int  # Of each term, that a block takes in turn.
     steps: int  # Of each piece.
+    processors: int
 
     @property
     def tiles(self) -> int:
@@ -73,7 +74,7 @@ class _Walk:
 
     @property
     def pairs(self) -> int:
-        return min(PROCESSORS // PAIR, self.tiles)
+        return min(self.processors // PAIR, self.tiles)
 
     def place(self, tile: Int32) -> tuple[Int32, Int32, Int32]:
         """This block's tile of rows, its tile of columns, and its first piece."""
@@ -340,7 +341,16 @@ def launch(
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
     copies, pieces = (schedule.pieces, 1) if schedule.apart else (1, schedule.pieces)
     steps = -(-left.shape[1] // (depth * schedule.pieces))
-    walk = _Walk(row_tiles, column_tiles, min(schedule.band, row_tiles), copies, len(terms), pieces, steps)
+    walk = _Walk(
+        row_tiles,
+        column_tiles,
+        min(schedule.band, row_tiles),
+        copies,
+        len(terms),
+        pieces,
+        steps,
+        schedule.processors,
+    )
 
     def copiers(left: cute.Tensor, *rights: cute.Tensor) -> tuple[Any, ...]:
         panels = [cpasync.make_tiled_tma_atom(shared, x, panel_layout, (PANEL, depth), PAIR) for x in rights]
