@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.launch.processes import Program, launch
+from tests.launch.processes import Program, launch, write_script
 
 pytestmark = pytest.mark.gpu
 
@@ -17,29 +17,44 @@ KERNELS = {
     "rms_norm": "cutlass",
     "rotary": "cutlass",
 }
-TRAIN = [
-    *("-m", "shunter", "train", "--steps", 10, "--batch", 4, "--seq", 512, "--eval-every", 0, "--out", "run"),
-    *("--implementation", ",".join(f"{op}={backend}" for op, backend in KERNELS.items())),
-]
-
-
-def trained(folder, program):
-    (kernels,) = [line for line in program.succeeds().out.splitlines() if "kernels:" in line]
-    assert all(f"{op}={backend}" in kernels for op, backend in KERNELS.items()), kernels
-    rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    return {name: np.array([row[name] for row in rows]) for name in ("loss", "grad_norm")}
+MESHES = ["tensor=2", "fsdp=2", "context=2"]
+# One process trains on each mesh in turn, and so loads the compilers once.
+TRAIN_ON_EACH = f"""
+    from shunter.launch import cli
+    for mesh in sys.argv[1:]:
+        options = ["--steps=10", "--batch=4", "--seq=512", "--eval-every=0", "--save-every=0"]
+        kernels = "{",".join(f"{op}={backend}" for op, backend in KERNELS.items())}"
+        try:
+            cli.main(["train", *options, "--implementation", kernels, "--mesh", mesh, "--out", mesh])
+        except SystemExit as request:
+            assert not request.code
+"""
 
 
 @pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one-rank")
-    return folder, Program(folder, [sys.executable, *TRAIN])
+def jobs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    script = write_script(folder, TRAIN_ON_EACH)
+    one = Program(folder, [sys.executable, script, "data=1"])
+    two = launch(folder, "-n", 2, "--share-gpus", script, *MESHES)
+    yield folder, one, two
+    one.process.kill()
+    two.process.kill()
 
 
-@pytest.mark.parametrize("mesh", ["context=2", "tensor=2", "fsdp=2"])
-def test_two_ranks_on_our_kernels_match_one(tmp_path, one_rank, mesh):
-    two = trained(tmp_path, launch(tmp_path, "-n", 2, "--share-gpus", *TRAIN, "--mesh", mesh))
-    one = trained(*one_rank)
+def trained(folder, program, number):
+    """The metrics of that one of the program's runs."""
+    program.wait_for_output("finished at step 10", times=number + 1)
+    kernels = [line for line in program.out.splitlines() if "kernels:" in line][number]
+    assert all(f"{op}={backend}" in kernels for op, backend in KERNELS.items()), kernels
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return {name: np.array([row[name] for row in rows]) for name in ("loss", "grad_norm")}
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_two_ranks_on_our_kernels_match_one(jobs, mesh):
+    folder, alone, launcher = jobs
+    one, two = trained(folder / "data=1", alone, 0), trained(folder / mesh, launcher, MESHES.index(mesh))
     print(mesh, {name: np.abs(two[name] / one[name] - 1).max() for name in one})
     assert one["loss"][-1] < one["loss"][0] - 1
     # The activations are bf16, which rounds by 2**-8, and each split sums them in another order.
