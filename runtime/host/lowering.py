@@ -47,7 +47,7 @@ def _each_entry(site: Site, run: Callable[..., Arrays], wires: Arrays, tickets: 
     inner = dataclasses.replace(site, loops=site.loops[1:], results=results)
     mapped = {i: wire for i, wire in enumerate(wires) if len(wire) != 1}
 
-    def body(tickets: Arrays, entries: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
+    def body(tickets: Any, entries: dict[int, jax.Array]) -> tuple[Any, Arrays]:
         given = [entries[i] if i in mapped else wire[0] for i, wire in enumerate(wires)]
         returned = list(_each_entry(inner, run, given, tickets))
         return returned[len(results) :], returned[: len(results)]

@@ -136,12 +136,14 @@ _starting = threading.Lock()
 def _consumer() -> None:
     with _starting:
         if not _threads:
-            _native.memory()  # Raises here if the queue's size is badly set.
             report = lambda message: failures.defer(RuntimeError(message))  # noqa: E731
             _threads.append(
                 threading.Thread(target=_native.serve_taps, args=(report,), name="shunter-taps", daemon=True)
             )
             _threads[0].start()
+
+
+_native.memory()  # Raises now, and not in a handler or at exit, if the queue's size is badly set.
 
 
 @atexit.register

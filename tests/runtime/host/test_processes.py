@@ -121,3 +121,16 @@ assert [int(step(x)) for _ in range(2)] == [11, 11]
     assert sorted(line.split("<")[1].rstrip(">") for line in output.splitlines() if "<" in line) == sorted(
         expected * 2
     )
+
+
+@pytest.mark.slow
+def test_a_call_that_raises_on_one_rank_ends_the_job(tmp_path):
+    source = """
+shunter.init()
+x = shunter.shard_batch(np.array([jax.process_index()]), shunter.mesh(data=-1))
+invert = lambda x: np.array([1 // int(1 - x[0])])
+print(jax.jit(lambda x: host.tap(print, host.call(invert, x, x, rule="... -> ...").sum()))(x))
+"""
+    program = launch(tmp_path, "-n", 2, write_script(tmp_path, START + source))
+    assert program.wait() != 0
+    assert "ZeroDivisionError" in program.err

@@ -1,6 +1,8 @@
 """Streams, memory and kernels, which only a card has."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +52,16 @@ def test_1000_calls_on_side_streams_with_tensors_freed_at_once(torch):
             memory.append((torch.cuda.memory_reserved(), jax.devices()[0].memory_stats()["pool_bytes"]))
     assert [count.item() for count in wrong] == [0, 0]
     assert memory[0] == memory[1]
+
+
+def test_jax_leaves_the_card_to_torch(torch, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    script = (
+        "import jax, shunter, torch\n"
+        "shunter.to_torch(jax.numpy.cumsum)(torch.ones(1 << 20, device='cuda'))\n"
+        "print(jax.devices()[0].memory_stats()['pool_bytes'])"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 1 << 30
 
 
 def test_a_cuda_graph_is_refused(torch):
