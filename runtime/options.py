@@ -9,7 +9,7 @@ import jax
 
 from shunter.runtime.hardware import Hardware
 
-_EVERY_OP = "*"
+EVERY_OP = "*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Options:
 
     def preferred(self, op: str) -> str | None:
         names = dict(self.implementations)
-        return names.get(op, names.get(_EVERY_OP))
+        return names.get(op, names.get(EVERY_OP))
 
     def names_op(self, op: str) -> bool:
         return op in dict(self.implementations)
@@ -84,7 +84,7 @@ def options(
     outer = current()
     fields: dict[str, Any] = {}
     if isinstance(implementation, str):
-        fields["implementations"] = ((_EVERY_OP, implementation),)
+        fields["implementations"] = ((EVERY_OP, implementation),)
     elif isinstance(implementation, Mapping) and all(isinstance(v, str) for v in implementation.values()):
         fields["implementations"] = tuple(sorted({**dict(outer.implementations), **implementation}.items()))
     elif implementation is not None:

@@ -191,7 +191,7 @@ def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -
 
     program: Any = lowered._lowering
     found = program.compile_args
-    executable = pxla._cached_compilation(
+    executable = pxla._cached_compilation(  # type: ignore[call-arg]
         program.stablehlo(),
         program._name,
         found["tuple_args"],
@@ -352,7 +352,7 @@ def allow_ordered_effects_with_host_memory() -> None:
 
 @functools.cache
 def donate_within_each_memory() -> None:
-    """Without `out_shardings`, JAX would reuse a donated host buffer for a result on the device, and abort."""
+    """Without `out_shardings`, JAX reuses a donated host buffer for a result on the device, and aborts."""
     from jax._src import core
     from jax._src.interpreters import mlir
 
@@ -456,3 +456,12 @@ def _read_default_options() -> None:
         return compile_module(backend, module, devices, options, *rest, **more)
 
     compiler.compile_or_get_cached = with_defaults  # type: ignore[assignment]
+
+
+def without_named_axes(jaxpr: Any) -> Any:
+    """Drops the effects by which JAX notes the mesh axes that collectives use."""
+    from jax._src import core
+
+    return jaxpr.replace(
+        effects=frozenset(e for e in jaxpr.effects if not isinstance(e, core.NamedAxisEffect))
+    )

@@ -26,7 +26,9 @@ def tune(
 ) -> None:
     """Time each kernel of a training step, so that train with the same flags uses the fastest."""
     given = {name: value for name, value in locals().items() if value is not None}
-    chosen = settings.Settings.for_model(**given | ({"mesh": settings.parse_mesh(mesh)} if mesh else {}))
+    if mesh is not None:
+        given["mesh"] = settings.parse_mesh(mesh)
+    chosen = settings.Settings.for_model(**given)
 
     import jax
 

@@ -73,8 +73,17 @@ def read(program: Program, name: str) -> Report:
 
 def _memory(program: Program) -> rows.Memory:
     stats = program.executable.memory_analysis()
-    device, host = (
-        [getattr(stats, f"{where}{part}_size_in_bytes") for part in ("argument", "output", "temp", "alias")]
-        for where in ("", "host_")
+
+    def total(where: str) -> int:
+        sizes = [getattr(stats, f"{where}{part}_size_in_bytes") for part in ("argument", "output", "temp")]
+        return sum(sizes) - getattr(stats, f"{where}alias_size_in_bytes")
+
+    return rows.Memory(
+        device_bytes=total(""),
+        host_bytes=total("host_"),
+        argument_bytes=stats.argument_size_in_bytes,
+        result_bytes=stats.output_size_in_bytes,
+        temporary_bytes=stats.temp_size_in_bytes,
+        donated_bytes=stats.alias_size_in_bytes,
+        limit_bytes=program.memory_limit,
     )
-    return rows.Memory(sum(device[:3]) - device[3], sum(host[:3]) - host[3], *device, program.memory_limit)

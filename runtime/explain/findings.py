@@ -1,5 +1,6 @@
 """What deserves attention in a report, each with its fix."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from shunter.runtime.explain import rows
@@ -83,7 +84,7 @@ def of_buffers(flow: Flow) -> Iterator[Finding]:
             kept.remove(found)
             updated.append(found)
     if (wasted := sum(value.array.bytes for value in updated)) >= _WORTH_DONATING:
-        names = _listed(value.instruction.op_name for value in updated)
+        names = _listed(re.split(r"[.\[]", value.instruction.op_name)[0] for value in updated)
         yield Finding(
             "donation",
             f"The step returns new values of {names} and keeps the old ones: {readable(wasted)}.",
@@ -95,14 +96,19 @@ def _added_into(output: Value) -> Iterator[Value]:
     """The values that reach `output` entry by entry through a sum, or a kernel that overwrites them."""
 
     def sources(value: Value) -> list[Value]:
-        opaque = value.opcode in ("dot", "convolution", "custom-call") and not overwrites(value)
-        return [] if opaque else [s for s in value.sources if s.array.size == output.array.size]
+        opaque = value.opcode in ("dot", "convolution", "custom-call")
+        return [
+            s for s in (overwritten(value) if opaque else value.sources) if s.array.size == output.array.size
+        ]
 
-    def overwrites(value: Value) -> bool:
-        return value.opcode == "custom-call" and "output_to_operand_aliasing" in value.instruction.attributes
+    def overwritten(value: Value) -> list[Value]:
+        aliases = value.instruction.find(r"output_to_operand_aliasing=\{(.*?\))\}") or ""
+        numbers = set(map(int, re.findall(r": \((\d+),", aliases)))
+        return [source for number, source in enumerate(value.sources) if number in numbers]
 
     def updates(value: Value) -> bool:
-        return value.opcode in ("add", "subtract", "dynamic-update-slice") or overwrites(value)
+        in_place = value.opcode == "custom-call" and bool(overwritten(value))
+        return in_place or value.opcode in ("add", "subtract", "dynamic-update-slice")
 
     for value in reach(output, lambda value: [] if updates(value) else sources(value)):
         if updates(value):

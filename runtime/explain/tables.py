@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from shunter.runtime.explain import rows
@@ -20,7 +20,7 @@ type Row = tuple[str, ...]
 class Section:
     title: str
     columns: Row
-    rows: list[Row]
+    rows: Sequence[Row]
 
 
 def hardware(report: "Report") -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import difflib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from shunter.runtime.kernel.rule import Rule
 
 # Equal calls share one request, and so what it has worked out.
 _request = private_api.cache_by_trace_context(Request)
+# Every name so far, by which a misspelt option is told from one that is meant for another op.
+_op_names: set[str] = set()
+_backend_names = {XLA, "cudnn", "cutlass", *INTERPRETERS}
 _observed = contextvars.ContextVar[list[tuple[Request, list[jax.Array]]] | None]("observed", default=None)
 
 
@@ -39,7 +43,9 @@ class Kernel:
         self, rule: Rule, reference: Callable[..., Any] | None, result_shapes: Any, example: Any
     ) -> None:
         self._rule, self._example = rule, example
-        self._backends = () if reference is None else (Backend(XLA, reference, is_reference=True),)
+        self._backends: tuple[Backend, ...] = ()
+        if reference is not None:
+            self._backends = (Backend(XLA, reference, is_reference=True),)
 
         def shapes(*operands: Any, **static: Any) -> Any:
             if result_shapes is None:
@@ -49,6 +55,7 @@ class Kernel:
 
         self._result_shapes = shapes
         self.__name__ = rule.op
+        _op_names.add(rule.op)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self._rule.text}>"
@@ -140,11 +147,13 @@ class Kernel:
             backend.code  # noqa: B018  Checks the functions now, and not at the first call.
         kept = (b for b in self._backends if b.is_reference or (b.name, b.platform) != (name, platform))
         self._backends = (*kept, backend)
+        _backend_names.add(name)
 
     def __call__(self, *operands: Any, implementation: str | None = None, **static: Any) -> Any:
         """Runs the op. Operands are arrays or None; keyword arguments are static, and must be hashable."""
         arrays = [self._as_array(number, x) for number, x in enumerate(operands) if x is not None]
         active = options.current()
+        self._check_spelling(active)
         request = _request(
             self._rule,
             self._backends,
@@ -161,6 +170,18 @@ class Kernel:
             calls.append((request, arrays))
         with records.call_site():
             return request.pack(routes.run(request, arrays))
+
+    def _check_spelling(self, active: options.Options) -> None:
+        for op, backend in active.implementations:
+            if op == options.EVERY_OP and backend not in _backend_names:
+                raise ValueError(
+                    f"shunter.options prefers {backend!r}, and no op has such a backend. "
+                    f"{self.name} has {', '.join(map(repr, self.implementations))}."
+                )
+            if op not in _op_names and difflib.get_close_matches(op, [self.name], cutoff=0.85):
+                raise ValueError(
+                    f"shunter.options names the op {op!r}, and there is none. Use {self.name!r}."
+                )
 
     def _as_array(self, number: int, operand: Any) -> jax.Array:
         if not isinstance(operand, jax.Array):

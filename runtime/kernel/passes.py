@@ -99,7 +99,12 @@ class Call:
             if choice.backend.code.vjp is not None:
                 shard_code.backward_afresh(choice, operands, list(filter(is_float, results)))
 
-        return self.trace(passes, [shard for shard in choice.shards if shard is not None], choice)[0]
+        shards = [shard for shard in choice.shards if shard is not None]
+        with self.context(choice), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            jaxpr = private_api.without_refs(
+                jax.make_jaxpr(passes, axis_env=list(choice.layout.mesh))(*shards)
+            )
+        return private_api.without_named_axes(jaxpr)
 
     @functools.cached_property
     def residuals(self) -> Residuals:
@@ -200,7 +205,7 @@ class _Pass(Stage):
         choice = call.settle(platform, dataclasses.replace(arrival, operands=len(call.operands)))
         again = choice.backend.code.vjp is not None and choice.backend.code.residuals is None
         notes = ["a backward pass runs fwd again, since residuals= is not declared"] if again else []
-        notes += filter(None, [call.deferral and call.deferral.likely.arrival.note])
+        notes += filter(None, [call.deferral.likely.arrival.note] if call.deferral else [])
 
         def on_shards(*args: jax.Array) -> Arrays:
             with call.context(choice):
@@ -268,7 +273,7 @@ class _Forward(_Pass):
             jnp.broadcast_to(x, (size, *x.shape)) if lead and not b else x
             for x, lead, b in zip(args, leads, batched, strict=True)
         ]
-        known = call.deferral and call.deferral.axes
+        known = call.deferral.axes if call.deferral else None
         if known is not None:
             known = {_one_later(dim): split for dim, split in known.items()} | {f"{ELLIPSIS}0": axes}
         return call.redo(request, grown, known)
@@ -283,7 +288,7 @@ class _Saving(_Pass):
         call, residuals = self.call, self.call.residuals
         if choice is call.choice and call.saves:
             jaxpr, shapes = call.traced_saving
-            results, saved = jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)(*args))
+            results, saved = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(jaxpr)(*args))
         else:
             results, saved = shard_code.forward_saving(choice, args)
         if call.keeps_residuals(choice):

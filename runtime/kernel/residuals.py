@@ -43,7 +43,7 @@ def residuals_of(choice: Choice, jaxpr: Any, shapes: Any) -> Residuals:
     )
 
 
-def _declared(choice: Choice, leaves: list[Shape | None]) -> tuple[list[Dims], dict[int, int]]:
+def _declared(choice: Choice, leaves: list[Shape | None]) -> tuple[list[Any], dict[int, int]]:
     request, text = choice.request, choice.backend.code.residuals
     if text is None or choice.layout.axes:
         return [None if leaf is None else Dims((ANY,) * leaf.ndim, leaf) for leaf in leaves], {}

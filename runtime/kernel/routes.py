@@ -178,7 +178,7 @@ def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
     return jax.jit(kernel, inline=True)
 
 
-def _left_where_made(array: jax.Array, mesh: AbstractMesh) -> jax.Array:
+def _left_where_made(array: jax.Array, mesh: Mesh | AbstractMesh) -> jax.Array:
     """XLA gives a `shard_map`'s split to the operation before, and would gather a weight and then cast it."""
     if not isinstance(array, jax.core.Tracer) or not array.ndim:
         return array
@@ -223,7 +223,19 @@ def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: 
     function = _fixed(choice, mesh)
     if choice.backend.is_reference or _must_wait(mesh):
         return as_auto(function)
+    if _gathers_a_weight(choice) and (choice.backend.code.vjp is None or choice.backend.code.residuals):
+        # Gathered before a `shard_map`, it would be kept whole for the backward pass.
+        return as_auto(_deferred(choice))
     return jax.jit(lambda *arrays: jax.reshard(function(*arrays), shardings), inline=True)
+
+
+def _gathers_a_weight(choice: Choice) -> bool:
+    layout, arrival = choice.layout, choice.arrival
+    return any(
+        layout.count(has) > layout.count(keeps)
+        for dims, spec in zip(arrival.dims, arrival.specs, strict=True)
+        for has, keeps in zip(spec, layout.spec(dims), strict=True)
+    )
 
 
 def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:

@@ -54,9 +54,9 @@ class Stage:
 
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
         primitive = _local_p
-        if self.partition is not None:
+        if self.partition is not None and not self.knows_axes:
             primitive = _partitioned_p if self.partition.has_mesh else _meshless_p
-        return primitive.bind(*vary_alike(args), stage=self)
+        return primitive.bind(*args, stage=self)
 
     def code(self, platform: str) -> Function:
         """What to run on inputs that are not split any further."""
@@ -78,7 +78,9 @@ class Stage:
     def tangents(self, primals: Arrays, saved: Arrays, tangents: Tangents) -> Tangents:
         moving = tuple(tangent is not None for tangent in tangents)
         stage = self._tangent_stage(moving, tuple(Shape(x.shape, x.dtype) for x in saved))
-        results = iter(stage(*primals, *saved, *(t for t in tangents if t is not None)))
+        # Were a shared weight cast too, it would be kept for the backward pass as it was gathered.
+        given = vary_alike([tangent for tangent in tangents if tangent is not None], primals)
+        results = iter(stage(*primals, *saved, *given))
         return [next(results) if is_float(output) else None for output in self.outputs]
 
     def pull_back(self, primals: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
@@ -231,10 +233,10 @@ def _varying(aval: Any) -> frozenset[str]:
     return aval.manual_axis_type.varying
 
 
-def vary_alike(args: Arrays) -> Arrays:
+def vary_alike(args: Arrays, others: Arrays = ()) -> Arrays:
     """Under `shard_map`, the transpose of this cast sums the gradient of an operand that devices share."""
     axes = [_varying(jax.typeof(x)) for x in args]
-    every = frozenset[str]().union(*axes)
+    every = frozenset[str]().union(*axes, *(_varying(jax.typeof(x)) for x in others))
     return [
         x if own == every else jax.lax.pcast(x, tuple(sorted(every - own, key=str)), to="varying")
         for x, own in zip(args, axes, strict=True)
@@ -299,10 +301,10 @@ def _lower(partitioned: bool, ctx: mlir.LoweringRuleContext, *values: Any, stage
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
     # `custom_partitioning` needs devices: ours, or one inside a backend, as in JAX's cuDNN attention.
     inner = private_api.with_stand_in_devices(dataclasses.replace(ctx, avals_in=plain))
-    if not partitioned or stage.partition is None:
-        function = stage.code(platform)
-    elif stage.partition.axes is not None:
+    if stage.partition is not None and stage.knows_axes:
         function = partitioning.on_known_shards(platform, stage.partition)
+    elif not partitioned or stage.partition is None:
+        function = stage.code(platform)
     elif partitioning.has_shards_to_decide(ctx):
         function = partitioning.partitioned(inner, platform, stage.partition, stage.inputs, stage.outputs)
     else:

@@ -21,6 +21,8 @@ from shunter.runtime.kernel.request import Request
 _ROUNDS = 7
 _SECONDS_A_ROUND = 0.01
 _MOST_RUNS_A_ROUND = 100
+# Starting a program takes about 70 microseconds, which would hide a small op. So one runs in a loop.
+_SMALL_BYTES, _TURNS = 2**27, 16
 # Far above rounding in bfloat16 or FP8, and far below the error of a kernel that is wrong.
 _TOLERANCE = 0.1
 
@@ -43,7 +45,8 @@ def timings(choice: Choice, backward: bool) -> list[Timing]:
         return []
     with jax.set_mesh(None), jax.default_device(_device(request)), ThreadPoolExecutor() as pool:
         operands = _operands(request)
-        compiling = [_compiled(pool, candidate, backward, operands) for candidate in candidates]
+        turns = _TURNS if sum(operand.nbytes for operand in operands) < _SMALL_BYTES else 1
+        compiling = [_compiled(pool, candidate, backward, operands, turns) for candidate in candidates]
         failures = dict(_failures(candidates, compiling, operands))
         runs = {i: program.result() for i, program in enumerate(compiling) if i not in failures}
         seconds = _race({i: functools.partial(run, *operands) for i, run in runs.items()})
@@ -51,7 +54,7 @@ def timings(choice: Choice, backward: bool) -> list[Timing]:
         Timing(
             candidate.backend.name,
             None if candidate.tiling is None else repr(candidate.tiling),
-            1e3 * seconds[i] if i in seconds else None,
+            1e3 * seconds[i] / turns if i in seconds else None,
             failures.get(i),
         )
         for i, candidate in enumerate(candidates)
@@ -82,18 +85,30 @@ def _operands(request: Request) -> list[jax.Array]:
 
 
 def _compiled(
-    pool: ThreadPoolExecutor, choice: Choice, backward: bool, operands: list[jax.Array]
+    pool: ThreadPoolExecutor, choice: Choice, backward: bool, operands: list[jax.Array], turns: int
 ) -> Future[Any]:
     """A function of the operands. Tracing holds the GIL, so only the compiler runs in the pool."""
     try:
         function = routes.on_one_device(choice)
         run, cotangents = with_gradients(function, operands) if backward else (lambda _, *x: function(*x), [])
-        lowered = jax.jit(run).lower(cotangents, *operands)
+        lowered = jax.jit(run if turns == 1 else _looped(run, turns)).lower(cotangents, *operands)
     except Exception as error:
         failed: Future[Any] = Future()
         failed.set_exception(error)
         return failed
     return pool.submit(lambda: functools.partial(lowered.compile(), cotangents))
+
+
+def _looped(run: Callable[..., Any], turns: int) -> Callable[..., Any]:
+    def turn(_: int, carried: Any) -> Any:
+        args, _ = jax.lax.optimization_barrier(carried)  # Otherwise XLA may lift the work out of the loop.
+        return args, run(*args)
+
+    def looped(*args: Any) -> Any:
+        results = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, *args))
+        return jax.lax.fori_loop(0, turns, turn, (args, results))[1]
+
+    return looped
 
 
 def _failures(

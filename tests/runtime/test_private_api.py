@@ -263,3 +263,8 @@ def test_order_by_device(monkeypatch):
     private_api.order_by_device(effect)
     _, second, third = (tokens.get_token_input(effect, devices) for _ in range(3))
     assert second is third
+
+
+def test_without_named_axes():
+    jaxpr = jax.make_jaxpr(lambda x: jax.lax.psum(x, "x"), axis_env=[("x", 2)])(1.0)
+    assert jaxpr.effects and not private_api.without_named_axes(jaxpr).effects

@@ -40,6 +40,7 @@ def clock(tmp_path, monkeypatch):
     monkeypatch.setenv("SHUNTER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(measure, "time", clock := Clock())
     monkeypatch.setattr(measure, "_ROUNDS", 1)
+    monkeypatch.setattr(measure, "_TURNS", 2)
     # Other tests keep their compiled programs, and these make a new op for each trace that matters.
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     return clock
@@ -201,7 +202,7 @@ def test_ranks_with_different_caches_and_different_timings_choose_alike(tmp_path
         op = shunter.kernel(jax.numpy.sin, "... -> ...")
         for name in names:
             op.register(name, jax.numpy.sin, priority=0)
-        measure.timings = lambda *_: [measure.Timing(n, None, 1.0 if n == names[rank] else 9.0) for n in names]
+        measure.timings = lambda *_: [measure.Timing(n, None, 1 if n == names[rank] else 9) for n in names]
         before = shunter.explain(op, jax.numpy.ones(4)).summary()
         shunter.tune(op, jax.numpy.ones(6))
         with open(f"rank{rank}", "w") as file:

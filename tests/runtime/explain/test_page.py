@@ -71,7 +71,7 @@ def test_chromium_draws_it(report, tmp_path):
             document.querySelector("pre").textContent = encodeURIComponent(JSON.stringify({{
                 heading: page.querySelector("h1").innerText,
                 images: page.images.length,
-                lanes: all(".lane").filter(l => l.querySelector("span").offsetWidth).map(l => l.firstChild.innerText),
+                lanes: all(".lane:has(span) > b").map(label => label.innerText),
                 temporaries: share(page.querySelector("span.temporaries")),
                 overflows: page.body.scrollWidth > page.body.clientWidth,
             }}));

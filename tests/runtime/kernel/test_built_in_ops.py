@@ -26,6 +26,11 @@ CASES = {
         [((8, 4, 4, 8), HEADS), ((8, 4, 2, 8), HEADS), ((8, 4, 2, 8), HEADS)],
         [(2, 4, 2, 8), (2, 4, 1, 8), (2, 4, 1, 8)],
     ),
+    "attention with more shards than key heads": (
+        ops.attention,
+        [((8, 4, 4, 8), HEADS), ((8, 4, 1, 8), ROWS), ((8, 4, 1, 8), ROWS)],
+        [(2, 4, 2, 8), (2, 4, 1, 8), (2, 4, 1, 8)],
+    ),
     "rms_norm": (
         lambda x, scale, residual: ops.rms_norm(x, scale, residual=residual)[0],
         [((8, 4, 16), ("data", "tensor")), ((16,), ()), ((8, 4, 16), ("data", "tensor"))],
@@ -84,7 +89,9 @@ def spy_on(backend, seen):
     return Backend("spy", given.pop("forward"), given, priority=9)
 
 
-@pytest.mark.parametrize("route", ["auto", "explicit", "named axes"])
+@pytest.mark.parametrize(
+    "route", ["auto", *(pytest.param(route, marks=pytest.mark.slow) for route in ("explicit", "named axes"))]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_each_backend_sees_only_its_shard(name, route, monkeypatch):
     fn, operands, shards = CASES[name]
@@ -111,3 +118,25 @@ def test_each_backend_sees_only_its_shard(name, route, monkeypatch):
     assert set(collectives_in(compiled)) == {"all-reduce"}
     assert_close(compiled(placed), expected, 2e-5)
     assert seen["fwd"][: len(shards)] == seen["bwd"][: len(shards)] == shards
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inside", ["jit", "vmap over an axis"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_backend_with_its_own_collectives_and_a_weight_that_fsdp_splits(reduction, inside):
+    def loss(hidden, table, labels):
+        fn = functools.partial(ops.linear_cross_entropy, reduction=reduction)
+        return ((fn if inside == "jit" else jax.vmap(fn, (0, None, 0)))(hidden, table, labels) ** 2).sum()
+
+    step, hidden, table = (
+        jax.jit(jax.value_and_grad(loss, (0, 1))),
+        normal(0, (8, 4, 16)),
+        normal(1, (12, 16)),
+    )
+    expected = step(hidden, table, LABELS)
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        spec = ("tensor", "data") if inside == "jit" else ("tensor",)
+        args = put(hidden, mesh, "data"), put(table, mesh, *spec), put(LABELS, mesh, "data")
+        compiled = step.lower(*args).compile()
+    assert_close(compiled(*args), expected, 2e-5)
+    assert {c.shape for c in shunter.explain(compiled).collectives if c.kind == "all-gather"} <= {"f32[6,16]"}

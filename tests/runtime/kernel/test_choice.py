@@ -107,6 +107,15 @@ def test_a_name_for_every_op_passes_by_those_that_lack_it_and_a_name_for_one_op_
         served(op)
 
 
+@pytest.mark.parametrize(
+    ("misspelt", "message"),
+    [("cutlas", "no op has such a backend. counter has 'xla', 'mine'"), ({"countr": "xla"}, "Use 'counter'")],
+)
+def test_a_misspelt_option_is_an_error(misspelt, message):
+    with shunter.options(implementation=misspelt), pytest.raises(ValueError, match=message):
+        served(numbered("counter", mine={}))
+
+
 @pytest.mark.parametrize("call", [lambda f: f, jax.jit])
 def test_a_fallback_is_quiet_on_a_cpu_and_an_error_under_strict(call):
     op = numbered(picky={"supports": refuse})

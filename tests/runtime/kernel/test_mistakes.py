@@ -113,6 +113,7 @@ def test_check_backend_passes_a_right_backend_on_every_split():
     assert kernel.shards() == {((8, 4), (4, 6)), ((4, 4), (4, 6)), ((8, 2), (2, 6)), ((8, 4), (4, 3))}
 
 
+@pytest.mark.slow
 def test_check_backend_takes_a_built_in_op():
     query = normal(0, (2, 8, 2, 4))
     errors = shunter.check_backend(shunter.ops.attention, "xla", query, query, query, is_causal=True)

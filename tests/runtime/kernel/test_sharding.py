@@ -318,3 +318,49 @@ def test_the_persistent_cache_serves_a_program_that_is_traced_again(on_mesh, tmp
         compilation_cache.reset_cache()
     assert first == second
     assert first[0] == "project=again" and len(first[1]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mesh_and_any_splits_give_the_values_of_the_reference(seed):
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    sizes, names = pick((2, 2, 2), (3, 2, 1), (1, 2, 4), (2, 3, 1), (1, 1, 1)), ("a", "b", "c")
+    types = [pick(*MESH_TYPES["mixed"]) for _ in names] if seed % 2 else [pick(*MESH_TYPES["mixed"])] * 3
+    mesh = jax.make_mesh(sizes, names, tuple(types), devices=jax.devices()[: np.prod(sizes)])
+
+    def scattered(array):
+        spec = [()] * array.ndim
+        for axis in random.permutation(names).tolist():
+            at = random.integers(array.ndim + 1)
+            if at < array.ndim and array.shape[at] % np.prod([mesh.shape[a] for a in (*spec[at], axis)]) == 0:
+                spec[at] += (axis,)
+        return put(array, mesh, *(axes or None for axes in spec))
+
+    rows, k, n = pick((), (12,), (1, 8), (6, 4)), pick(1, 6, 8), pick(3, 24)
+    x, w, cotangent = normal(0, (*rows, k)), normal(1, (k, n)), np.asarray(normal(2, (*rows, n)))
+    kernel = Projection(pick(True, True, False), pick("... k, k n", None), pick("", "k", "n", "k n"))
+    expected, args = jax.jit(pulled_back(project, cotangent))(x, w), (scattered(x), scattered(w))
+    op = pick(kernel.op, jax.checkpoint(kernel.op), jax.vmap(kernel.op, (0, None)) if rows else kernel.op)
+    with jax.set_mesh(mesh), shunter.options(axes=pick(None, None, {"batch": "a", "k": "a", "n": "c"})):
+        assert_close(jax.jit(pulled_back(op, cotangent))(*args), expected, 1e-5)
+    assert kernel.seen
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_scan_keeps_the_shard_of_each_layers_weight_and_not_what_it_gathered(kind):
+    op, mesh = Projection().op, make_mesh(kind, (8, 1))
+
+    def loss(ws, x):
+        return jax.lax.scan(lambda x, w: (op(x, jnp.sin(w)), None), x, ws)[0].sum()
+
+    ws, x = (
+        put(np.ones((32, 64, 64), np.float32), mesh, None, "data"),
+        put(np.ones((8, 64), np.float32), mesh, "data"),
+    )
+    with jax.set_mesh(mesh), shunter.options(axes={"batch": "data"}):
+        compiled = jax.jit(jax.grad(loss)).lower(ws, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < ws.nbytes / 2
