@@ -213,7 +213,7 @@ def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -
 
 
 def allow_effect(kind: type, *, ordered: bool) -> None:
-    """Lets equations with this kind of effect be lowered, on any number of devices, under any transformation."""
+    """Lets equations with this effect be lowered, on any number of devices, under any transformation."""
     from jax._src import effects
 
     effects.lowerable_effects.add_type(kind)
