@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import mlir
 from jax.interpreters.ad import zeros_like_aval
 
 from shunter.runtime.kernel import partitioning
@@ -27,6 +28,16 @@ _OFFSETS = {
         slice(1, 2),
     ),
 }
+
+
+# Under `shard_map`, an op's code is typed without the axes along which its operands vary.
+_retype_p = Primitive("shunter_retype")
+_retype_p.def_abstract_eval(lambda _, *, to: to)
+mlir.register_lowering(_retype_p, lambda ctx, value, *, to: [value])
+
+
+def _plain(kind: Any) -> Any:
+    return kind.update(manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def with_hidden_offsets(jaxpr: Jaxpr, args: Sequence[Any], is_split: bool) -> tuple[Jaxpr, Sequence[Any]]:
@@ -51,9 +62,9 @@ def _has_offsets(equation: JaxprEqn, is_split: bool) -> bool:
 
 def _kernel_code(equation: JaxprEqn, is_split: bool) -> tuple[Jaxpr, list[Any]] | None:
     """What an op's call will be lowered to, unless that depends on shards that are not yet known."""
-    stage, types = equation.params.get("stage"), tuple(atom.aval for atom in equation.invars)
-    if not isinstance(stage, Stage) or any(kind.manual_axis_type.varying for kind in types):
+    if not isinstance(stage := equation.params.get("stage"), Stage):
         return None
+    types = tuple(_plain(atom.aval) for atom in equation.invars)
     with equation.ctx.manager:
         return _traced_stage(stage, is_split and equation.primitive.name != "shunter_kernel", types)
 
@@ -110,7 +121,9 @@ class _Hider:
             return self.evaluate(params[equations.CALLS[name]], *apart)
         if code := _kernel_code(equation, self.is_split):
             with untracked(params["stage"]):
-                return self.evaluate(code[0], *code[1], *operands)
+                plain = [_retype_p.bind(operand, to=_plain(jax.typeof(operand))) for operand in operands]
+                results = zip(self.evaluate(code[0], *code[1], *plain), equation.outvars, strict=True)
+                return [_retype_p.bind(result, to=variable.aval) for result, variable in results]
         return None
 
     def _while(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:

@@ -43,11 +43,17 @@ def _end_at_once(serialized: bytes) -> bytes | None:
     if b"_xla_stream_annotation" not in serialized:
         return None
     program = private_api.hlo_module_from(serialized)
-    ends = {
-        instruction.name: instruction.operands[0]
+    inside = [
+        instruction
         for instruction, place, _ in placed_instructions(Module(program.to_string()))
         if place.startswith("stream:") and instruction.opcode.endswith("-done")
-    }
+    ]
+    if any(instruction.opcode == "fusion-done" for instruction in inside):
+        raise ValueError(
+            "A stream region holds an op that loops over slices, which XLA cannot compile there until the "
+            "op's shards are known. Name them with shunter.options(axes=...), or move the op out."
+        )
+    ends = {instruction.name: instruction.operands[0] for instruction in inside}
     if not ends:
         return None
     schedule = program.schedule()

@@ -91,6 +91,19 @@ def test_our_kernels_run_on_a_stream_and_take_cpu_backends_on_the_host():
     assert "CuteDSLRT" not in on_host.as_text()
 
 
+def test_an_op_that_loops_needs_its_shards_named_on_an_auto_mesh():
+    def losses(x, table, labels):
+        return shunter.ops.linear_cross_entropy(x, table, labels, reduction="none", implementation="xla")
+
+    rows = NamedSharding(mesh(4), jax.P("rows"))
+    args = array(131072, 64, sharding=rows), array(65536, 64), array(131072, dtype=jnp.int32, sharding=rows)
+    step = jax.jit(shunter.place("stream:1")(losses), compiler_options={"xla_gpu_enable_triton_gemm": False})
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"Name them with shunter\.options\(axes"):
+        compile_for_hopper(step, *args, cards=4)
+    with shunter.options(axes={"batch": "rows"}):
+        assert honoured(compile_for_hopper(step, *args, cards=4)) == [("stream:1", False)]
+
+
 def test_lapack_in_a_host_region_goes_through_a_callback():
     compiled = compile_for_hopper(shunter.place("host")(lambda x: jnp.linalg.eigh(x @ x.T)[0]), array(64, 64))
     assert honoured(compiled) == [("host", False)]
