@@ -131,8 +131,14 @@ def _must_wait(mesh: AbstractMesh) -> bool:
 
 
 def _deferred(choice: Choice) -> Function:
-    request = choice.request
-    axes = dict(_natural(request, choice.arrival).axes) | dict(choice.layout.axes)
+    request, arrival = choice.request, choice.arrival
+    natural = _natural(request, arrival)
+    axes = dict(natural.axes) | dict(choice.layout.axes)
+    # A split that does not fit the sizes stays too, so that its gather is given its reason.
+    for dims, spec in zip(arrival.dims, arrival.specs, strict=True):
+        for dim, split in zip(dims.names, spec, strict=True):
+            if split and not set(split) & set(natural.used()):
+                axes.setdefault(dim, split)
     call = Call(choose(request, request.unsplit), _redo, Deferral(True, choice, axes))
     return lambda *arrays: saveable(request.op, call.forward(*arrays))
 
