@@ -22,7 +22,7 @@ MESHES = ["tensor=2", "fsdp=2", "context=2"]
 TRAIN_ON_EACH = f"""
     from shunter.launch import cli
     for mesh in sys.argv[1:]:
-        options = ["--steps=10", "--batch=4", "--seq=512", "--eval-every=0", "--save-every=0"]
+        options = ["--steps=10", "--batch=4", "--seq=512", "--lr=3e-3", "--eval-every=0", "--save-every=0"]
         kernels = "{",".join(f"{op}={backend}" for op, backend in KERNELS.items())}"
         try:
             cli.main(["train", *options, "--implementation", kernels, "--mesh", mesh, "--out", mesh])
