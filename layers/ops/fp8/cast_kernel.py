@@ -121,7 +121,7 @@ def _mend(
     through: Constexpr,
 ) -> None:
     count, peak = notes.shape[0] - 1, Float32(0)
-    for first in cutlass.range_constexpr(0, count, 32):
+    for first in cutlass.range(0, count, 32, unroll_full=True):
         peak = cute.arch.fmax(peak, notes[cutlass.min(first + cute.arch.lane_idx(), count - 1)])
     chosen, tight = notes[count], scale_for(cute.arch.warp_reduction_max(peak), plain.element_type)
     # The sample's sum can overflow although every number is finite.

@@ -43,6 +43,8 @@ def quantize(
     from shunter.layers.ops.fp8 import cast_kernel
 
     through = jnp.dtype(through or matrix.dtype).name
+    if cute_call.unsupported(jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)):
+        matrix = matrix.astype(through)
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (matrix.shape, matrix.shape[::-1])]
     if bound is None:
         blocks = min(tiles(matrix), _BLOCKS)

@@ -8,17 +8,20 @@ from jax.typing import ArrayLike, DTypeLike
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.gated_mlp import fp8_reference, reference
 from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
-from shunter.layers.ops.matmul.schedule import occupancy
+from shunter.layers.ops.matmul.schedule import occupancy, pair_tiles, waves
 from shunter.layers.ops.matrices import check_quantize, in_compute_dtype
 from shunter.runtime.kernel import kernel
 
 _RULE = "... in, in hidden, in hidden, hidden out -> ... out"
 
 
-def _fills_the_card(
-    x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object
-) -> bool:
-    return occupancy(math.prod(x.shape[:-1]), gate.shape[1]) > 0.75
+def _gains(x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object) -> bool:
+    """On an H200 the kernels only tied with XLA at 3 waves of tiles, and lost at 576 features.
+
+    With so few features, a tile's product is over long before the last tile's epilogue.
+    """
+    rows, (features, hidden) = math.prod(x.shape[:-1]), gate.shape
+    return features >= 1024 and waves(pair_tiles(rows, hidden)) >= 4 and occupancy(rows, hidden) > 0.75
 
 
 _plain = kernel(reference.gated_mlp, rule=_RULE, split="hidden", name="gated_mlp")
@@ -27,7 +30,7 @@ _plain.register(
     "shunter.layers.ops.gated_mlp.cutlass",
     platform="cuda",
     capability="9.0",
-    priority=_fills_the_card,
+    priority=_gains,
 )
 _plain.register("mosaic_tpu", "shunter.layers.ops.gated_mlp.mosaic_tpu", platform="tpu", priority=0)
 

@@ -13,7 +13,7 @@ from shunter.layers.ops.matmul.call import Term, matmul
 from shunter.layers.ops.matmul.schedule import Schedule, occupancy
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
-tilings = (16, 8, 4)  # Bands of rows. The weights are read from memory once for each.
+tilings = (8, 16, 4)  # Bands of rows. The weights are read from memory once for each.
 residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
 
 

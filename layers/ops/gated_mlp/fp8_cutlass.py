@@ -39,7 +39,7 @@ def _guess_scales(rows: jax.Array, gate: jax.Array, up: jax.Array, activation: s
     rows = rows[:: (max(len(rows) // _SAMPLE, 1) - 1) | 1]
     weights = jnp.stack([gate[:, :_SAMPLE], up[:, :_SAMPLE]]).astype(rows.dtype)
     gated, raised = jnp.einsum("ti,wih->wth", rows, weights, preferred_element_type=jnp.float32)
-    product, pull_back = jax.vjp(lambda *x: reference.product(*x, activation=activation), gated, raised)
+    product, pull_back = jax.vjp(functools.partial(reference.product, activation=activation), gated, raised)
     means = jnp.mean(jnp.abs(jnp.stack([product, *pull_back(jnp.ones_like(product))])), axis=(1, 2))
     return scale_for(means * jnp.array(_HEADROOM, jnp.float32), VALUES)
 

@@ -37,8 +37,9 @@ def tilings(x: Any, gate: Any, up: Any, down: Any, **unused: Any) -> list[Tiling
         buffers = (2 * tiling.rows + 3 * tiling.hidden) * width + 5 * tiling.rows * tiling.hidden
         return 2 * size * buffers + 4 * tiling.rows * (2 * width + 6 * tiling.hidden)
 
-    # Rows come first: the weights are read once for each block of them.
-    limits = (1024, 512), (1024, 256), (512, 512), (512, 256), (256, 256), (256, 128), (128, 128)
+    # Rows come first: the weights are read once for each block of them. Mosaic unrolls a whole tile, so a
+    # wider one mostly takes longer to compile.
+    limits = (1024, 256), (512, 256), (512, 512), (256, 256), (256, 128), (128, 128)
     rows, hidden = math.prod(x.shape[:-1]), down.shape[0]
     blocks = (Tiling(even_block(rows, most, 16), even_block(hidden, widest)) for most, widest in limits)
     return tpu_chip.current().fitting(blocks, footprint)

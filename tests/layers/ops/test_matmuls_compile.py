@@ -49,11 +49,12 @@ def test_each_activation_compiles_at_odd_sizes(activation, dtype):
     assert len(kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
 
 
-@pytest.mark.parametrize(("rows", "count"), [(16384, 3), (64, 0)])
-def test_left_to_the_runtime_the_kernels_serve_where_they_fill_the_card(rows, count):
+@pytest.mark.parametrize(("rows", "features", "count"), [(16384, 2048, 3), (512, 2048, 0), (16384, 576, 0)])
+def test_left_to_the_runtime_the_kernels_serve_where_they_gain(rows, features, count):
     with shunter.options(strict=True):
         assert (
-            len(kernels(lower_for_hopper(both_passes(ops.gated_mlp), *mlp_shapes(rows, 2048, 8192)))) == count
+            len(kernels(lower_for_hopper(both_passes(ops.gated_mlp), *mlp_shapes(rows, features, 8192))))
+            == count
         )
 
 

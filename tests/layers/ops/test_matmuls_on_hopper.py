@@ -36,7 +36,7 @@ def assert_right(op, plain, quantize, *args):
     [
         ((3, 1333), 1016, 1544, BF16, "silu", None),
         ((301,), 72, 200, F16, "gelu", None),
-        ((1,), 24, 8, BF16, "gelu_exact", None),
+        ((1,), 264, 520, BF16, "gelu_exact", None),
         ((512,), 128, 256, BF16, "relu", None),
         ((3, 1111), 528, 2832, BF16, "silu", "fp8"),
         ((301,), 80, 208, F16, "gelu", "fp8"),
