@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Row, race
-from benchmarks.trainer_steps import REFERENCE, prepare
+from benchmarks.trainer_steps import REFERENCE, TURN_MILLISECONDS, prepare
 
 VARIANTS = {
     "stock": {"stock": True},
@@ -16,7 +16,7 @@ VARIANTS = {
 
 def run() -> Iterator[Row]:
     steps = prepare(REFERENCE, VARIANTS)
-    times = race({name: step.call for name, step in steps.items()}, rounds=3, milliseconds=750)
+    times = race({name: step.call for name, step in steps.items()}, rounds=2, milliseconds=TURN_MILLISECONDS)
     yield Row("Step, bf16", times["bf16"], times["stock"], "stock", target=1.1, flops=steps["bf16"].flops)
     yield Row(
         "Step, 8 packed documents a row",

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Row, race
-from benchmarks.trainer_steps import prepare
+from benchmarks.trainer_steps import TURN_MILLISECONDS, prepare
 from shunter.launch.train.settings import Settings
 
 
 def run() -> Iterator[Row]:
     base = Settings.for_model("llama-3b", batch=1, seq=8192, pack=False)
     steps = prepare(base, {"stock": {"stock": True}, "bf16": {}, "fp8": {"precision": "fp8"}})
-    times = race({name: step.call for name, step in steps.items()}, rounds=3, milliseconds=800)
+    times = race({name: step.call for name, step in steps.items()}, rounds=2, milliseconds=TURN_MILLISECONDS)
     yield Row("llama-3b step, bf16", times["bf16"], times["stock"], "stock", flops=steps["bf16"].flops)
     yield Row("llama-3b step, FP8", times["fp8"], times["stock"], "stock in bf16")
     ours, stock = steps["bf16"].temporary_gib, steps["stock"].temporary_gib

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.harness import Row, race
-from benchmarks.trainer_steps import REFERENCE, prepare
+from benchmarks.trainer_steps import REFERENCE, TURN_MILLISECONDS, prepare
 from shunter import LlamaConfig
 
 
@@ -86,5 +86,5 @@ def run() -> Iterator[Row]:
         print("step_torch: skipped. It needs torch: run it with SHUNTER_EXTRAS=torch.")
         return
     ours = prepare(REFERENCE, {"bf16": {}})["bf16"]
-    times = race({"ours": ours.call, "torch": peer}, rounds=3, milliseconds=750)
+    times = race({"ours": ours.call, "torch": peer}, rounds=2, milliseconds=TURN_MILLISECONDS)
     yield Row("Step, bf16", times["ours"], times["torch"], "torch.compile", flops=ours.flops)

@@ -37,7 +37,8 @@ def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings:
 
 def tilings(query: Any, key: Any, value: Any, bias: None, *masks: Any, settings: Settings) -> list[Tiling]:
     short_tasks = query.shape[1] <= _SHORT_SEQUENCE or Masks(*masks).query_segments is not None
-    return candidates(pl.cdiv(query.shape[-1], PANEL) * PANEL, short_tasks=short_tasks)
+    size = pl.cdiv(query.shape[-1], PANEL) * PANEL
+    return candidates(size, short_tasks=short_tasks, capped=settings.soft_cap is not None)
 
 
 def _blocks() -> int:

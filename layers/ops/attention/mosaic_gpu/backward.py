@@ -40,7 +40,6 @@ class Tiling:
     key_stages: int
     fuse_query_gradient: bool = True
     cache_megabytes: int = 32
-    narrow: bool = False
 
 
 def differentiate(
@@ -169,19 +168,14 @@ def differentiate(
                     plgpu.wgmma(weight_gradient, my_values, do_smem.at[slot].transpose((1, 0)))
                     ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
                     logits = scores.logits(ready, partial, settings, masks, grid, at)
-                    if settings.soft_cap is not None and not tiling.narrow:
+                    if settings.soft_cap is not None:  # Holding both logits and weights would spill.
                         plgpu.wgmma_wait(0)
                     weights = scores.weights(logits, per_query(lse_smem.at[slot]), settings)
-                    slopes = scores.slopes(logits, weights, settings)
                     if settings.soft_cap is None:
-                        weights = slopes = lax.optimization_barrier(weights)
-                    elif tiling.narrow:  # Two float32 tiles do not fit beside the accumulators.
-                        weights, slopes = lax.optimization_barrier(
-                            (weights.astype(dtype), slopes.astype(dtype))
-                        )
+                        weights = lax.optimization_barrier(weights)
                     kept = scores.dropout_mask(tile_shape, settings, masks, at)
                     pulled = scores.dropped(weight_gradient[...], kept)
-                    ds = slopes.astype(jnp.float32) * (pulled - per_query(delta_smem.at[slot]))
+                    ds = scores.slopes(logits, weights, settings) * (pulled - per_query(delta_smem.at[slot]))
                     return scores.dropped(weights, kept).astype(dtype), ds.astype(dtype)
 
                 weights, ds = pl.run_scoped(tile_gradients, plgpu.ACC(tile_shape), plgpu.ACC(tile_shape))
@@ -280,7 +274,9 @@ def differentiate(
         )((query, key, value, cotangent, lse, delta, value_offset), plan, oriented)
 
     # Laid out so that each consumer's share of a step is one contiguous piece of memory.
-    zeros = jnp.zeros((batch, heads, grid.shape[1], 2, math.prod(_DQ_SHAPE) // 256, 256), jnp.float32)
+    shape = (batch, heads, grid.shape[1], 2, math.prod(_DQ_SHAPE) // 256, 256)
+    # Were these zeros a constant, XLA would fill those of every layer at once, and hold them all.
+    zeros = jnp.full(shape, lax.optimization_barrier((jnp.float32(0), delta))[0])
     strips, dk, dv = pl.run_state(run)((zeros if fused else None, key, value))
     dk, dv = (x[..., columns.start : columns.stop] for x in (dk, dv))
     if strips is None:

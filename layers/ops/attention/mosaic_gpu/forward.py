@@ -4,8 +4,7 @@
 #           the key tiles that schedule.py lists for it. Only partial tiles are masked.
 # Pipeline: One warpgroup fills rings of query, key and value tiles by TMA, and runs ahead into the next
 #           task. A consumer issues Q K' for this tile and P V for the last one together, then takes this
-#           tile's softmax while P V runs. Consumers take turns to issue, so that one's exponentials
-#           overlap another's matmuls.
+#           tile's softmax while P V runs. Making consumers take turns to issue measured no faster.
 # Limits:   16-bit inputs, head sizes that are multiples of 64, lengths that are multiples of 8.
 #           backend.py pads other shapes.
 
@@ -36,7 +35,6 @@ class Tiling:
     consumers: int
     keys: int
     stages: int
-    take_turns: bool = False
     cache_megabytes: int = 16
 
 
@@ -107,9 +105,7 @@ def attend(
     output_replaces_query = size > 128
     tracks_peak = dtype != jnp.bfloat16 or (settings.soft_cap or math.inf) > _HIGHEST_SAFE_CAP
 
-    def produce(
-        inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any, turn: Ref
-    ) -> None:
+    def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
         stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
 
     def consume(
@@ -122,12 +118,10 @@ def attend(
         *,
         buffers: Any,
         rings: Any,
-        turn: Ref,
     ) -> None:
         mean_ref, (q_smem, k_smem, v_smem, out_smem), (q_ring, k_ring, v_ring) = inputs[3], buffers, rings
         my_queries = q_smem.at[0, pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)]
         staging = my_queries if output_replaces_query else out_smem.at[me.number]
-        turns = hopper.Turns(turn if tiling.take_turns else None, me.number)
 
         def run_task(task: Task, slot: jax.Array) -> jax.Array:
             row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
@@ -149,9 +143,7 @@ def attend(
                 visit = plan.visit(task, jnp.int32(0))
                 q_ring.wait(0)
                 k_ring.wait(slot)
-                turns.wait()
                 plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
-                turns.hand_on()
                 ready = products[...]
                 k_ring.release(slot)
                 start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT * tracks_peak, 0.0))
@@ -166,10 +158,8 @@ def attend(
                 def overlap(products: Ref, sums: Ref) -> Any:
                     finish = me.resume(sums, out)
                     k_ring.wait(slot)
-                    turns.wait()
                     plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
                     me.multiply(sums, last_weights, v_smem.at[last_slot])
-                    turns.hand_on()
                     ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
                     k_ring.release(slot)
                     weights, decay, *statistics = lax.optimization_barrier(softmax(ready, visit, peak, total))
@@ -223,9 +213,7 @@ def attend(
 
         for ring in rings:
             ring.release_all()
-        turns.begin()
         plan.for_each_task(run_task, jnp.int32(0))
-        turns.end()
         plgpu.wait_smem_to_gmem(0)
 
     key_tiles = hopper.swizzled((tiling.stages, tiling.keys, size), dtype)
@@ -250,7 +238,6 @@ def attend(
             "rings": tuple(
                 Ring.of(n, copies=1, consumers=consumers) for n in (1, tiling.stages, tiling.stages)
             ),
-            "turn": plgpu.Barrier(num_barriers=consumers),
         },
     )((query, key, value, value_mean), plan, oriented)
     return out, lse[..., : grid.rows]

@@ -109,29 +109,6 @@ class Ring(NamedTuple):
             plgpu.barrier_wait(self.free.at[slot])
 
 
-class Turns(NamedTuple):
-    """The right to issue matmuls, which goes round the consumers. With no barriers, all have it always."""
-
-    barriers: Ref | None
-    me: jax.Array
-
-    def wait(self) -> None:
-        if self.barriers is not None:
-            plgpu.barrier_wait(self.barriers.at[self.me])
-
-    def hand_on(self) -> None:
-        if self.barriers is not None:
-            last = self.me == self.barriers.shape[0] - 1
-            plgpu.barrier_arrive(self.barriers.at[lax.select(last, jnp.int32(0), self.me + 1)])
-
-    def begin(self) -> None:
-        if self.barriers is not None:
-            pl.when(self.me == self.barriers.shape[0] - 1)(self.hand_on)
-
-    def end(self) -> None:
-        pl.when(self.me == 0)(self.wait)
-
-
 def launch(
     name: str,
     produce: Callable[..., None],

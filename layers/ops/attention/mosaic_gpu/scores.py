@@ -35,7 +35,7 @@ def weights(logits: jax.Array, offset: jax.Array | float, settings: Settings) ->
 
 
 def dropped(x: jax.Array, kept: jax.Array | None) -> jax.Array:
-    return x if kept is None else lax.select(kept, x, hopper.filled(x.shape, 0.0).astype(x.dtype))
+    return x if kept is None else lax.select(kept, x, hopper.filled(x.shape, 0.0))
 
 
 def dropout_mask(

@@ -12,7 +12,7 @@ class Tiling(NamedTuple):
     query_gradient: ByQuery
 
 
-def candidates(size: int, *, short_tasks: bool) -> list[Tiling]:
+def candidates(size: int, *, short_tasks: bool, capped: bool) -> list[Tiling]:
     """Tilings for a head size that is a multiple of 64. Short tasks favour small tiles and loading ahead."""
     if size > 128:
         return [Tiling(ByQuery(2, 64, 2), ByKey(1, 64, 2, 1, fuse_query_gradient=False), ByQuery(1, 64, 2))]
@@ -21,4 +21,6 @@ def candidates(size: int, *, short_tasks: bool) -> list[Tiling]:
     else:
         pairs = [(ByQuery(3, 128, 3), ByKey(2, 128, 2, 1)), (ByQuery(2, 128, 3), ByKey(2, 128, 2, 2))]
         pairs = pairs[::-1] if short_tasks else pairs
+        if capped and not short_tasks:
+            pairs.insert(0, (ByQuery(2, 128, 3), ByKey(2, 128, 2, 1)))
     return [Tiling(forward, backward, ByQuery(2, 64, 3)) for forward, backward in pairs]

@@ -28,7 +28,7 @@ def tilings(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: 
         return 4 * sequences * -(-queries // tiling.queries) * -(-keys // tiling.keys) <= chip.smem_bytes // 2
 
     # Small blocks skip more of what a mask hides. Large ones spread the fixed cost of a step.
-    limits = (1024, 512, 256, 128, 2048) if chip.vmem_bytes > 64 << 20 else (512, 1024, 256, 128)
+    limits = 512, 1024, 256, 128
     blocks = (Tiling(even_block(queries, most), even_block(keys, most)) for most in limits)
     return chip.fitting(filter(table_fits, blocks), footprint)
 
