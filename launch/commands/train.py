@@ -51,9 +51,6 @@ def train(
         bool | None, _switch("--stock/--no-stock", "Train the same model in plain Flax.")
     ] = None,
     implementation: Annotated[str | None, _option("OP=BACKEND,...", "The backends that must serve.")] = None,
-    interpret: Annotated[
-        bool | None, _switch("--interpret", "Run Mosaic kernels in their interpreters.")
-    ] = None,
     out: Annotated[str | None, _option("DIR", "The run folder. Give it again to resume.")] = None,
     save_every: Annotated[
         int | None, _option("N", "Steps between checkpoints; 500. 0 saves nothing.")

@@ -15,7 +15,7 @@ LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
 _KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 _TEXT = ("model", "text_field", "precision", "out")
 _NUMBERS = ("lr", "weight_decay", "clip")
-_SWITCHES = ("pack", "remat", "stock", "interpret")
+_SWITCHES = ("pack", "remat", "stock")
 
 
 def read(path: Path) -> dict[str, Any]:

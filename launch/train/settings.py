@@ -42,7 +42,6 @@ class Settings:
     remat: bool = False
     stock: bool = False
     implementation: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    interpret: bool = False
     out: str | None = None
     save_every: int = 500
     keep: int = 3
@@ -76,7 +75,6 @@ class Settings:
         ours = {
             "--precision fp8": self.precision == "fp8",
             "--implementation": self.implementation,
-            "--interpret": self.interpret,
         }
         if self.stock and (clash := next((name for name in ours if ours[name]), None)):
             raise UsageError(

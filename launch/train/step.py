@@ -92,9 +92,7 @@ class Step:
                 stack.enter_context(jax.default_matmul_precision("float32"))
             if not self.settings.stock:
                 named = dict(self.settings.implementation) or None
-                stack.enter_context(
-                    shunter.options(implementation=named, interpret=self.settings.interpret, axes=_AXES)
-                )
+                stack.enter_context(shunter.options(implementation=named, axes=_AXES))
             yield
 
     def compile(self) -> jax.stages.Compiled:
