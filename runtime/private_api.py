@@ -305,6 +305,13 @@ def never_recompute(primitive: Any) -> None:
     remat.rules[primitive] = save
 
 
+def mosaic_launcher(module: bytes) -> Any:
+    """Loads a Mosaic GPU kernel. `launch(pointers, torch_device)` runs it on torch's default stream."""
+    from jax.experimental.mosaic.gpu import core
+
+    return core._compile_as_torch_gpu_kernel(module)[0]
+
+
 def separate_cpu_device() -> Any:
     """The device of a new CPU client, which runs its programs at once and waits for no other client."""
     from jax._src.lib import xla_client
@@ -427,7 +434,7 @@ def cpu_described_as_tpu(describe: Callable[[], Any]) -> Iterator[None]:
 
 def hlo_module_from(serialized: bytes) -> Any:
     """XLA's own module, whose schedule can be changed."""
-    from jaxlib import _hlo
+    from jaxlib import _hlo  # type: ignore[attr-defined]
 
     return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
 

@@ -1,1 +1,1 @@
-"""JAX functions for PyTorch, and PyTorch functions for JAX. Only `api` can be imported without torch."""
+"""JAX functions for PyTorch, and PyTorch functions for JAX. `api` imports the rest, and torch, when called."""

@@ -6,6 +6,7 @@ for XLA's. To torch's allocator the call is thus one more kernel on the current 
 """
 
 import collections
+import ctypes
 import functools
 import itertools
 import threading
@@ -19,11 +20,14 @@ import torch
 
 from shunter.runtime import dlpack, private_api
 from shunter.runtime.host.calls import fill
+from shunter.runtime.torch_bridge import bare_kernel
 from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, dense
 
 Shapes = Sequence[jax.ShapeDtypeStruct]
 Runner = Callable[[Sequence[Any]], list[Any]]
+Writer = Callable[[list[int], list[int]], None]  # From the addresses of the inputs and of the outputs.
 
+_DEFAULT_STREAM = 0
 _MOST_VIEWS = 4096
 
 
@@ -84,7 +88,7 @@ class Card:
         _checked(driver.cuCtxPushCurrent(self._context))
         self._event = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         _checked(driver.cuCtxPopCurrent())
-        self._stream = driver.CUstream(self._find_stream())
+        self._stream = self._find_stream()
         self._lock = threading.Lock()
         # torch hands out the same addresses again and again, and a lookup costs far less than an import.
         self._views: dict[tuple[int, int], jax.Array] = {}
@@ -108,30 +112,25 @@ class Card:
                 stacklevel=2,
             )
 
-    def _make_wait(self, waiting: Any, awaited: Any) -> None:
+    def _make_wait(self, waiting: int, awaited: int) -> None:
         with self._lock:
             _checked(self._driver.cuEventRecord(self._event, awaited))
             _checked(self._driver.cuStreamWaitEvent(waiting, self._event, 0))
 
-    def _in_order(
-        self, compiled: Callable[..., Any], arrays: Sequence[jax.Array], addresses: list[int]
-    ) -> Any:
-        """Launches the program between the work before it on torch's current stream and the work after."""
-        driver = self._driver
-        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self._index))
+    def _in_order(self, stream: int, launch: Callable[..., Any], *args: Any) -> Any:
+        """Puts what `launch` queues on `stream` between the current stream's work so far and its next."""
+        driver, current = self._driver, torch._C._cuda_getCurrentRawStream(self._index)
         _checked(driver.cuCtxPushCurrent(self._context))  # The default stream is the current context's.
         try:
-            if _checked(driver.cuStreamIsCapturing(stream)):
+            if current and _checked(driver.cuStreamIsCapturing(current)):
                 raise RuntimeError("A CUDA graph cannot hold a call of shunter.to_torch. Make it outside.")
-            self._make_wait(self._stream, stream)
+            if current == stream:
+                return launch(*args)
+            self._make_wait(stream, current)
             try:
-                written = compiled(*arrays)
-                # Asking also waits for the launch, and raises if that failed.
-                if [array.unsafe_buffer_pointer() for array in written] != addresses:
-                    raise RuntimeError("XLA did not write its results into the tensors that it was given.")
-                return written
+                return launch(*args)
             finally:
-                self._make_wait(stream, self._stream)
+                self._make_wait(current, stream)
         finally:
             _checked(driver.cuCtxPopCurrent())
 
@@ -141,35 +140,61 @@ class Card:
         return _Memory(address, shape, (dlpack.CUDA, self._index)).as_array()
 
     def compile(self, function: Callable[..., Any], inputs: Shapes, outputs: Shapes) -> Runner:
-        count, views, device = len(inputs), self._views, self._torch_device
-
         @functools.wraps(function)
         def into(*arrays: jax.Array) -> Any:
-            return function(*arrays[:count])
+            return function(*arrays[: len(inputs)])
 
         shapes = _placed([*inputs, *outputs], self.device)
-        jitted = jax.jit(into, donate_argnums=range(count, len(shapes)), keep_unused=True)
-        compiled = jitted.lower(*shapes).compile()
-        kinds = [(self._kinds[shape], shape) for shape in shapes]
-        input_kinds, output_kinds = kinds[:count], kinds[count:]
-        made = [(shape.shape, TORCH_DTYPES[shape.dtype]) for shape in outputs]
+        lowered = jax.jit(into, donate_argnums=range(len(inputs), len(shapes)), keep_unused=True).lower(
+            *shapes
+        )
+        # JAX's own launcher for torch knows nothing of a second card.
+        kernel = bare_kernel.find(lowered) if self._index == 0 else None
+        write = self._through_xla(lowered.compile(), shapes) if kernel is None else self._directly(kernel)
+        made, device = [(shape.shape, TORCH_DTYPES[shape.dtype]) for shape in outputs], self._torch_device
 
         def run(tensors: Sequence[Any]) -> list[Any]:
             tensors = [dense(tensor, 256) for tensor in tensors]
             results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in made]
-            arrays, keys = [], []
-            for tensor, (kind, shape) in zip(tensors, input_kinds, strict=True):
-                if (view := views.get(key := (tensor.data_ptr(), kind))) is None:
-                    view = views[key] = self._import(key[0], shape)
-                arrays.append(view)
-            for tensor, (kind, shape) in zip(results, output_kinds, strict=True):
-                keys.append(key := (tensor.data_ptr(), kind))
-                arrays.append(self._import(key[0], shape) if (view := views.pop(key, None)) is None else view)
-            written = self._in_order(compiled, arrays, [address for address, _ in keys])
-            views.update(zip(keys, written, strict=True))
+            write([tensor.data_ptr() for tensor in tensors], [tensor.data_ptr() for tensor in results])
             return results
 
         return run
+
+    def _directly(self, kernel: bare_kernel.BareKernel) -> Writer:
+        launch = self._in_order(_DEFAULT_STREAM, private_api.mosaic_launcher, kernel.module)
+        pointers = ctypes.c_void_p * (len(kernel.operands) + len(kernel.results))
+
+        def write(inputs: list[int], outputs: list[int]) -> None:
+            buffers = pointers(*[inputs[i] for i in kernel.operands], *[outputs[i] for i in kernel.results])
+            self._in_order(_DEFAULT_STREAM, launch, buffers, self._torch_device)
+
+        return write
+
+    def _through_xla(self, compiled: Callable[..., Any], shapes: Shapes) -> Writer:
+        views, kinds = self._views, [(self._kinds[shape], shape) for shape in shapes]
+
+        def launch(arrays: list[jax.Array], outputs: list[int]) -> Any:
+            written = compiled(*arrays)
+            # Asking also waits for the launch, and raises if that failed.
+            if [array.unsafe_buffer_pointer() for array in written] != outputs:
+                raise RuntimeError("XLA did not write its results into the tensors that it was given.")
+            return written
+
+        def write(inputs: list[int], outputs: list[int]) -> None:
+            arrays, keys = [], []
+            for address, (kind, shape) in zip(inputs, kinds, strict=False):
+                if (view := views.get((address, kind))) is None:
+                    view = views[address, kind] = self._import(address, shape)
+                arrays.append(view)
+            for address, (kind, shape) in zip(outputs, kinds[len(inputs) :], strict=True):
+                keys.append(key := (address, kind))
+                arrays.append(
+                    self._import(address, shape) if (view := views.pop(key, None)) is None else view
+                )
+            views.update(zip(keys, self._in_order(self._stream, launch, arrays, outputs), strict=True))
+
+        return write
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:

@@ -268,3 +268,14 @@ def test_order_by_device(monkeypatch):
 def test_without_named_axes():
     jaxpr = jax.make_jaxpr(lambda x: jax.lax.psum(x, "x"), axis_env=[("x", 2)])(1.0)
     assert jaxpr.effects and not private_api.without_named_axes(jaxpr).effects
+
+
+def test_mosaic_launcher():
+    import inspect
+
+    from jax.experimental.mosaic.gpu import core
+
+    # Only a card can run it. The bridge orders its work around the stream that is named here.
+    source = inspect.getsource(core._compile_as_torch_gpu_kernel)
+    assert "def launch(arg_ptrs, device)" in source
+    assert "torch.cuda.default_stream(device)" in source

@@ -77,12 +77,17 @@ def test_a_cuda_graph_is_refused(torch):
 def test_a_bare_mosaic_kernel_on_a_transposed_tensor(torch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    def add(x, y, out):
-        out[...] = x[...] + y[...]
+    def subtract(x, y, out):
+        out[...] = x[...] - y[...]
 
-    kernel = plgpu.kernel(add, out_type=jax.ShapeDtypeStruct((64, 64), jnp.float32))
+    kernel = plgpu.kernel(subtract, out_type=jax.ShapeDtypeStruct((64, 64), jnp.float32))
     x, y = torch.randn(2, 64, 64, device="cuda")
-    assert torch.equal(to_torch(kernel)(x.T, y), x.T + y)
+    ours = to_torch(lambda y, x: kernel(x, y))
+    assert torch.equal(ours(y, x.T), x.T - y)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(A_SECOND // 20)
+        assert torch.equal(ours(y * 2, x), x - y * 2)
 
 
 def test_a_cutlass_kernel(torch):
