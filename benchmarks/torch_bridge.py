@@ -119,7 +119,6 @@ def _loss() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    yield from _tiny_kernel()
     yield from _attention()
     yield from _loss()
-    torch.cuda.empty_cache()
+    yield from _tiny_kernel()

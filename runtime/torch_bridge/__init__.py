@@ -1,1 +1,1 @@
-"""JAX functions for PyTorch, and PyTorch functions for JAX. `api` imports the rest, and torch, when called."""
+"""JAX functions for PyTorch, and PyTorch functions for JAX. `api` imports torch only when it is called."""
