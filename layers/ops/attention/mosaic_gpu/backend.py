@@ -1,6 +1,7 @@
 """The `"mosaic_gpu"` backend: pads shapes to what the kernels take, and joins their passes."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -11,13 +12,13 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_gpu import backward, query_gradient, scores
 from shunter.layers.ops.attention.mosaic_gpu.forward import attend
-from shunter.layers.ops.attention.mosaic_gpu.hopper import PANEL
+from shunter.layers.ops.attention.mosaic_gpu.hopper import PANEL, interpreted
 from shunter.layers.ops.attention.mosaic_gpu.tilings import Tiling, candidates
-from shunter.runtime.options import current
 
 _MAX_HEAD_SIZE = 256
 _COLUMNS_IN_REGISTERS = 128
 _TMA_ROWS = 8
+_INTERPRETER_THREADS = 8
 _SHORT_SEQUENCE = 1024
 
 
@@ -32,7 +33,18 @@ def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings:
         return "it takes no empty arrays"
     if settings.soft_cap is None and settings.scale <= 0:
         return f"it takes a positive scale, not {settings.scale}"
+    if interpreted() and (threads := _cpu_threads()) < _INTERPRETER_THREADS:
+        return (
+            f"its interpreter would hang on XLA's {threads} CPU threads; "
+            f"set PJRT_NPROC={_INTERPRETER_THREADS} before JAX starts"
+        )
     return None
+
+
+def _cpu_threads() -> int:
+    """The size of XLA's thread pool, in which each interpreted warpgroup blocks at its barriers."""
+    named = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    return max(int(named) if named.isdigit() else len(os.sched_getaffinity(0)), jax.local_device_count())
 
 
 def tilings(query: Any, key: Any, value: Any, bias: None, *masks: Any, settings: Settings) -> list[Tiling]:
@@ -43,7 +55,7 @@ def tilings(query: Any, key: Any, value: Any, bias: None, *masks: Any, settings:
 
 def _blocks() -> int:
     """One block for each multiprocessor. The interpreter gets one, having no atomics to share dQ by."""
-    if current().interpret:
+    if interpreted():
         return 1
     return getattr(jax.sharding.get_abstract_mesh().abstract_device, "num_cores", None) or getattr(
         jax.local_devices()[0], "core_count", 132

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from shunter.runtime.hardware import default_hardware
 from shunter.runtime.options import current
 
 Ref = Any
@@ -18,6 +19,11 @@ PANEL = 64  # The 16-bit elements in one 128-byte swizzled row.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
+
+
+def interpreted() -> bool:
+    """`options(interpret=True)` leaves a call on a card, present or not, as it is."""
+    return current().interpret and (current().target or default_hardware()).platform == "cpu"
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -138,7 +144,7 @@ def launch(
 
         lax.cond(warpgroup < consumers, consumer, producer)
 
-    spare = plgpu.SMEM((consumers, WARPGROUP_ROWS, 256), dtype) if current().interpret else None
+    spare = plgpu.SMEM((consumers, WARPGROUP_ROWS, 256), dtype) if interpreted() else None
     return plgpu.kernel(
         body,
         out_type=out_type,
