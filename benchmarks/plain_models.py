@@ -100,7 +100,9 @@ class VisionTransformer(linen.Module):
     @linen.compact
     def __call__(self, images: jax.Array, labels: jax.Array) -> jax.Array:
         features, spread = self.size.features, linen.initializers.normal(0.02)
-        x = linen.Conv(features, (16, 16), strides=16, dtype=DTYPE)(images).reshape(len(images), -1, features)
+        # A matmul over patches: untuned, cuDNN's equal convolution takes longer than all the layers.
+        patches = images.reshape(len(images), 14, 16, 14, 16, 3).swapaxes(2, 3).reshape(len(images), 196, -1)
+        x = linen.Dense(features, dtype=DTYPE)(patches)
         token = jnp.broadcast_to(self.param("token", spread, (features,)), (len(x), 1, features))
         x = jnp.concatenate([token.astype(DTYPE), x], axis=1)
         x += self.param("positions", spread, x.shape[1:]).astype(DTYPE)
