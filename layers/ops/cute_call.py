@@ -69,6 +69,10 @@ def _call(
         compile_options="--gpu-arch sm_90a",  # Otherwise it asks the driver, and there may be no card.
         **dict(static),
     )
+    # XLA folds a slice into the call that reads it, and then forgets that a result is that same buffer.
+    operands = tuple(
+        jax.lax.optimization_barrier(x) if i in overwritten else x for i, x in enumerate(operands)
+    )
     results = cute_cache.kept(run, launch, (static, aliases), outputs, overwritten)(*operands)
     return tuple(results[order.index(result)] for result in range(len(shapes)))
 

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter import ops
+from shunter.layers.ops.linear_cross_entropy.cutlass import softmax_pass
+from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
 
 pytestmark = pytest.mark.slow
@@ -113,3 +115,16 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_
         re.search(r"operand_layout_constraints={.*?bf16\[([\d,]+)\]", call)[1] for call in kernels(text)
     ]
     assert sorted(first_operands) == ["64,192"] * 2 + ["64,256"] * 4 + ["64,640"] * 2
+
+
+@needs_gpu_compiler
+def test_a_kernel_that_overwrites_a_slice_is_not_fused_with_the_slicing():
+    """In such a fusion XLA gives the result a buffer of its own, which the kernel never writes."""
+
+    def on_some_rows(x, labels, weights):
+        objective = Objective(256, soft_cap=None, z_loss=0.0, label_smoothing=0.0)
+        return softmax_pass((x @ x.T)[:128], labels, weights, None, columns=256, objective=objective)
+
+    shapes = Shape((256, 64), BF16), Shape((128,), jnp.int32), Shape((128,), F32)
+    text = compile_for_hopper(on_some_rows, *shapes).as_text()
+    assert "CuteDSLRT" in text[text.index("\nENTRY") :]
