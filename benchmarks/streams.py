@@ -36,5 +36,5 @@ def run() -> Iterator[Row]:
     counts = two_streams.kernels_by_stream(placed, args).values()
     yield Row(
         "CLIP's two towers on two streams, batch 8", times["two"], times["one"], "one stream", target=1.15,
-        note=f"kernels on each stream in a profile: {', '.join(map(str, counts))}",
+        note=f"a profile shows its {sum(counts)} kernels on {len(counts)} streams",
     )  # fmt: skip

@@ -102,8 +102,9 @@ def main():
         print(f"{region.name} on {region.where}: {'honoured' if region.honoured else region.reason}")
     for name, program in {"one stream": one, "two streams": two}.items():
         print(f"{name}: {milliseconds(program, args, 200 if on_gpu else 1):.3f} ms")
-        for stream, count in kernels_by_stream(program, args).items():
-            print(f"  {stream}: {count} kernels")
+        if counts := kernels_by_stream(program, args):
+            # CUDA spreads the branches of a graph over streams of its own, so there may be more than two.
+            print(f"  a profile shows {counts.total()} kernels on {len(counts)} streams")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find the layouts of a model that fit hardware you need not have, and estimate their speed."""
-    given = {
+    given: dict[str, Any] = {
         "mesh": None if mesh is None else settings.parse_mesh(mesh),
         "accumulate": accumulate,
         "remat": remat,

@@ -91,7 +91,7 @@ def partition(jaxpr: Jaxpr, successors: Mapping[Var, int | None]) -> Partition:
             value = leaders[value]
         return value
 
-    early, late, late_values = [], [], set[Var]()
+    early, late, late_values = list[JaxprEqn](), list[JaxprEqn](), set[Var]()
     for equation in jaxpr.eqns:
         operands = equations.variables(equation.invars)
         streamed = [operand for operand in operands if operand in leaders]
@@ -108,13 +108,13 @@ def partition(jaxpr: Jaxpr, successors: Mapping[Var, int | None]) -> Partition:
             late.append(equation)
             late_values.update(equation.outvars)
 
-    bundles = {leader(state): Bundle(state.aval.shape) for state in successors}
+    bundles = {leader(state): Bundle(equations.type_of(state).shape) for state in successors}
     stored = set()
     for state, position in successors.items():
         new: Any = None if position is None else jaxpr.outvars[position]
         if new is state or not isinstance(new, Var) or new not in leaders:
             continue
-        if leader(new) is leader(state) and new.aval.dtype == state.aval.dtype:
+        if leader(new) is leader(state) and equations.type_of(new).dtype == equations.type_of(state).dtype:
             bundles[leader(state)].stores[state] = new
             stored.add(position)
     wanted = [atom for position, atom in enumerate(jaxpr.outvars) if position not in stored]

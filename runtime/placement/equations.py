@@ -27,6 +27,10 @@ def read(values: Values, atom: Var | Literal) -> Any:
     return atom.val if isinstance(atom, Literal) else values[atom]
 
 
+def type_of(atom: Var | Literal) -> Any:
+    return atom.aval
+
+
 def variables(atoms: Sequence[Var | Literal]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

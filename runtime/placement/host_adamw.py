@@ -85,6 +85,7 @@ def host_adamw(
             new, mu, nu, master = _on_host(numbers, gradient, mu, nu, master)
             return new.astype(jnp.float32) - param.astype(jnp.float32), mu, nu, master
 
+        tree: Any
         leaves, tree = jax.tree.flatten(params)
         masters = state[3].weights if master_weights else jax.tree.map(lambda _: None, params)
         operands = map(tree.flatten_up_to, (gradients, decays, adam.mu, adam.nu, masters))

@@ -35,7 +35,10 @@ def run(equation: JaxprEqn, values: equations.Values) -> None:
     def host_region(*operands: Any) -> list[Any]:
         return jax.device_get(jax.tree.leaves(on_cpu(*operands)))
 
-    shapes = [jax.ShapeDtypeStruct(result.aval.shape, result.aval.dtype) for result in equation.outvars]
+    shapes = [
+        jax.ShapeDtypeStruct(equations.type_of(result).shape, equations.type_of(result).dtype)
+        for result in equation.outvars
+    ]
     with equations.context_of(equation):
         results = calls.call(host_region, shapes, *(equations.read(values, atom) for atom in equation.invars))
     values.update(zip(equation.outvars, results, strict=True))

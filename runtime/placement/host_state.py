@@ -56,7 +56,7 @@ def _warn_past_the_pool(state: Any) -> None:
             )
 
 
-def _sharded_like(parameter: jax.Array, state: jax.Array) -> jax.Array:
+def _sharded_like(parameter: Any, state: jax.Array) -> jax.Array:
     """Zeros do not depend on their parameter, so its sharding does not reach them."""
     sharding = jax.typeof(parameter).sharding
     if sharding.mesh.explicit_axes:

@@ -25,7 +25,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def moved(array: Any, space: jax.memory.Space) -> Any:
+def moved(array: Any, space: Any) -> Any:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 

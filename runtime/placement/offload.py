@@ -36,8 +36,10 @@ def offload(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     inner = optax.with_extra_args_support(tx)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def compiled(functions: tuple[tuple[str, Any], ...], *args: Any, **extra: Any) -> Any:
-        return _update(inner, *args, dict(functions) | extra)
+    def compiled(
+        functions: tuple[tuple[str, Any], ...], updates: Any, state: Any, params: Any, **extra: Any
+    ) -> Any:
+        return _update(inner, updates, state, params, dict(functions) | extra)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if is_traced((updates, state, params, extra)):
@@ -52,9 +54,11 @@ def offload(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
 def _update(
     tx: optax.GradientTransformationExtraArgs, updates: Any, state: Any, params: Any, extra: dict[str, Any]
 ) -> tuple[Any, Any]:
+    gradient_tree: Any
+    state_tree: Any
     gradients, gradient_tree = jax.tree.flatten(updates)
     old, state_tree = jax.tree.flatten(state)
-    result_trees = []
+    result_trees: list[Any] = []
 
     def flat_update(*leaves: Any) -> list[Any]:
         given = (
@@ -84,7 +88,7 @@ def _update(
         if variable in on_host
     }
     spare = set(jaxpr.invars[len(constants) :][: len(gradients)])
-    parameters = dict(zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False))
+    parameters: dict[Any, Any] = dict(zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False))
     results = _run(jaxpr, values, on_host, successors, spare, parameters, count)
     return update_tree.unflatten(results[:count]), new_state_tree.unflatten(results[count:])
 

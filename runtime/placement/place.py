@@ -80,7 +80,7 @@ def _parsed(where: Any, argument: str) -> str:
 class _Place:
     where: str
     backward: str
-    spaces: tuple[jax.memory.Space, ...]
+    spaces: tuple[Any, ...]
     spaces_tree: Any
     compiler_options: str | None
     static_argnums: tuple[int, ...] = ()

@@ -127,7 +127,7 @@ def _stays_outside(where: str, platform: str, equation: core.JaxprEqn) -> bool:
     if where.startswith("stream:"):
         # A transfer has a stream of its own.
         return equation.primitive.name == "device_put" and any(
-            before.aval.memory_space != after.aval.memory_space
+            equations.type_of(before).memory_space != equations.type_of(after).memory_space
             for before, after in zip(equation.invars, equation.outvars, strict=True)
         )
     if where == "sparsecore":

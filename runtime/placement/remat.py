@@ -78,6 +78,7 @@ def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[
             if not (is_activation and arg.perturbed)
         }
 
+        tree: Any
         saved, tree = jax.tree.flatten(pull_back)
         with parking(name):
             parked = [

@@ -134,7 +134,7 @@ class _Hider:
             operands[second:],
         )
 
-    def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
+    def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> Sequence[Any]:
         return jax.shard_map(
             lambda zero, *shards: tuple(_Hider(zero, self.is_split).evaluate(params["jaxpr"], *shards)),
             mesh=params["mesh"],

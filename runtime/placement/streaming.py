@@ -130,7 +130,7 @@ def _compute(
         for result in bundle.results:
             fits = next((operand for operand in free if operand.aval == result.aval), None)
             if fits is None:
-                latest[result] = jnp.zeros_like(latest[bundle.state[0]], result.aval.dtype)
+                latest[result] = jnp.zeros_like(latest[bundle.state[0]], equations.type_of(result).dtype)
             else:
                 free.remove(fits)
                 latest[result], overwritten[result] = latest[fits], fits
@@ -151,13 +151,13 @@ def _compute(
 
 def _state_bytes(bundle: Bundle) -> int:
     """On one device, as far as types tell."""
-    sharding = bundle.state[0].aval.sharding
+    sharding = equations.type_of(bundle.state[0]).sharding
     size = math.prod(sharding.shard_shape(bundle.shape) if sharding.mesh.explicit_axes else bundle.shape)
-    return size * sum(state.aval.dtype.itemsize for state in bundle.state)
+    return size * sum(equations.type_of(state).dtype.itemsize for state in bundle.state)
 
 
 def _pieces(bundle: Bundle, stage_bytes: int) -> list[_Piece]:
-    sharding, total = bundle.state[0].aval.sharding, _state_bytes(bundle)
+    sharding, total = equations.type_of(bundle.state[0]).sharding, _state_bytes(bundle)
     # Types do not say which dimension an Auto axis splits, and slicing that one would gather the array.
     hidden = math.prod(sharding.mesh.shape[name] for name in sharding.mesh.auto_axes)
     whole = [axis for axis, size in enumerate(bundle.shape) if size > 1 and not sharding.spec[axis]]

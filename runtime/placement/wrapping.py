@@ -106,6 +106,7 @@ def _call(
 ) -> Any:
     traced = [None if position in static else arg for position, arg in enumerate(args)], kwargs
     # By position, since flattening would sort the keywords.
+    tree: Any
     leaves, tree = jax.tree.flatten((traced[0], list(kwargs.values())), is_leaf=_is_node)
     nodes = [leaf for leaf in leaves if _is_node(leaf)]
     graph, state = nnx.split(nodes, graph=True)
@@ -182,10 +183,10 @@ def _wrapped_nnx(model: nnx.Module, transform: Transform, globs: Globs | None) -
             raise TypeError(
                 f"{type(model).__name__} has no __call__. Wrap a method, or choose parts by `only`."
             )
-        chosen = {()}
+        chosen: set[Any] = {()}
     else:
         globs.require_matches(parts)
-        chosen = set(filter(globs.matches, parts))
+        chosen = {path for path in parts if globs.matches(path)}
     for path in chosen:
         if not any(path[:length] in chosen for length in range(len(path))):
             call = _NnxCall(transform, joined(path) or type(model).__name__)
