@@ -48,7 +48,8 @@ def on_shard(stream, branch, gain, *, alpha):
         compile_options="--gpu-arch sm_90a",
         alpha=alpha,
     )
-    return call(rows, branch.reshape(rows.shape), gain).reshape(stream.shape)
+    # Were `rows` a slice of a larger array, XLA would fuse the slice into the call and lose the alias.
+    return call(jax.lax.optimization_barrier(rows), branch.reshape(rows.shape), gain).reshape(stream.shape)
 
 
 def supports(*shards, alpha):

@@ -90,3 +90,14 @@ def test_cutlass_on_eight_cards_keeps_its_shard_its_alias_and_its_place_in_a_cud
     assert "= f32[12,200]" in call and "output_to_operand_aliasing" in call and "NoCudaGraph" not in call
     assert not collectives_in(compiled)
     assert compiled.memory_analysis().temp_size_in_bytes == 0
+
+
+@needs_gpu_compiler
+def test_cutlass_keeps_its_alias_when_the_operand_is_a_slice(cutlass):
+    def step(both, gain):
+        return cutlass["op"](both[:64], both[64:], gain, alpha=0.25)
+
+    text = compile_for_hopper(step, jnp.ones((128, 256)), jnp.ones(256)).as_text()
+    (call,) = re.findall(r".*CuteDSLRT.*", text)
+    assert "output_to_operand_aliasing" in call
+    assert not re.search(r"custom-call\(%slice", call)
