@@ -32,7 +32,9 @@ def plan(
         bool | None, typer.Option("--remat/--no-remat", help="Try only with, or without.", show_default=False)
     ] = None,
     offload: Annotated[str | None, _option("LIST", "Try only this offload; '' is none.")] = None,
-    compiles: Annotated[int, _option("N", "How many layouts to compile; 3.", "--compile", min=1)] = 3,
+    compiles: Annotated[
+        int, _option("N", "Layouts to compile; 3. 0 only estimates.", "--compile", min=0)
+    ] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find the layouts of a model that fit hardware you need not have, and estimate their speed."""
@@ -55,7 +57,7 @@ def plan(
 
     with as_usage_errors():
         where = Target.parse(target)
-        count = len(where.devices())
+        count = len(where.devices()) if compiles else where.count or 1
     if batch is None:
         base = dataclasses.replace(base, batch=base.batch + -base.batch % (count * max(accumulate or 1, 1)))
     dataclasses.replace(base, **fixed)  # Checks them as the trainer would.

@@ -95,6 +95,11 @@ class Costs:
         moments = 0.25 if "optimizer" in settings.offload else 8
         return (4 + moments) * self._owned + working + block / 2
 
+    def host_bytes(self) -> float:
+        settings, config = self._settings, self._config
+        parked = self._width * self._tokens / settings.accumulate * config.features * config.layers
+        return 8 * self._owned * ("optimizer" in settings.offload) + parked * self._parks
+
     def traffic(self) -> list[Traffic]:
         config, parts = self._config, self._settings.accumulate
         blocks = self._width * self._block * config.layers

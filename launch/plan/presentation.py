@@ -35,6 +35,7 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "precision": plan.base.precision,
         "usable_device_bytes": usable_bytes(plan.target),
         "considered": plan.considered,
+        "memory_is_compiled": plan.is_compiled,
         "plans": [option(each) for each in plan.options],
         "would_fit": [{"change": r.change, "estimated_device_bytes": r.device_bytes} for r in plan.remedies],
     }
@@ -46,7 +47,7 @@ def as_text(plan: Plan) -> str:
         f"{base.model}: {plan.source.config.parameter_count:,} parameters, {base.batch} x {base.seq} tokens "
         f"a step, {base.precision}",
         f"{target}: {shown(usable_bytes(target))} usable on each device",
-        f"layouts: {plan.considered} considered, {len(plan.options)} compiled",
+        f"layouts: {plan.considered} considered, {len(plan.options) * plan.is_compiled} compiled",
         "",
         *_table(plan.options),
     ]
@@ -60,8 +61,9 @@ def as_text(plan: Plan) -> str:
     shares = ", ".join(
         f"{name.replace('_', ' ')} {time / best.seconds.total:.0%}" for name, time in parts if time
     )
+    memory = "the compiler's" if plan.is_compiled else "an estimate"
     lines += [
-        "Memory is the compiler's, for each device. Speed is an estimate from compute and traffic.",
+        f"Memory is {memory}, for each device. Speed is an estimate from compute and traffic.",
         f"The first layout's step: {shares}.",
         *(f"warning: {warning}" for warning in best.warnings),
         "",

@@ -16,12 +16,13 @@ from shunter.runtime.explain.compiling import compile_program
 from shunter.runtime.explain.targets import CHIPS, MAX_DEVICES, Target
 
 _USABLE = 0.95  # Of a device's memory, as the trainer sets it.
+_LISTED = 3
 _DOUBT = 1.25  # If arithmetic finds no room, the leanest layout is still compiled when it is this close.
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """A layout that was compiled. Its bytes are the compiler's, for one device; its time is an estimate."""
+    """A layout that was tried. Its bytes are for one device, and its time is an estimate."""
 
     settings: Settings
     fits: bool
@@ -49,6 +50,7 @@ class Plan:
     base: Settings
     target: Target
     considered: int
+    is_compiled: bool  # If not, the options' bytes are estimates too.
     least_bytes: int  # Of any layout, by arithmetic.
     options: list[Option]  # Those that fit come first, and the fastest first among them.
     remedies: list[Remedy]
@@ -71,7 +73,10 @@ def plan(
     compiles: int = 3,
     announce: Callable[[Settings], None] = lambda layout: None,
 ) -> Plan:
-    """Compiles up to `compiles` layouts, or twice as many while none fits. `announce` precedes each."""
+    """Compiles up to `compiles` layouts, or twice as many while none fits. `announce` precedes each.
+
+    With `compiles=0`, it lists the best few by arithmetic alone.
+    """
     found = layouts.layouts(source.config, base, target.count or 1, fixed)
     costed = [(layout, Costs(source.config, layout, target)) for layout in found]
     if not costed:
@@ -84,13 +89,14 @@ def plan(
     limit, correction = usable_bytes(target), 1.0
     options: list[Option] = []
 
-    while len(options) < compiles * (1 if any(option.fits for option in options) else 2):
+    while len(options) < (compiles or _LISTED) * (1 if any(option.fits for option in options) else 2):
         chosen = next((each for each in waiting if each[1] * correction <= limit), None)
         if chosen is None and (options or least > limit * _DOUBT):
             break
         layout, estimate = chosen or (leanest, least)
-        announce(layout)
-        options.append(option := compiled(source, layout, target))
+        if compiles:
+            announce(layout)
+        options.append(option := (compiled if compiles else _estimated)(source, layout, target))
         if option.fits:
             waiting = [each for each in waiting if not layouts.only_saves_more(each[0], layout)]
         else:
@@ -99,7 +105,13 @@ def plan(
 
     options.sort(key=lambda option: (not option.fits, option.seconds.total))
     remedies = [] if options and options[0].fits else list(_remedies(source, base, target, fixed, correction))
-    return Plan(source, base, target, len(costed), int(least * correction), options, remedies)
+    return Plan(source, base, target, len(costed), compiles > 0, int(least * correction), options, remedies)
+
+
+def _estimated(source: ModelSource, layout: Settings, target: Target) -> Option:
+    costs = Costs(source.config, layout, target)
+    size = int(costs.device_bytes())
+    return Option(layout, size <= usable_bytes(target), size, int(costs.host_bytes()), costs.seconds(), ())
 
 
 def compiled(source: ModelSource, layout: Settings, target: Target) -> Option:

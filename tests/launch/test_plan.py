@@ -83,6 +83,13 @@ def test_if_nothing_fits_it_says_what_would(monkeypatch):
     assert [remedy.change for remedy in held.remedies] == ["leaving out --offload"]
 
 
+def test_with_nothing_compiled_the_memory_is_labelled_an_estimate():
+    plan = search.plan(ModelSource.find("llama-8b"), settings(), Target("h100"), {}, compiles=0)
+    assert "0 compiled" in presentation.as_text(plan)
+    assert "Memory is an estimate" in presentation.as_text(plan)
+    assert plan.best.host_bytes == 8 * plan.source.config.parameter_count
+
+
 def test_a_mesh_that_cannot_be_is_refused_with_the_rules(monkeypatch):
     with pytest.raises(UsageError, match=r"tensor the 64 heads.*Change --mesh"):
         planned(monkeypatch, SEVENTY, "h100x8", fixed={"mesh": {"tensor": 3}})
