@@ -21,8 +21,9 @@ collectives = "vocab"
 def tilings(hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, **unused: Any) -> list[Tiling]:
     chip, features = tpu_chip.current(), tpu_chip.round_up(table.shape[1], LANES)
     tokens, words = math.prod(hidden.shape[:-1]), -(-table.shape[0] // chip.cores)
-    # Tokens come first: the table and its gradient cross HBM once for each block of them.
-    limits = (2048, 512), (1024, 512), (1024, 256), (512, 512), (512, 256), (256, 256), (256, 128), (128, 128)
+    # Tokens come first: the table and its gradient cross HBM once for each block of them. From 1024,
+    # the matmuls should hide that even on a v6e.
+    limits = (1024, 256), (2048, 256), (512, 256), (512, 512), (256, 256), (256, 128), (128, 128)
     blocks = (Tiling(even_block(tokens, most), even_block(words, widest)) for most, widest in limits)
     return chip.fitting(blocks, lambda tiling: tiling.footprint(features, dtype.itemsize))
 
