@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -33,8 +34,9 @@ def plan(
     ] = None,
     offload: Annotated[str | None, _option("LIST", "Try only this offload; '' is none.")] = None,
     compiles: Annotated[
-        int, _option("N", "Layouts to compile; 3. 0 only estimates.", "--compile", min=0)
-    ] = 3,
+        int | None,
+        _option("N", "Layouts to compile; by default 3, or what 4 minutes allow.", "--compile", min=0),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find the layouts of a model that fit hardware you need not have, and estimate their speed."""
@@ -55,6 +57,7 @@ def plan(
     from shunter.launch.train.model_source import ModelSource
     from shunter.runtime.explain.targets import Target
 
+    compiles, patience = (3, 240.0) if compiles is None else (compiles, math.inf)
     with as_usage_errors():
         where = Target.parse(target)
         count = len(where.devices()) if compiles else where.count or 1
@@ -65,7 +68,13 @@ def plan(
 
     with _progress(compiles) as begin:
         found = search.plan(
-            source, base, where, fixed, compiles=compiles, announce=lambda each: begin(layouts.flags(each))
+            source,
+            base,
+            where,
+            fixed,
+            compiles=compiles,
+            patience=patience,
+            announce=lambda each: begin(layouts.flags(each)),
         )
     print(json.dumps(presentation.as_dict(found), indent=2) if as_json else presentation.as_text(found))
     sys.exit(0 if found.best else 1)

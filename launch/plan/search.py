@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -71,11 +72,13 @@ def plan(
     fixed: Mapping[str, Any],
     *,
     compiles: int = 3,
+    patience: float = math.inf,
     announce: Callable[[Settings], None] = lambda layout: None,
 ) -> Plan:
     """Compiles up to `compiles` layouts, or twice as many while none fits. `announce` precedes each.
 
-    With `compiles=0`, it lists the best few by arithmetic alone.
+    With `compiles=0`, it lists the best few by arithmetic alone. Once one fits, it starts no compile that
+    is likely to end more than `patience` seconds after the first began.
     """
     found = layouts.layouts(source.config, base, target.count or 1, fixed)
     costed = [(layout, Costs(source.config, layout, target)) for layout in found]
@@ -88,8 +91,14 @@ def plan(
     leanest, least = min(waiting, key=lambda each: each[1])
     limit, correction = usable_bytes(target), 1.0
     options: list[Option] = []
+    began = time.monotonic()
 
     while len(options) < (compiles or _LISTED) * (1 if any(option.fits for option in options) else 2):
+        if (
+            any(option.fits for option in options)
+            and (time.monotonic() - began) * (1 + 1 / len(options)) > patience
+        ):
+            break
         chosen = next((each for each in waiting if each[1] * correction <= limit), None)
         if chosen is None and (options or least > limit * _DOUBT):
             break

@@ -90,6 +90,11 @@ def test_with_nothing_compiled_the_memory_is_labelled_an_estimate():
     assert plan.best.host_bytes == 8 * plan.source.config.parameter_count
 
 
+def test_out_of_time_it_stops_at_the_first_layout_that_fits():
+    source = ModelSource.find("llama-8b")
+    assert len(search.plan(source, settings(), Target("h100", 8), {}, compiles=0, patience=-1).options) == 1
+
+
 def test_a_mesh_that_cannot_be_is_refused_with_the_rules(monkeypatch):
     with pytest.raises(UsageError, match=r"tensor the 64 heads.*Change --mesh"):
         planned(monkeypatch, SEVENTY, "h100x8", fixed={"mesh": {"tensor": 3}})
