@@ -104,8 +104,11 @@ def _loss() -> Iterator[Row]:
     yield Row(f"{name}, against JAX", times["ours"], times["jax"], "JAX", target=1.05, at_most=True)
     yield Row(name, times["ours"], times["eager"], "torch, eager", target=1.15)
 
-    # XLA's scratch is not torch's to count. The forward program's is at most that of both passes in one.
-    scratch = compiled.memory_analysis().temp_size_in_bytes / 2**30  # type: ignore[union-attr]
+    # torch counts the results and the residuals. XLA adds the scratch of the two programs, one at a time.
+    forward = jax.jit(lambda *args: jax.vjp(lambda *args: ops.linear_cross_entropy(*args, jax_labels), *args))
+    backward = jax.jit(lambda pull_back, cotangent: pull_back(cotangent))
+    programs: Any = forward.lower(*args[1:]), backward.lower(forward.eval_shape(*args[1:])[1], args[0])
+    scratch = max(program.compile().memory_analysis().temp_size_in_bytes for program in programs) / 2**30
     note = f"{scratch:.2f} GiB of ours is XLA's scratch"
     yield Row(
         f"{name}, memory",
