@@ -1,5 +1,6 @@
 """The trainer's step at a shape that nothing was tuned for: llama-3b, one row of 8192 tokens."""
 
+import os
 from collections.abc import Iterator
 
 from benchmarks.harness import Row, race
@@ -8,6 +9,7 @@ from shunter.launch.train.settings import Settings
 
 
 def run() -> Iterator[Row]:
+    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # Stock needs about 70 GiB.
     base = Settings.for_model("llama-3b", batch=1, seq=8192, pack=False)
     steps = prepare(base, {"stock": {"stock": True}, "bf16": {}, "fp8": {"precision": "fp8"}})
     times = race({name: step.call for name, step in steps.items()}, rounds=2, milliseconds=TURN_MILLISECONDS)

@@ -79,7 +79,9 @@ def _torch_step(config: LlamaConfig, batch: int, length: int) -> Callable[[], An
 
 
 def run() -> Iterator[Row]:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The two share the card.
+    # The two share the card, and on one of 80 GB neither has room for a fragmented pool.
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.44"}
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     try:
         peer = _torch_step(LlamaConfig.preset("llama-1b"), REFERENCE.batch, REFERENCE.seq)
     except ModuleNotFoundError:
