@@ -39,7 +39,7 @@ def _timed(x: jax.Array, rounds: int, **functions: Callable[..., jax.Array]) -> 
     for name, call in calls.items():
         every = STRIDE if name == "link" else 1
         check(call()[::every], x[::every], 0)
-    # A turn of the large calls needs several of them, or its first, on a card that has stood idle, decides.
+    # Enough large calls in a turn that its first does not decide it.
     return race(calls, rounds=rounds, milliseconds=200 if x.nbytes == LARGE else 40)
 
 
