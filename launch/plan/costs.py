@@ -137,13 +137,8 @@ class Costs:
         config, rates, precision = self._config, self._rates, self._settings.precision
         # Recomputation leaves out the block's last matmul, whose result the backward pass does not need.
         again = (self._block - config.features * self._hidden) * self._recomputes
-        plain = rates.matmul / (16 if precision == "f32" else 1)
-        in_blocks = (
-            config.layers
-            * (6 * self._block + 2 * again)
-            / (rates.fp8_matmul if precision == "fp8" else plain)
-        )
-        return self._tokens * (in_blocks + 6 * self._head / plain)
+        rate = {"f32": rates.matmul / 16, "fp8": rates.fp8_matmul}.get(str(precision), rates.matmul)
+        return self._tokens * (config.layers * (6 * self._block + 2 * again) + 6 * self._head) / rate
 
     def _attention(self) -> float:
         config, settings = self._config, self._settings
@@ -154,13 +149,13 @@ class Costs:
 
     def _passes(self) -> float:
         config, settings = self._config, self._settings
-        fp8, parts = settings.precision == "fp8", settings.accumulate
+        parts = settings.accumulate
         # Reads and writes of each element by norms, rotary embedding, the activation, sums and casts.
-        forward = 8 * config.features + 2 * (self._queries + self._keys) + (2 + 3 * fp8) * self._hidden
+        forward = 8 * config.features + 2 * (self._queries + self._keys) + 2 * self._hidden
         per_token = self._width * (
             config.layers * forward * (3 + self._recomputes) + 2 * self._head / config.features
         )
-        per_weight = parts * (6 + 4 * fp8) * (1 + self._recomputes) + 10 * parts * (parts > 1) + 32
+        per_weight = parts * 6 * (1 + self._recomputes) + 10 * parts * (parts > 1) + 32
         moved = self._tokens * per_token + self._owned * per_weight
         gaps = parts * config.layers * _GAPS_IN_A_BLOCK
         return gaps + moved / (_BANDWIDTH_SHARE * self._target.chip.bandwidth)
