@@ -77,10 +77,11 @@ class _Traffic:
         return "a result" if self._replaces_an_argument(gathered) else ACTIVATIONS
 
     def _is_one_argument(self, gathered: Value) -> bool:
-        """A weight may be cast, sliced or scaled first. An activation is made of several arrays."""
-        earlier = reach(gathered, lambda value: value.sources)
-        arguments = (v for v in earlier if v.opcode == "parameter" and v.array.size > 1)
-        return len(list(itertools.islice(arguments, 2))) < 2
+        """A weight may be cast, sliced, scaled or joined to others first. An activation mixes arrays."""
+        earlier = reach(gathered, lambda value: [] if value.opcode == "concatenate" else value.sources)
+        origins = (v for v in earlier if v.opcode in ("parameter", "concatenate") and v.array.size > 1)
+        found = list(itertools.islice(origins, 2))
+        return len(found) < 2 and all(self._is_one_argument(part) for v in found for part in v.sources)
 
     def _meets_split_work(self, gathered: Value) -> bool:
         """If it never does, every device of the group repeats the same work on the gathered array."""
