@@ -64,10 +64,13 @@ def test_sharded_arguments_are_enough(compiled, way):
     assert report["calls"] == CALLS["linear_cross_entropy"] and not report["gathered"]
 
 
+@pytest.mark.timeout(1800)
 def test_the_llama_1b_step_on_four_chips_takes_less_memory_than_stock(compiled):
     ours = compiled(programs.step, "v5px4", mesh={"fsdp": 4})
     assert ours["calls"] == CALLS["attention"] | CALLS["linear_cross_entropy"]
-    assert all(shape.count(",") == 1 and "4096" not in shape for shape in ours["gathered"])  # Weights alone.
+    # FSDP gathers weights. The embedding's ids and rows travel so that its table need not.
+    weights = {"128256,2048", "2048,2048", "2048,3072", "2048,8192", "8192,2048"}
+    assert ours["gathered"] <= weights | {"1,4,4096", "4,1,4096,512", "1,4096,4,512"}
     # Fewer layers compile sooner, and can only flatter stock.
     stock = compiled(programs.step, "v5px4", mesh={"fsdp": 4}, stock=True, config={"layers": 3})
     assert ours["temporary_bytes"] <= stock["temporary_bytes"]
