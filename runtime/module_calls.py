@@ -85,7 +85,8 @@ def intercepted(module: Any, interceptor: Interceptor, *, wraps: bool = False) -
     if isinstance(module, type):
         return _linen_subclass(module, interceptor, wraps)
     copy = module.clone(parent=module.scope)
-    object.__setattr__(copy, "__class__", _linen_subclass(type(module), interceptor, wraps))
+    original: type = type(module)
+    object.__setattr__(copy, "__class__", _linen_subclass(original, interceptor, wraps))
     return copy
 
 

@@ -100,7 +100,7 @@ def _backward(residuals: tuple[Any, ...], cotangent: jax.Array, *, settings: Set
     query, key, value, out, lse, *rest = residuals
     masks, lengths = Masks(*rest), (query.shape[1], key.shape[1])
     delta = jnp.sum(out.astype(jnp.float32) * cotangent, -1).mT / scores.dropout_gain(settings)
-    operands = (*map(_pad, (query, key, value, cotangent)), lse, delta)
+    operands = _pad(query), _pad(key), _pad(value), _pad(cotangent), lse, delta
     size = operands[0].shape[-1]
 
     value_offset = None

@@ -88,7 +88,7 @@ def differentiate(
             key_slot, slot = slots
 
             def load_tile(step: jax.Array, slot: jax.Array) -> jax.Array:
-                head, tile, _ = locate(plan, task, step)
+                head, tile = locate(plan, task, step)[:2]
                 rows = pl.ds(tile * tiling.queries, tiling.queries)
                 sources = [ref.at[task.batch, rows, head] for ref in (q_ref, do_ref)]
                 sources += [ref.at[task.batch, head, rows] for ref in (lse_ref, delta_ref)]

@@ -129,7 +129,8 @@ def attend(
             def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
                 logits = scores.logits(products, visit[1], settings, masks, grid, at)
-                new_peak, decay, offset = peak, None, 0.0
+                offset: jax.Array | float = 0.0
+                new_peak, decay = peak, None
                 if tracks_peak:
                     new_peak = jnp.maximum(peak, logits.max(1))
                     decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))

@@ -28,8 +28,8 @@ def interpreted() -> bool:
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the layout that TMA and WGMMA both read."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
 def filled(shape: tuple[int, ...], value: float) -> jax.Array:
@@ -144,7 +144,7 @@ def launch(
 
         lax.cond(warpgroup < consumers, consumer, producer)
 
-    spare = plgpu.SMEM((consumers, WARPGROUP_ROWS, 256), dtype) if interpreted() else None
+    spare: Any = plgpu.SMEM((consumers, WARPGROUP_ROWS, 256), dtype) if interpreted() else None
     return plgpu.kernel(
         body,
         out_type=out_type,

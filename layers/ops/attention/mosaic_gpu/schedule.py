@@ -119,7 +119,7 @@ def _deal(steps: jax.Array, blocks: int) -> tuple[np.ndarray, jax.Array, jax.Arr
     rounds = -(-steps.size // blocks)
     alone = max(rounds - 2, 0) // 2 * 2
     costs = -jnp.pad(steps, (0, rounds * blocks - steps.size)).reshape(rounds, blocks)
-    numbers = np.arange(rounds * blocks, dtype=np.int32).reshape(rounds, blocks)
+    numbers: Any = np.arange(rounds * blocks, dtype=np.int32).reshape(rounds, blocks)
     first = lax.sort((costs[:alone], numbers[:alone]), num_keys=2)
     last = lax.sort((costs[alone:].ravel(), numbers[alone:].ravel()), num_keys=2)
     place = np.where(np.arange(rounds)[:, None] % 2, numbers[:, ::-1], numbers).T

@@ -22,7 +22,16 @@ from tests.numerics import assert_as_accurate, assert_close, normal, with_gradie
 
 pytestmark = pytest.mark.gpu
 
-NOT_IN_CUDNN = {"one query", "soft cap", "scores far above the cap", "dropout", "deterministic", "size 256"}
+# The first two have odd lengths, whose gradient JAX's cuDNN attention refuses.
+NOT_IN_CUDNN = {
+    "causal, size 128",
+    "one query",
+    "soft cap",
+    "scores far above the cap",
+    "dropout",
+    "deterministic",
+    "size 256",
+}
 
 
 @pytest.mark.parametrize("name", CASES)
