@@ -26,6 +26,7 @@ CHANGES = {
     "head size 256, with `soft_cap`": lambda: {"features": 256, "soft_cap": 50.0},
     "head size 512": lambda: {"features": 512},
     "over 16384 features": lambda: {"features": 16392},
+    "under 1024 features": lambda: {"features": 512},
     "odd feature sizes": lambda: {"features": 101},
     "FP8": lambda: {"quantize": "fp8"},
     "FP8, odd feature sizes": lambda: {"quantize": "fp8", "features": 101},
@@ -58,7 +59,8 @@ class Requested(Exception):
     """Carries the op's request out of the call, before any kernel is traced."""
 
 
-def call(op, dtype="bfloat16", length=1024, features=128, **keywords):
+def call(op, dtype="bfloat16", length=1024, features=None, **keywords):
+    features = features or (4096 if op == "gated_mlp" else 128)
     x, weight = jnp.ones((1, length, 4, features), dtype), jnp.ones((features, features))
     others = {
         "attention": (x, x),
