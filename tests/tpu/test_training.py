@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import shunter
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
@@ -18,9 +19,8 @@ def test_in_the_interpreter_the_tiny_model_trains_to_the_losses_of_stock():
             seen.append(float(metrics["loss"]))
         return seen
 
-    ours, stock = (
-        losses(implementation=dict.fromkeys(KERNELS, "mosaic_tpu"), interpret=True),
-        losses(stock=True),
-    )
+    with shunter.options(interpret=True):
+        ours = losses(implementation=dict.fromkeys(KERNELS, "mosaic_tpu"))
+    stock = losses(stock=True)
     np.testing.assert_allclose(ours, stock, atol=1e-4)
     assert stock[-1] < stock[0] - 0.5

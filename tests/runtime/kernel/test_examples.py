@@ -75,7 +75,8 @@ def test_a_real_ffi_call_is_gathered_without_the_runtime_and_not_with_it(ffi, ki
     assert_close(compiled(*args), expected, 1e-5)
 
 
-def test_cutlass_falls_back_on_a_cpu(cutlass, capsys):
+def test_cutlass_falls_back_on_a_cpu(cutlass, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # A narrow table wraps its cells.
     cutlass["main"]()
     assert re.search(r"xla \(fallback\).*split along 'f'", capsys.readouterr().out, re.DOTALL)
 

@@ -57,6 +57,8 @@ class Case:
         if dtype == jnp.float32:
             assert_close(ours, exact, 1e-5)
         else:
+            if self.dtype == jnp.float16 and jax.default_backend() == "cpu":
+                plain = self.function("xla")  # There jax.nn has no float16 gradient.
             assert_as_accurate(ours, with_gradients(plain, *self.arrays()), exact)
 
 
