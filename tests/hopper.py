@@ -4,6 +4,7 @@ Arguments are arrays or `jax.ShapeDtypeStruct`s. For several cards, shard them o
 """
 
 import importlib.util
+import re
 
 import jax
 import pytest
@@ -31,3 +32,19 @@ def compile_for_hopper(fn, *args, cards=None):
     program = compile_program(fn, args, {}, Target("h100", cards))
     assert cards in (None, program.devices)
     return program.executable
+
+
+def both_passes(fn, trained=None):
+    """`fn` with the gradients of its first `trained` arguments, by default all of them."""
+
+    def run(*args):
+        count = len(args) if trained is None else trained
+        out, pull_back = jax.vjp(lambda *leading: fn(*leading, *args[count:]), *args[:count])
+        return out, pull_back(out)
+
+    return run
+
+
+def cute_kernels(text):
+    """The lines of a program that call a CuTe kernel."""
+    return re.findall(r".*CuteDSLRT_NvJaxCutlassCall.*", text)

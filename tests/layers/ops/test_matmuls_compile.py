@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter import ops
-from tests.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
+from tests.hopper import both_passes, compile_for_hopper, cute_kernels, lower_for_hopper, needs_gpu_compiler
 
 pytestmark = pytest.mark.slow
 
@@ -24,21 +24,9 @@ def cutlass():
     pytest.importorskip("cutlass", reason="needs the cutlass extra")
 
 
-def both_passes(fn):
-    def run(*args):
-        out, pull_back = jax.vjp(fn, *args)
-        return out, pull_back(out)
-
-    return run
-
-
 def mlp_shapes(rows, features, hidden, dtype=BF16):
     wide = Shape((features, hidden), F32)
     return Shape((rows, features), dtype), wide, wide, Shape((hidden, features), F32)
-
-
-def kernels(text):
-    return re.findall(r".*CuteDSLRT_NvJaxCutlassCall.*", text)
 
 
 @pytest.mark.parametrize(
@@ -46,14 +34,14 @@ def kernels(text):
 )
 def test_each_activation_compiles_at_odd_sizes(activation, dtype):
     op = functools.partial(ops.gated_mlp, activation=activation, implementation="cutlass")
-    assert len(kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
+    assert len(cute_kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
 
 
 @pytest.mark.parametrize(("rows", "features", "count"), [(16384, 2048, 3), (512, 2048, 0), (16384, 576, 0)])
 def test_left_to_the_runtime_the_kernels_serve_where_they_gain(rows, features, count):
     with shunter.options(strict=True):
         assert (
-            len(kernels(lower_for_hopper(both_passes(ops.gated_mlp), *mlp_shapes(rows, features, 8192))))
+            len(cute_kernels(lower_for_hopper(both_passes(ops.gated_mlp), *mlp_shapes(rows, features, 8192))))
             == count
         )
 
@@ -94,7 +82,7 @@ def test_projections_of_one_input_share_its_rounding():
         return [ops.linear(x, kernel, quantize="fp8", implementation="cutlass") for kernel in kernels]
 
     text = compile_for_hopper(project, Shape((512, 256), BF16), *[Shape((256, 256), F32)] * 3).as_text()
-    assert sum("operand_layout_constraints={bf16[512,256]" in call for call in kernels(text)) == 1
+    assert sum("operand_layout_constraints={bf16[512,256]" in call for call in cute_kernels(text)) == 1
 
 
 @needs_gpu_compiler
@@ -110,6 +98,6 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_runs_once(axis_type, quan
     op = functools.partial(ops.gated_mlp, quantize=quantize, implementation="cutlass")
     text = compile_for_hopper(both_passes(op), *args, cards=8).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
-    assert not any(re.search(r"\[(2048,\d+|\d+,2048|512,512)\]", call) for call in kernels(text))
+    assert not any(re.search(r"\[(2048,\d+|\d+,2048|512,512)\]", call) for call in cute_kernels(text))
     # In FP8: five casts, the two fused kernels and five plain products.
-    assert len(kernels(text)) == (12 if quantize else 2)
+    assert len(cute_kernels(text)) == (12 if quantize else 2)

@@ -13,7 +13,7 @@ import shunter
 from shunter import ops
 from shunter.layers.ops.linear_cross_entropy.cutlass import softmax_pass
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from tests.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
+from tests.hopper import both_passes, compile_for_hopper, cute_kernels, lower_for_hopper, needs_gpu_compiler
 
 pytestmark = pytest.mark.slow
 
@@ -28,20 +28,8 @@ def cutlass():
         yield
 
 
-def both_passes(fn, trained):
-    def run(*args):
-        out, pull_back = jax.vjp(lambda *leading: fn(*leading, *args[trained:]), *args[:trained])
-        return out, pull_back(out)
-
-    return run
-
-
 def rms_norm(x, scale, residual):
     return ops.rms_norm(x, scale, residual=residual)
-
-
-def kernels(text):
-    return re.findall(r".*CuteDSLRT_NvJaxCutlassCall.*", text)
 
 
 def test_odd_sizes_and_every_option_compile():
@@ -59,7 +47,7 @@ def test_odd_sizes_and_every_option_compile():
         ),
         (both_passes(loss, 2), (x, Shape((5027, 1001), F32), labels)),
     ]:
-        assert len(kernels(lower_for_hopper(fn, *args))) == 2
+        assert len(cute_kernels(lower_for_hopper(fn, *args))) == 2
 
 
 def test_identical_layers_share_one_kernel_for_each_pass():
@@ -70,7 +58,11 @@ def test_identical_layers_share_one_kernel_for_each_pass():
         return x, stream
 
     assert (
-        len(kernels(lower_for_hopper(both_passes(layers, 2), Shape((64, 2048), BF16), Shape((2048,), F32))))
+        len(
+            cute_kernels(
+                lower_for_hopper(both_passes(layers, 2), Shape((64, 2048), BF16), Shape((2048,), F32))
+            )
+        )
         == 2
     )
 
@@ -112,7 +104,7 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_
     ).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     first_operands = [
-        re.search(r"operand_layout_constraints={.*?bf16\[([\d,]+)\]", call)[1] for call in kernels(text)
+        re.search(r"operand_layout_constraints={.*?bf16\[([\d,]+)\]", call)[1] for call in cute_kernels(text)
     ]
     assert sorted(first_operands) == ["64,192"] * 2 + ["64,256"] * 4 + ["64,640"] * 2
 
