@@ -1,4 +1,4 @@
-"""Imports run one way, private names stay in one file, and `import shunter` loads nothing heavy."""
+"""Imports run one way, private names stay in one package, and `import shunter` loads nothing heavy."""
 
 import ast
 import subprocess
@@ -37,14 +37,14 @@ def test_the_trainer_uses_public_names_alone(folder):
     assert [found for found in imports_of(folder) if found[1].startswith(inner)] == []
 
 
-def test_private_names_of_jax_and_flax_stay_in_one_file():
+def test_private_names_of_jax_and_flax_stay_in_one_package():
     files = {
         path
         for folder in ORDER
         for path, name in imports_of(folder)
         if name.startswith(("jax", "flax", "optax", "orbax")) and "._" in name
     }
-    assert files == {"runtime/private_api.py"}
+    assert {Path(file).parent for file in files} == {Path("runtime/private_api")}
 
 
 def loaded_by(code):
@@ -60,6 +60,16 @@ def test_importing_shunter_and_its_help_load_nothing_heavy():
         "    shunter.launch.cli.main(['--help'])"
     )
     assert loaded_by(code) & {"jax", "flax", "numpy", "torch", "cutlass"} == set()
+
+
+def test_jax_is_patched_only_by_the_features_that_need_it():
+    code = (
+        "import sys\n"
+        "from shunter.runtime.private_api import patching\n"
+        "patching.setattr = lambda owner, name, _: sys.exit(f'{name} was patched')\n"
+        "from shunter import Checkpoints, init, kernel, linen, nnx, ops, shard, swap, tune, verify"
+    )
+    assert "shunter.ops" in loaded_by(code)
 
 
 def test_no_public_name_starts_a_backend_or_needs_an_extra():

@@ -1,11 +1,31 @@
 """Pins each private name that the project uses."""
 
+import re
+import types
+from pathlib import Path
+
 import jax
 import jax.extend
 import numpy as np
 import pytest
 
 from shunter.runtime import private_api
+from shunter.runtime.private_api.patching import patch
+
+
+def test_every_name_has_a_test():
+    tests = "".join(path.read_text("utf-8") for path in Path(__file__).parent.rglob("test_*.py"))
+    assert set(private_api.__all__) - set(re.findall(r"private_api\.(\w+)", tests)) == set()
+
+
+def test_a_patch_refuses_a_function_that_has_moved():
+    owner = types.ModuleType("owner")
+    owner.f = lambda a, b, *, c: (a, b, c)
+    for name, reads in [("g", ()), ("f", ("b", "a")), ("f", ("a", "d"))]:
+        with pytest.raises(RuntimeError, match=f"wraps owner.{name}.*does not have"):
+            patch(owner, name, reads=reads)
+    patch(owner, "f", reads=("a", "c"))(lambda f, a, *rest, c: f(-a, *rest, c=-c))
+    assert owner.f(1, 2, c=3) == (-1, 2, -3)
 
 
 def test_backends_have_started():
@@ -211,7 +231,7 @@ def test_devices_and_shardings_of_and_compile_for_devices():
 
 
 def test_load_cuda_compiler():
-    # tests/runtime/explain/test_targets.py runs it, in a process where the plugin has declined to start.
+    # explain/test_targets.py runs `private_api.load_cuda_compiler`, where the plugin has declined to start.
     from jax._src import custom_partitioning, xla_bridge
 
     assert isinstance(xla_bridge._topology_factories, dict) and hasattr(
@@ -275,7 +295,95 @@ def test_mosaic_launcher():
 
     from jax.experimental.mosaic.gpu import core
 
-    # Only a card can run it. The bridge orders its work around the stream that is named here.
+    # Only a card can run `private_api.mosaic_launcher`. The bridge orders its work around this stream.
     source = inspect.getsource(core._compile_as_torch_gpu_kernel)
     assert "def launch(arg_ptrs, device)" in source
     assert "torch.cuda.default_stream(device)" in source
+
+
+def test_allow_ordered_effects_with_host_memory():
+    import inspect
+
+    from jax._src.interpreters import mlir
+
+    def lower():
+        def step(x):
+            jax.debug.callback(abs, x, ordered=True)
+            return jax.device_put(x, jax.memory.Space.Host)
+
+        return jax.jit(step).lower(1.0)
+
+    private_api.allow_ordered_effects_with_host_memory()
+    assert "pinned_host" in lower().as_text()
+    # Once every supported JAX lowers this by itself, the patch can go.
+    with pytest.MonkeyPatch.context() as stock, pytest.raises(ValueError, match="zip"):
+        stock.setattr(mlir, "lower_jaxpr_to_fun", inspect.unwrap(mlir.lower_jaxpr_to_fun))
+        lower()
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+@pytest.mark.parametrize("devices", [1, 2])
+def test_donate_within_each_memory(monkeypatch, devices):
+    import inspect
+
+    from jax._src.interpreters import mlir
+
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("x",))
+
+    def lowered(*kinds):
+        def step(a, b):
+            if "pinned_host" in kinds:
+                return jax.device_put(a, jax.memory.Space.Device) + b
+            return a + b, jax.lax.create_token()
+
+        shardings = [jax.NamedSharding(mesh, jax.P("x"), memory_kind=kind) for kind in kinds]
+        args = [jax.ShapeDtypeStruct((4,), "float32", sharding=sharding) for sharding in shardings]
+        return jax.jit(step, donate_argnums=(0, 1)).lower(*args).as_text()
+
+    def host_buffer_is_donated():
+        first = re.search(r"@main\((.*?)%arg1", lowered("pinned_host", "device"))[1]
+        return "tf.aliasing_output" in first or "jax.buffer_donor" in first
+
+    private_api.donate_within_each_memory()
+    assert not host_buffer_is_donated()
+    without_host_memory = lowered("device", "device")
+    for name in ("lower_jaxpr_to_fun", "_set_up_aliases"):
+        monkeypatch.setattr(mlir, name, inspect.unwrap(getattr(mlir, name)))
+    assert lowered("device", "device") == without_host_memory
+    assert host_buffer_is_donated()  # Once no supported JAX does so, the patch can go.
+
+
+def test_default_compiler_option():
+    def lower(ctx, x):
+        private_api.default_compiler_option(ctx, "xla_cpu_enable_fast_min_max", "perhaps")
+        return [x]
+
+    probe = jax.extend.core.Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(probe, lower)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="perhaps"):
+        jax.jit(probe.bind)(1.0)
+    assert jax.jit(probe.bind, compiler_options={"xla_cpu_enable_fast_min_max": False})(1.0) == 1
+    assert jax.jit(lambda x: x + 1)(1.0) == 2
+
+
+def test_hlo_module_from():
+    [module] = jax.jit(lambda x: x + 1).lower(1.0).compile().runtime_executable().hlo_modules()
+    program = private_api.hlo_module_from(module.as_serialized_hlo_module_proto())
+    assert program.schedule().sequence(program.make_nonfusion_computations()[0])
+
+
+def test_call_linen_lifted():
+    from flax import linen
+
+    class Doubled(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            def doubling(pure, variables, args, kwargs):
+                return pure(variables, 2 * args[0], **kwargs)
+
+            return private_api.call_linen_lifted(
+                doubling, lambda m, x: x + m.param("w", lambda _: 1.0), self, x
+            )
+
+    assert Doubled().init_with_output(jax.random.key(0), 3.0) == (7.0, {"params": {"w": 1.0}})

@@ -1,0 +1,97 @@
+"""Every use of a private JAX or Flax name. Each has a test, so that an upgrade fails there first.
+
+Importing this changes nothing in JAX. `patching` says which calls do.
+"""
+
+from shunter.runtime.private_api.backends import (
+    backends_have_started,
+    bind_cpu_collectives,
+    coordinator_client,
+    on_tpu_machine,
+    separate_cpu_device,
+)
+from shunter.runtime.private_api.compiler_options import default_compiler_option
+from shunter.runtime.private_api.compiling import (
+    compile_for_devices,
+    devices_and_shardings_of,
+    hlo_module_from,
+    load_cuda_compiler,
+    metadata_in_cache_key,
+)
+from shunter.runtime.private_api.effects import (
+    allow_effect,
+    forget_effect_order,
+    is_hoisting_from_scan,
+    never_recompute,
+    order_by_device,
+    take_effect_tokens,
+)
+from shunter.runtime.private_api.flax_transforms import call_linen_lifted, jax_stage_of
+from shunter.runtime.private_api.host_memory import (
+    allow_ordered_effects_with_host_memory,
+    donate_within_each_memory,
+)
+from shunter.runtime.private_api.kernels import (
+    cpu_described_as_tpu,
+    cudnn_attention_with_dropout,
+    mosaic_launcher,
+    pallas_is_interpreting,
+)
+from shunter.runtime.private_api.lowering import lower_with_devices, with_stand_in_devices, without_host
+from shunter.runtime.private_api.meshes import (
+    concrete_mesh,
+    legacy_mesh,
+    no_mesh,
+    partition_spec_of,
+    varying_axes_unchecked,
+    vmapped_mesh_axes,
+)
+from shunter.runtime.private_api.tracing import (
+    cache_by_trace_context,
+    eager_trace_that_maps,
+    is_eager,
+    without_named_axes,
+    without_refs,
+)
+
+__all__ = [
+    "allow_effect",
+    "allow_ordered_effects_with_host_memory",
+    "backends_have_started",
+    "bind_cpu_collectives",
+    "cache_by_trace_context",
+    "call_linen_lifted",
+    "compile_for_devices",
+    "concrete_mesh",
+    "coordinator_client",
+    "cpu_described_as_tpu",
+    "cudnn_attention_with_dropout",
+    "default_compiler_option",
+    "devices_and_shardings_of",
+    "donate_within_each_memory",
+    "eager_trace_that_maps",
+    "forget_effect_order",
+    "hlo_module_from",
+    "is_eager",
+    "is_hoisting_from_scan",
+    "jax_stage_of",
+    "legacy_mesh",
+    "load_cuda_compiler",
+    "lower_with_devices",
+    "metadata_in_cache_key",
+    "mosaic_launcher",
+    "never_recompute",
+    "no_mesh",
+    "on_tpu_machine",
+    "order_by_device",
+    "pallas_is_interpreting",
+    "partition_spec_of",
+    "separate_cpu_device",
+    "take_effect_tokens",
+    "varying_axes_unchecked",
+    "vmapped_mesh_axes",
+    "with_stand_in_devices",
+    "without_host",
+    "without_named_axes",
+    "without_refs",
+]

@@ -1,0 +1,46 @@
+"""Backends, and the job that they belong to."""
+
+from typing import Any
+
+import jax
+
+
+def backends_have_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def on_tpu_machine() -> bool:
+    """Whether JAX found libtpu, and TPU chips on the PCI bus. Contacts nothing."""
+    from jax._src import cloud_tpu_init
+
+    return cloud_tpu_init.running_in_cloud_tpu_vm
+
+
+def coordinator_client() -> Any:
+    """The job's key-value store, or None outside a job."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Makes gloo listen on `host`. Call it after joining a job and before a backend starts."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(distributed_client=coordinator_client(), hostname=host)
+        return xla_bridge.make_cpu_client(gloo)
+
+    if jax.config.jax_cpu_collectives_implementation == "gloo":
+        xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def separate_cpu_device() -> Any:
+    """The device of a new CPU client, which runs its programs at once and waits for no other client."""
+    from jax._src.lib import xla_client
+
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]

@@ -1,0 +1,36 @@
+"""The insides of Flax's transformations."""
+
+import functools
+from typing import Any
+
+
+def call_linen_lifted(transform: Any, fn: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fn(module, *args, **kwargs)` as `transform(pure, variables, args, kwargs)`.
+
+    `pure(variables, *args, **kwargs)` returns `fn`'s result and the Linen module's mutable variables.
+    """
+    from flax.core import lift
+    from flax.linen import transforms
+
+    def on_scopes(core_fn: Any, scopes: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def packed(make_scopes: Any, repack: Any, *variables: Any) -> Any:
+            def pure(variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+                scopes = make_scopes(*variables)
+                return core_fn(scopes, *args, **kwargs), repack(scopes)
+
+            return transform(pure, variables, args, kwargs)
+
+        return lift.pack(packed, (True,), (True,), (True,))(scopes)
+
+    return transforms.decorator_lift_transform(lambda core_fn: functools.partial(on_scopes, core_fn), fn)(
+        module, *args, **kwargs
+    )
+
+
+def jax_stage_of(stage: Any) -> Any:
+    """The `jax.stages` object inside one of `nnx.jit`'s. Anything else comes back as it is."""
+    return (
+        stage._inner_obj
+        if type(stage).__module__.startswith("flax.") and hasattr(stage, "_inner_obj")
+        else stage
+    )
