@@ -1,6 +1,7 @@
 """`--config FILE.toml`: the flags of `shunter train` as keys."""
 
 import dataclasses
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -14,25 +15,38 @@ LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
 
 _KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 _TEXT = ("model", "text_field", "precision", "out")
-_NUMBERS = ("lr", "weight_decay", "clip")
 _SWITCHES = ("pack", "remat", "stock")
 
 
 def read(path: Path) -> dict[str, Any]:
     """Returns arguments for `Settings`."""
     values: dict[str, Any] = {}
-    for key, value in _parse(path).items():
-        name, where = key.replace("-", "_"), f"{path}: {key}"
-        settings.require_known(str(path), [name], (*_KEYS, "no_pack"))
+    text, content = _parse(path)
+    for key, value in content.items():
+        name, place = key.replace("-", "_"), _place(path, text, key)
+        where = f"{place}: {key}"
+        settings.require_known(place, [name], (*_KEYS, "no_pack"))
+        for inner in value if isinstance(value, dict) else ():
+            if inner.replace("-", "_") in _KEYS and inner not in settings.MESH_AXES:
+                raise UsageError(
+                    f"{place}: {inner} comes after [{key}], and so is part of it. Move it above."
+                )
         if name == "no_pack":
             name, value = "pack", not _converted("pack", value, where)
         if name in values:
             raise UsageError(f"{where} is set twice, in different spellings. Remove one.")
         values[name] = _converted(name, value, where)
+        settings.check(name, values[name], where)
     return values
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _place(path: Path, text: str, key: str) -> str:
+    """The file, and the line that sets `key`, which tomllib does not keep."""
+    found = re.search(rf"""^[ \t\["']*{re.escape(key)}[ \t"']*[=.\]]""", text, re.MULTILINE)
+    return f"{path}, line {text.count('\n', 0, found.start()) + 1}" if found else str(path)
+
+
+def _parse(path: Path) -> tuple[str, dict[str, Any]]:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise UsageError(
@@ -40,7 +54,7 @@ def _parse(path: Path) -> dict[str, Any]:
             )
         with path.open("rb") as file:
             text = "".join(decoding.chunks(file, str(path)))
-        return tomllib.loads(text.rstrip("\x1a"))
+        return text, tomllib.loads(text.rstrip("\x1a"))
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. Name a TOML file.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -58,7 +72,7 @@ def _converted(name: str, value: Any, where: str) -> Any:
         require(isinstance(value, str), "text in quotes")
     elif name in _SWITCHES:
         require(isinstance(value, bool), "true or false, with no quotes")
-    elif name in _NUMBERS:
+    elif name in settings.NUMBERS:
         require(type(value) in (int, float), "a number, with no quotes")
         return float(value)
     elif name in ("data", "offload"):

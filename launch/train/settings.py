@@ -11,12 +11,14 @@ from shunter.launch.errors import UsageError
 MESH_AXES = ("data", "fsdp", "context", "tensor")
 PRECISIONS = ("f32", "bf16", "fp8")
 OFFLOADS = ("optimizer", "activations")
+NUMBERS = ("lr", "weight_decay", "clip")
 
 _LARGEST = 2**31 - 1  # Steps and positions are int32 on the device.
 _SMALLEST = {
     "steps": 1, "batch": 1, "seq": 1, "accumulate": 1, "keep": 1,
     "seed": 0, "warmup": 0, "save_every": 0, "eval_every": 0,
 }  # fmt: skip
+_CHOICES = {"mesh": MESH_AXES, "offload": OFFLOADS, "precision": PRECISIONS}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,20 +60,13 @@ class Settings:
         return cls(model=model, **(defaults | given))
 
     def __post_init__(self) -> None:
-        for name, smallest in _SMALLEST.items():
-            if (value := getattr(self, name)) is not None and not smallest <= value <= _LARGEST:
-                raise UsageError(f"{flag(name)} is {value}. Give a number from {smallest} to {_LARGEST}.")
-        for name in ("lr", "weight_decay", "clip"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
-                raise UsageError(f"{flag(name)} is {value}. Give a finite number that is not negative.")
+        for name, value in vars(self).items():
+            check(name, value, flag(name))
         if self.batch % self.accumulate:
             raise UsageError(
                 f"--batch {self.batch} does not divide into --accumulate {self.accumulate} parts. "
                 f"Use a multiple of {self.accumulate}, such as {self.batch + -self.batch % self.accumulate}."
             )
-        require_known("--mesh", self.mesh, MESH_AXES)
-        require_known("--offload", self.offload, OFFLOADS)
-        require_known("--precision", [self.precision or "f32"], PRECISIONS)
         ours = {
             "--precision fp8": self.precision == "fp8",
             "--implementation": self.implementation,
@@ -97,6 +92,18 @@ class Settings:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check(name: str, value: Any, where: str) -> None:
+    """Refuses a value that the setting `name` cannot have, whatever the others are."""
+    if value is None:
+        return
+    if name in _SMALLEST and not _SMALLEST[name] <= value <= _LARGEST:
+        raise UsageError(f"{where} is {value}. Give a number from {_SMALLEST[name]} to {_LARGEST}.")
+    if name in NUMBERS and not 0 <= value < math.inf:
+        raise UsageError(f"{where} is {value}. Give a finite number that is not negative.")
+    if name in _CHOICES:
+        require_known(where, [value] if isinstance(value, str) else value, _CHOICES[name])
 
 
 def require_known(where: str, names: Iterable[str], known: Iterable[str]) -> None:

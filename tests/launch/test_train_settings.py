@@ -46,7 +46,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, line_e
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("stpes = 3", "'stpes' is not known. Did you mean 'steps'?"),
+        ("# stpes\n\nstpes = 3", "line 3: 'stpes' is not known. Did you mean 'steps'?"),
+        ("seq = 8\n  'steps' = 0", "line 2: steps is 0. Give a number from 1"),
+        ("seq = 8\nmesh.fdsp = 2", "line 2: mesh: 'fdsp' is not known. Did you mean 'fsdp'?"),
+        ("seq = 8\n[mesh]\ndata = 2\nsteps = 3", r"line 2: steps comes after \[mesh\]"),
         ("[train]\nsteps = 3", "'train' is not known"),
         ("steps = 3\nmodel = tiny", "is not TOML: .*line 2"),
         ("steps = '3'", "steps is '3'. It must be a whole number"),
