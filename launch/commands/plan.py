@@ -9,35 +9,28 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-import typer
-
+from shunter.launch.commands.flags import option, switch
 from shunter.launch.errors import as_usage_errors
 from shunter.launch.train import settings
 
 
-def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False, **limits)
-
-
 def plan(
-    model: Annotated[str, _option("NAME", "tiny, llama-1b, llama-3b, llama-8b, a hub id or a folder.")],
-    target: Annotated[str, _option("CHIPxN", "h100, h200, v5e, v5p or v6e, with a count as in h100x8.")],
-    seq: Annotated[int | None, _option("N", "Tokens in a sequence; by default the trainer's.")] = None,
+    model: Annotated[str, option("NAME", "tiny, llama-1b, llama-3b, llama-8b, a hub id or a folder.")],
+    target: Annotated[str, option("CHIPxN", "h100, h200, v5e, v5p or v6e, with a count as in h100x8.")],
+    seq: Annotated[int | None, option("N", "Tokens in a sequence; by default the trainer's.")] = None,
     batch: Annotated[
-        int | None, _option("N", "Sequences in a step; by default the trainer's, or one for each device.")
+        int | None, option("N", "Sequences in a step; by default the trainer's, or one for each device.")
     ] = None,
-    precision: Annotated[str, _option("f32|bf16|fp8", "By default bf16.")] = "bf16",
-    mesh: Annotated[str | None, _option("AXIS=N,...", "Try only this mesh.")] = None,
-    accumulate: Annotated[int | None, _option("N", "Try only this many parts.")] = None,
-    remat: Annotated[
-        bool | None, typer.Option("--remat/--no-remat", help="Try only with, or without.", show_default=False)
-    ] = None,
-    offload: Annotated[str | None, _option("LIST", "Try only this offload; '' is none.")] = None,
+    precision: Annotated[str, option("f32|bf16|fp8", "By default bf16.")] = "bf16",
+    mesh: Annotated[str | None, option("AXIS=N,...", "Try only this mesh.")] = None,
+    accumulate: Annotated[int | None, option("N", "Try only this many parts.")] = None,
+    remat: Annotated[bool | None, switch("--remat/--no-remat", "Try only with, or without.")] = None,
+    offload: Annotated[str | None, option("LIST", "Try only this offload; '' is none.")] = None,
     compiles: Annotated[
         int | None,
-        _option("N", "Layouts to compile; by default 3, or what 4 minutes allow.", "--compile", min=0),
+        option("N", "Layouts to compile; by default 3, or what 4 minutes allow.", "--compile", min=0),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Annotated[bool, switch("--json", "Print JSON.")] = False,
 ) -> None:
     """Find the layouts of a model that fit hardware you need not have, and estimate their speed."""
     given: dict[str, Any] = {

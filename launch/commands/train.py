@@ -4,62 +4,49 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
+from shunter.launch.commands.flags import option, switch
 from shunter.launch.train import config_file, settings
 from shunter.launch.train.preemption import Preemption
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
-def _switch(flags: str, text: str) -> Any:
-    return typer.Option(flags, help=text, show_default=False)
-
-
 def train(
     model: Annotated[
-        str | None, _option("NAME", "tiny (the default), llama-1b, llama-3b, llama-8b, a hub id or a folder.")
+        str | None, option("NAME", "tiny (the default), llama-1b, llama-3b, llama-8b, a hub id or a folder.")
     ] = None,
     data: Annotated[
         list[str] | None,
-        _option("PATH", "Text, JSON Lines, Parquet or .npy: a file, a folder or a glob. May be repeated."),
+        option("PATH", "Text, JSON Lines, Parquet or .npy: a file, a folder or a glob. May be repeated."),
     ] = None,
-    text_field: Annotated[str | None, _option("NAME", "The field that holds the text, if unusual.")] = None,
-    steps: Annotated[int | None, _option("N", "Optimizer steps in the whole run.")] = None,
-    batch: Annotated[int | None, _option("N", "Sequences in a step, over all devices.")] = None,
-    seq: Annotated[int | None, _option("N", "Tokens in a sequence.")] = None,
-    accumulate: Annotated[int | None, _option("N", "Run each batch in N parts, to save memory.")] = None,
+    text_field: Annotated[str | None, option("NAME", "The field that holds the text, if unusual.")] = None,
+    steps: Annotated[int | None, option("N", "Optimizer steps in the whole run.")] = None,
+    batch: Annotated[int | None, option("N", "Sequences in a step, over all devices.")] = None,
+    seq: Annotated[int | None, option("N", "Tokens in a sequence.")] = None,
+    accumulate: Annotated[int | None, option("N", "Run each batch in N parts, to save memory.")] = None,
     pack: Annotated[
-        bool | None, _switch("--pack/--no-pack", "--no-pack takes a row for one document.")
+        bool | None, switch("--pack/--no-pack", "--no-pack takes a row for one document.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "Decides the first weights and the order of rows.")] = None,
-    lr: Annotated[float | None, _option("X", "The peak learning rate.")] = None,
-    warmup: Annotated[int | None, _option("N", "Warm-up steps; by default a tenth, up to 2000.")] = None,
-    weight_decay: Annotated[float | None, _option("X", "AdamW's, on matrices; by default 0.1.")] = None,
-    clip: Annotated[float | None, _option("X", "The largest gradient norm; by default 1. 0 is none.")] = None,
+    seed: Annotated[int | None, option("N", "Decides the first weights and the order of rows.")] = None,
+    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
+    warmup: Annotated[int | None, option("N", "Warm-up steps; by default a tenth, up to 2000.")] = None,
+    weight_decay: Annotated[float | None, option("X", "AdamW's, on matrices; by default 0.1.")] = None,
+    clip: Annotated[float | None, option("X", "The largest gradient norm; by default 1. 0 is none.")] = None,
     mesh: Annotated[
-        str | None, _option("AXIS=N,...", "Sizes of data, fsdp, tensor and context; by default fsdp=-1.")
+        str | None, option("AXIS=N,...", "Sizes of data, fsdp, tensor and context; by default fsdp=-1.")
     ] = None,
-    precision: Annotated[str | None, _option("f32|bf16|fp8", "By default bf16, or f32 on a CPU.")] = None,
-    offload: Annotated[str | None, _option("optimizer,activations", "What to keep in host memory.")] = None,
+    precision: Annotated[str | None, option("f32|bf16|fp8", "By default bf16, or f32 on a CPU.")] = None,
+    offload: Annotated[str | None, option("optimizer,activations", "What to keep in host memory.")] = None,
     remat: Annotated[
-        bool | None, _switch("--remat/--no-remat", "Recompute each block, to save memory.")
+        bool | None, switch("--remat/--no-remat", "Recompute each block, to save memory.")
     ] = None,
-    stock: Annotated[
-        bool | None, _switch("--stock/--no-stock", "Train the same model in plain Flax.")
-    ] = None,
-    implementation: Annotated[str | None, _option("OP=BACKEND,...", "The backends that must serve.")] = None,
-    out: Annotated[str | None, _option("DIR", "The run folder. Give it again to resume.")] = None,
-    save_every: Annotated[
-        int | None, _option("N", "Steps between checkpoints; 500. 0 saves nothing.")
-    ] = None,
-    keep: Annotated[int | None, _option("N", "Checkpoints to keep; by default 3.")] = None,
+    stock: Annotated[bool | None, switch("--stock/--no-stock", "Train the same model in plain Flax.")] = None,
+    implementation: Annotated[str | None, option("OP=BACKEND,...", "The backends that must serve.")] = None,
+    out: Annotated[str | None, option("DIR", "The run folder. Give it again to resume.")] = None,
+    save_every: Annotated[int | None, option("N", "Steps between checkpoints; 500. 0 saves nothing.")] = None,
+    keep: Annotated[int | None, option("N", "Checkpoints to keep; by default 3.")] = None,
     eval_every: Annotated[
-        int | None, _option("N", "Steps between held-out losses; by default only the last. 0 is never.")
+        int | None, option("N", "Steps between held-out losses; by default only the last. 0 is never.")
     ] = None,
-    config: Annotated[Path | None, _option("FILE.toml", "These options as keys. Flags win over it.")] = None,
+    config: Annotated[Path | None, option("FILE.toml", "These options as keys. Flags win over it.")] = None,
 ) -> None:
     """Train a Llama-style model, on Python's own help text unless --data is given."""
     given = {name: value for name, value in locals().items() if value is not None and name != "config"}

@@ -1,28 +1,21 @@
 """`shunter tune`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
+from shunter.launch.commands.flags import option, switch
 from shunter.launch.console import Console
 from shunter.launch.errors import as_usage_errors
 from shunter.launch.train import settings
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
 def tune(
-    model: Annotated[str, _option("NAME", "As for train; by default tiny. No weights are loaded.")] = "tiny",
-    batch: Annotated[int | None, _option("N", "Sequences in a step, over all devices.")] = None,
-    seq: Annotated[int | None, _option("N", "Tokens in a sequence.")] = None,
-    accumulate: Annotated[int | None, _option("N", "The parts that a batch runs in.")] = None,
-    pack: Annotated[
-        bool, typer.Option("--pack/--no-pack", help="--no-pack takes a row for one document.")
-    ] = True,
-    mesh: Annotated[str | None, _option("AXIS=N,...", "Sizes of data, fsdp, tensor and context.")] = None,
-    precision: Annotated[str | None, _option("f32|bf16|fp8", "By default bf16, or f32 on a CPU.")] = None,
+    model: Annotated[str, option("NAME", "As for train; by default tiny. No weights are loaded.")] = "tiny",
+    batch: Annotated[int | None, option("N", "Sequences in a step, over all devices.")] = None,
+    seq: Annotated[int | None, option("N", "Tokens in a sequence.")] = None,
+    accumulate: Annotated[int | None, option("N", "The parts that a batch runs in.")] = None,
+    pack: Annotated[bool, switch("--pack/--no-pack", "--no-pack takes a row for one document.")] = True,
+    mesh: Annotated[str | None, option("AXIS=N,...", "Sizes of data, fsdp, tensor and context.")] = None,
+    precision: Annotated[str | None, option("f32|bf16|fp8", "By default bf16, or f32 on a CPU.")] = None,
 ) -> None:
     """Time each kernel of a training step, so that train with the same flags uses the fastest."""
     given = {name: value for name, value in locals().items() if value is not None}
