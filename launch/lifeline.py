@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import socket
 import sys
@@ -13,10 +14,12 @@ from shunter.launch.wire import Message
 
 # What a failed rank's threads and exit handlers get, to flush their logs.
 EXIT_SECONDS = 4.0
+_SECONDS_BETWEEN_SIGNS = 1.0
 
 _steps = itertools.count(1)
 _channel: socket.socket | None = None
 _failure: int | None = None
+_last_sign = -math.inf
 
 
 def progress(step: int | None = None) -> None:
@@ -29,6 +32,14 @@ def progress(step: int | None = None) -> None:
     """
     if _channel is not None:
         report({"step": next(_steps) if step is None else int(step)})
+
+
+def preparing() -> None:
+    """Starts the first step's deadline afresh. It is cheap enough to call for each item of a long task."""
+    global _last_sign
+    if _channel is not None and time.monotonic() - _last_sign > _SECONDS_BETWEEN_SIGNS:
+        _last_sign = time.monotonic()
+        report({"step": None})
 
 
 def connect(descriptor: int) -> None:

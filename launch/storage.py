@@ -7,8 +7,8 @@ from typing import IO, Any
 
 
 def cache_folder(name: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("SHUNTER_CACHE_DIR") or Path(home, "shunter")).absolute() / name
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shunter")
+    return Path(os.path.expanduser(os.environ.get("SHUNTER_CACHE_DIR") or default), name).absolute()
 
 
 def sync(file: IO[Any]) -> None:

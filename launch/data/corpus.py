@@ -1,5 +1,6 @@
 """The tokens of all the data, made once and kept in memory-mapped files."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -11,7 +12,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from shunter.launch import storage
+from shunter.launch import lifeline, storage
 from shunter.launch.console import Console
 from shunter.launch.data import files
 from shunter.launch.data.documents import Document, Reader
@@ -20,6 +21,7 @@ from shunter.launch.errors import UsageError
 
 _VERSION = 1  # Raise it when the same files would give other tokens.
 _START = np.dtype("<i8")
+_WAIT_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +39,8 @@ def load(patterns: Sequence[str], tokenizer: Tokenizer, field: str | None, conso
     entry = storage.cache_folder("tokens") / _digest([_VERSION, names, tokenizer.identity, field])
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        # One rank on each machine does the work, and the others wait here.
-        with filelock.FileLock(entry.with_suffix(".lock")):
-            index = _valid_index(entry, paths) or _build(entry, paths, tokenizer, field, console)
+        with _turn(entry.with_suffix(".lock"), console):
+            index = _valid_index(entry, paths) or _build(entry, paths, tokenizer, field)
             tokens = np.memmap(entry / "tokens", index["dtype"], "r")
             corpus = Corpus(tokens, np.memmap(entry / "starts", _START, "r"), index["digest"])
     except OSError as error:
@@ -54,6 +55,24 @@ def load(patterns: Sequence[str], tokenizer: Tokenizer, field: str | None, conso
         + (f"; left out {index['empty']:,} empty documents" if index["empty"] else "")
     )
     return corpus
+
+
+@contextlib.contextmanager
+def _turn(path: Path, console: Console) -> Iterator[None]:
+    """Of the ranks that share a cache, one does the work, and the others wait here."""
+    lock, told = filelock.FileLock(path), False
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_WAIT_SECONDS)
+        except filelock.Timeout:
+            lifeline.preparing()
+            if not told:
+                console.say("data: waiting for another process, which is tokenising the same files")
+                told = True
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _python_topics() -> list[str]:
@@ -80,17 +99,19 @@ def _valid_index(entry: Path, paths: Sequence[Path]) -> dict[str, Any] | None:
         return None
 
 
-def _documents(paths: Sequence[Path], reader: Reader, console: Console) -> Iterator[Document]:
+def _documents(paths: Sequence[Path], reader: Reader) -> Iterator[Document]:
     if not paths:
         yield from ([topic] for topic in _python_topics())
         return
     done = 0
-    with console.bar("tokenising", sum(path.stat().st_size for path in paths)) as show:
+    # Whichever rank does the work shows it.
+    with Console().bar("tokenising", sum(path.stat().st_size for path in paths)) as show:
 
         def watched(document: Document) -> Iterator[Any]:
             with files.naming_errors(path):
                 for part in document:
                     show(done + file.tell())
+                    lifeline.preparing()
                     yield part
 
         for path in paths:
@@ -99,20 +120,23 @@ def _documents(paths: Sequence[Path], reader: Reader, console: Console) -> Itera
             done += path.stat().st_size
 
 
-def _build(
-    entry: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str | None, console: Console
-) -> dict[str, Any]:
+def _build(entry: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str | None) -> dict[str, Any]:
     stamps, reader = _stamps(paths), Reader(field, tokenizer.vocab_size)
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
     # Jobs that have the old files mapped keep them. The index is written last, and commits the new ones.
     shutil.rmtree(entry, ignore_errors=True)
     entry.mkdir(exist_ok=True)
     try:
-        count, digest = _write(entry, tokenizer.encode(_documents(paths, reader, console)), dtype)
+        count, digest = _write(entry, tokenizer.encode(_documents(paths, reader)), dtype)
         if count < 2:
             where = str(paths[0]) if len(paths) == 1 else f"The {len(paths)} files of --data"
             raise UsageError(
                 f"{where}: the corpus is empty, or has only one token. Give files that hold text."
+            )
+        if field is not None and not reader.fields_used:
+            raise UsageError(
+                f"--text-field is {field!r}, but no data was read as JSON Lines or Parquet. Give such files "
+                "the extension .jsonl or .parquet, or leave the flag out."
             )
         for path, before, after in zip(paths, stamps, _stamps(paths), strict=True):
             if before != after:

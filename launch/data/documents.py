@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,10 +84,10 @@ class Reader:
                 strings = [name for name, value in pairs if isinstance(value, str) and not nested]
                 field = self._choose_field(where, [name for name, _ in pairs], strings)
                 guessed = self._field is None and not _is_usual(field)
-            elif guessed and (usual := [name for name, _ in pairs if _is_usual(name)]):
+            elif guessed and (rival := _other_text(pairs, field)):
                 raise UsageError(
-                    f"{where}: it has {usual[0]!r}, which the first line lacks, so that {field!r} was taken "
-                    "for the text. Name the field with --text-field."
+                    f"{where}: it has text in {rival!r}, and the first line has none there, so that "
+                    f"{field!r} was taken for the text. Name the field with --text-field."
                 )
             values = [value for name, value in pairs if name == field]
             if len(values) != 1:
@@ -155,6 +156,10 @@ def _is_usual(field: str) -> bool:
     return field.strip().lower() in _USUAL_FIELDS
 
 
+def _other_text(pairs: Iterable[tuple[str, Any]], field: str) -> str | None:
+    return next((name for name, value in pairs if name != field and isinstance(value, str)), None)
+
+
 def _kind(path: Path, head: bytes) -> str:
     for signature, kind in _SIGNATURES.items():
         if head.startswith(signature):
@@ -170,7 +175,9 @@ def _kind(path: Path, head: bytes) -> str:
             f"{path} is a table, and those are read only as JSON Lines or Parquet. Convert it, or "
             "rename it to .txt to train on it as it stands."
         )
-    looks_like_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"").lstrip().startswith(b'{"')
+    looks_like_json = re.match(rb'[\xef\xbb\xbf\xff\xfe]*\s*\{\s*"', head.replace(b"\0", b""))
+    if looks_like_json and ".jsonl.txt" in path.name.lower():  # As Notepad and some browsers save it.
+        return "jsonl"
     return files.KINDS.get(suffix, "jsonl" if looks_like_json else "text")
 
 

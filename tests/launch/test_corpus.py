@@ -20,7 +20,7 @@ from tests.launch.corpora import (
     token_lists,
     trained_tokenizer,
 )
-from tests.launch.processes import Program
+from tests.launch.processes import Program, launch, write_script
 
 
 @pytest.fixture
@@ -103,6 +103,45 @@ def test_of_several_readers_at_once_one_does_the_work(builds):
         loaded = list(pool.map(lambda _: load(), range(4)))
     assert len(builds) == 1
     assert {bytes(each.tokens) for each in loaded} == {"".join(texts()).encode()}
+
+
+def test_the_rank_that_tokenises_shows_it_and_all_give_signs_of_life(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json_lines(["some words"] * 40))
+    source = """
+        from shunter.launch import console, lifeline
+        from shunter.launch.data import corpus, documents, tokenizer
+        console._SECONDS_BETWEEN_LINES = lifeline._SECONDS_BETWEEN_SIGNS = 0
+        corpus._WAIT_SECONDS, rank = 0.05, os.environ["SHUNTER_RANK"]
+        report, signs, checked = lifeline.report, [], documents._checked_text
+
+        def noted(message):
+            signs.append(message)
+            open("sign" + rank, "a").close()
+            report(message)
+
+        def once_the_other_waits(*arguments):
+            open("begun", "a").close()
+            while not os.path.exists("sign0"):
+                time.sleep(0.01)
+            return checked(*arguments)
+
+        lifeline.report, documents._checked_text = noted, once_the_other_waits
+        while rank == "0" and not os.path.exists("begun"):
+            time.sleep(0.01)
+        corpus.load(["a.jsonl"], tokenizer.Tokenizer(256), None, console.Console(silent=rank == "1"))
+        assert signs and all(sign == {"step": None} for sign in signs)
+    """
+    script = write_script(tmp_path, source)
+    printed = launch(tmp_path, "-n", 2, script, SHUNTER_CACHE_DIR=str(tmp_path / "cache")).succeeds().out
+    assert "[rank 1] tokenising:" in printed
+    assert printed.count("[rank 0] data: waiting for another process") == 1
+
+
+def test_a_tilde_in_the_cache_folder_is_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SHUNTER_CACHE_DIR", "~/kept")
+    load()
+    assert (tmp_path / "kept/tokens").is_dir()
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import zstandard
 
 from shunter.launch import decoding
 from shunter.launch.data.tokenizer import Tokenizer
@@ -17,7 +18,6 @@ from tests.launch.corpora import json_lines, load, random_text, texts, token_lis
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
 pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")
-zstandard = pytest.importorskip("zstandard", reason="needs zstandard")
 
 DOCUMENTS = [random_text(seed, 30) for seed in range(5)]
 COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".ZST": zstandard.compress}
@@ -52,6 +52,8 @@ def saved(tmp_path):
         ("a.TXT", DOCUMENTS[0].encode(), DOCUMENTS[:1]),
         ("a.JSONL", json_lines(DOCUMENTS).encode(), DOCUMENTS),
         ("no extension", json_lines(DOCUMENTS).encode(), DOCUMENTS),
+        ("a.jsonl.txt", json_lines(DOCUMENTS).encode(), DOCUMENTS),
+        ("spaced.jl", b'\n{ "text": "a b" }', ["a b"]),
         ("a.parquet", parquet(id=range(5), text=DOCUMENTS), DOCUMENTS),
         ("a.npy", npy(np.array([[104, 105], [121, 111]], ">i4")), ["hi", "yo"]),
     ],
@@ -126,7 +128,12 @@ REFUSED = {
     "twice": ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: the field 'text' is there twice"),
     "ambiguous": ("a.jsonl", '{"q": "a", "a": "b"}', "line 1: cannot tell .* 'q', 'a'.* --text-field"),
     "chat": ("a.jsonl", '{"id": "7", "messages": [{"content": "a"}]}', "cannot tell which field"),
-    "late text": ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: it has 'text'"),
+    "late text": ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: .* in 'text'"),
+    "null at first": (
+        "a.jsonl",
+        '{"id": "a", "story": null}\n{"id": "b", "story": "c"}',
+        "line 2: .*'story'",
+    ),
     "number": ("a.jsonl", '{"text": 12}', "line 1: the field 'text' is of type int"),
     "surrogate": ("a.jsonl", '{"text": "a\\ud83d"}', "line 1: .* half of a character"),
     "deep": ("a.jsonl", '{"text": ' + "[" * 200_000, "line 1: it is not JSON"),
@@ -149,6 +156,11 @@ def test_a_broken_or_ambiguous_file_is_named_with_the_cause(saved, name, content
     with pytest.raises(UsageError, match=cause) as refusal:
         load(path)
     assert str(path) in str(refusal.value)
+
+
+def test_a_text_field_that_no_file_has_is_refused(saved):
+    with pytest.raises(UsageError, match="--text-field is 'story', but no data was read as JSON Lines"):
+        load(saved("a.txt", json_lines(["one"], "story")), field="story")
 
 
 def test_parquet_without_pyarrow_says_what_to_install(saved, monkeypatch):
