@@ -3,10 +3,11 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import shunter
 from shunter.launch import lifeline
 from shunter.launch.errors import UsageError
 
@@ -23,13 +24,23 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("shunter", shunter.__version__)
+        raise typer.Exit
+
+
 def _application(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
 
     @app.callback()
-    def shunter() -> None:
+    def program(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+        ] = False,
+    ) -> None:
         """Fused kernels, placement and fast host callbacks for training Flax models on many devices."""
 
     for name in [arguments[0]] if arguments and arguments[0] in _COMMANDS else _COMMANDS:

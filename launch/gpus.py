@@ -11,6 +11,9 @@ from pathlib import Path
 
 from shunter.launch.errors import UsageError
 
+# XLA's limit on the pinned memory of a process, and its default.
+HOST_POOL_VARIABLE, HOST_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+import shunter
 from shunter.launch import cluster, gpus, lifeline, wire
 from shunter.launch.errors import UsageError
 from shunter.launch.roll_call import RollCall, join_seconds
@@ -115,6 +116,7 @@ def _own_gpus(member: cluster.Membership) -> list[int] | None:
 def _described(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "jax": jax.__version__,
+        "shunter": shunter.__version__,
         **{name: getattr(jax.config, name) for name in _SHARED_JAX_OPTIONS},
         **settings,
     }

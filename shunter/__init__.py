@@ -105,10 +105,21 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"shunter.{name}")
+    if name == "__version__":
+        return _version()
     if name not in _HOMES:
         raise AttributeError(f"module 'shunter' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"shunter.{_HOMES[name]}"), name)
     return value
+
+
+def _version() -> str:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version("shunter")
+    except importlib.metadata.PackageNotFoundError:
+        return "0+checkout"
 
 
 def __dir__() -> list[str]:

@@ -63,6 +63,7 @@ def launch(
         raise gpus.too_many_ranks(ranks, cards)
     if ranks > _MOST_RANKS_PER_NODE:
         raise UsageError(f"-n is {ranks}, and a node takes {_MOST_RANKS_PER_NODE} at most. Use --nodes.")
+    launch_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     job = Job(
         command=command,
         is_module=module,
@@ -74,15 +75,15 @@ def launch(
         restarts=restarts,
         stall_seconds=stall,
         grace_seconds=grace,
-        logs=_log_folder(logs),
+        logs=_made(logs or Path("runs", "logs", launch_name)),
+        launch_name=launch_name,
     )
     where = f" on GPU {','.join(gpu.name for gpu in job.gpus)}" if cards else ""
     say(f"Starting {ranks} rank{'s' * (ranks > 1)}{where}, with logs in {job.logs}")
     raise typer.Exit(supervise(job))
 
 
-def _log_folder(named: Path | None) -> Path:
-    folder = named or Path("runs", "logs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+def _made(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

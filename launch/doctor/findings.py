@@ -12,6 +12,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from shunter.launch.children import module_command
+
 _SILENCE_SECONDS = 180.0
 
 
@@ -32,7 +34,7 @@ def apart(check: str, *arguments: str, topic: str, fix: str) -> Iterator[Finding
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as output, open(reading, "rb", buffering=0) as pipe:
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(writing), check, *arguments],
+            [*module_command(__name__), str(writing), check, *arguments],
             env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -21,7 +21,6 @@ _REQUIRED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _OPTIONAL = (
     r"jax-cuda\d+-(plugin|pjrt)|cuda-bindings|nvidia-(cutlass-dsl|cudnn-cu\d+|nccl-cu\d+)|libtpu|torch"
 )
-_XLA_HOST_POOL_GIB = "64"  # XLA's default.
 _LEAST_SHARED_MEMORY = GIB  # What NCCL's guide gives a container.
 
 
@@ -30,7 +29,7 @@ def versions() -> Iterator[Finding]:
     installed: dict[str, str] = {}
     for package in importlib.metadata.distributions():
         installed.setdefault(re.sub(r"[_.]", "-", package.metadata.get("Name", "").lower()), package.version)
-    yield Finding("shunter", f"{installed.get('shunter', 'a checkout')}, in {Path(shunter.__file__).parent}")
+    yield Finding("shunter", f"{shunter.__version__}, in {Path(shunter.__file__).parent}")
     for name in (*_REQUIRED, *sorted(name for name in installed if re.fullmatch(_OPTIONAL, name))):
         if name not in installed:
             yield Finding(name, "not installed", "Install shunter with pip, which brings it.", problem=True)
@@ -48,8 +47,8 @@ def host(cards: int) -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     cores = len(gpus.allowed_cores()) or os.cpu_count()
     yield Finding("host", f"{cores} cores, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free")
-    pool = os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", _XLA_HOST_POOL_GIB)
-    yield Finding("XLA's pinned pool", f"up to {pool} GiB a process (XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB)")
+    pool = os.environ.get(gpus.HOST_POOL_VARIABLE, gpus.HOST_POOL_GIB)
+    yield Finding("XLA's pinned pool", f"up to {pool} GiB a process ({gpus.HOST_POOL_VARIABLE})")
 
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if locked == resource.RLIM_INFINITY:

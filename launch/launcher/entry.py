@@ -44,7 +44,10 @@ def main() -> None:
 
 def _run(command: list[str], is_module: bool, traces: TextIO) -> int:
     sys.argv = command
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0])))
     try:
         if is_module:
             runpy.run_module(command[0], run_name="__main__", alter_sys=True)

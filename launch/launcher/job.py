@@ -29,6 +29,7 @@ class Job:
     stall_seconds: float | None
     grace_seconds: float
     logs: Path
+    launch_name: str  # The same in every attempt.
 
     def rank(self, local_rank: int) -> int:
         return self.node * self.ranks_per_node + local_rank
@@ -55,6 +56,8 @@ def rank_environment(job: Job, attempt: Attempt, local_rank: int, user: Mapping[
         "SHUNTER_JOB": attempt.name,
         "SHUNTER_RESTART": str(attempt.number),
     }
+    if job.restarts:
+        assigned["SHUNTER_LAUNCH"] = job.launch_name
     if job.gpus:
         defaults |= _GPU_DEFAULTS | (_ONE_NODE_DEFAULTS if job.nodes == 1 else {})
         assigned["CUDA_VISIBLE_DEVICES"] = job.gpus[local_rank].name

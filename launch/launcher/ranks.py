@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from collections.abc import Callable
 import psutil
 
 from shunter.launch import gpus, lifeline
+from shunter.launch.children import module_command
 from shunter.launch.launcher import entry
 from shunter.launch.launcher.job import Attempt, Job, rank_environment
 from shunter.launch.launcher.orphans import Descendants
@@ -53,7 +53,7 @@ class Rank:
         }
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", entry.__name__, json.dumps(setup), *job.command],
+                [*module_command(entry.__name__), json.dumps(setup), *job.command],
                 env=rank_environment(job, attempt, local_rank, os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

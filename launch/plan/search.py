@@ -9,6 +9,7 @@ from typing import Any
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.plan import layouts
 from shunter.launch.plan.costs import Costs, Seconds, Traffic
+from shunter.launch.train.memory import SHARE_OF_A_CARD
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
@@ -16,7 +17,6 @@ from shunter.runtime.explain import api
 from shunter.runtime.explain.compiling import compile_program
 from shunter.runtime.explain.targets import CHIPS, MAX_DEVICES, Target
 
-_USABLE = 0.95  # Of a device's memory, as the trainer sets it.
 _LISTED = 3
 _DOUBT = 1.25  # If arithmetic finds no room, the leanest layout is still compiled when it is this close.
 
@@ -62,7 +62,7 @@ class Plan:
 
 
 def usable_bytes(target: Target) -> int:
-    return int(_USABLE * target.chip.memory_bytes)
+    return int(SHARE_OF_A_CARD * target.chip.memory_bytes)
 
 
 def plan(

@@ -13,7 +13,7 @@ import jax
 import psutil
 
 import shunter
-from shunter.launch import ranks, storage
+from shunter.launch import gpus, ranks, storage
 from shunter.launch.console import Console
 from shunter.launch.data import corpus
 from shunter.launch.data.batches import Batches
@@ -27,8 +27,6 @@ from shunter.launch.train.recorder import Recorder
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
-_XLA_HOST_POOL_GIB = 64  # XLA's own limit on pinned memory.
-
 
 def run(settings: Settings, preemption: Preemption) -> int:
     """The whole of `shunter train` in a process of its own. Returns the exit status."""
@@ -37,14 +35,14 @@ def run(settings: Settings, preemption: Preemption) -> int:
     source = ModelSource.find(settings.model)
     if "optimizer" in settings.offload:
         moments = 8 * source.config.parameter_count / 2**30
-        if (pool := int(1.1 * moments) + 8) > _XLA_HOST_POOL_GIB:
-            os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(pool))
+        if (pool := int(1.1 * moments) + 8) > gpus.HOST_POOL_GIB:
+            os.environ.setdefault(gpus.HOST_POOL_VARIABLE, str(pool))
     return train(settings, preemption, source=source, started=psutil.Process().create_time())
 
 
 def _set_defaults() -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"  # JAX's default leaves a quarter unused.
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(memory.SHARE_OF_A_CARD)
     # `explain` reads the metadata, which would otherwise be that of whichever run compiled the program.
     jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     if jax.config.jax_compilation_cache_dir is None:
@@ -79,7 +77,7 @@ def train(
     with contextlib.ExitStack() as stack:
 
         def open_folder() -> tuple[str, list[str]]:
-            folder = Path(settings.out).expanduser() if settings.out else run_folder.make_new()
+            folder = Path(settings.out).expanduser() if settings.out else run_folder.default()
             stack.enter_context(run_folder.locked(folder))
             recorded = dataclasses.replace(settings, precision=step.precision)
             return str(folder), run_folder.begin(folder, recorded, step.source, text, tokenizer_folder)

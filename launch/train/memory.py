@@ -12,6 +12,8 @@ import jax
 from shunter.launch.errors import UsageError
 from shunter.launch.train.step import Step
 
+SHARE_OF_A_CARD = 0.95  # JAX's default leaves a quarter unused.
+
 _GIB = 1 << 30
 _MARGIN = 0.95  # Of the limit, for an estimate to count as fitting.
 

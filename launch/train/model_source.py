@@ -50,7 +50,10 @@ class ModelSource:
             folder = shunter.Llama.locate(self.name)
         if (folder / "tokenizer.json").exists():
             return folder
-        if self.config.vocab_size != 256 and self.config.eos_token_id is not None:
+        has_another_tokenizer = any(
+            file.name.lower().startswith(("tokenizer", "vocab.")) for file in folder.iterdir()
+        )
+        if has_another_tokenizer or (self.config.vocab_size != 256 and self.config.eos_token_id is not None):
             raise UsageError(
                 f"{self.name} has no tokenizer.json, and its text cannot be read as bytes. Write one with "
                 "transformers: AutoTokenizer.from_pretrained(model).save_pretrained(folder)."

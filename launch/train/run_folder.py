@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -42,8 +43,10 @@ def naming_errors(folder: Path) -> Iterator[None]:
         raise UsageError(f"{problem}. Mend that, and run the same command to carry on.") from None
 
 
-def make_new() -> Path:
-    """A folder for a run that was given no `--out`."""
+def default() -> Path:
+    """A folder for a run that was given no `--out`. It is new, unless the launcher has restarted the run."""
+    if name := os.environ.get("SHUNTER_LAUNCH"):
+        return Path("runs", name)
     stem = time.strftime("%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         folder = Path("runs", stem + f"-{number}" * (number > 1))
@@ -139,7 +142,10 @@ def _changes(old: dict[str, Any], new: dict[str, Any], names: Any) -> dict[str, 
 
 def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     config = new["model"]["config"]
-    refused = [f"the model {change}" for change in _changes(old["model"], new["model"], ["name"]).values()]
+    renamed = [f"the model {change}" for change in _changes(old["model"], new["model"], ["name"]).values()]
+    # The weights come from the run's checkpoint, so the model's folder may move, as to another machine.
+    moved = os.path.isabs(old["model"]["name"]) and not os.path.exists(old["model"]["name"])
+    refused = [] if moved else list(renamed)
     refused += [
         f"its {name} {change}" for name, change in _changes(old["model"]["config"], config, config).items()
     ]
@@ -158,4 +164,4 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str
             f"{folder} holds another run: {'; '.join(refused[:4])}. Put that back, or give another --out."
         )
     changed = _changes(old["settings"], new["settings"], _CHANGE_THE_LOSSES)
-    return [f"{flag(name)} {change}" for name, change in changed.items()]
+    return renamed + [f"{flag(name)} {change}" for name, change in changed.items()]

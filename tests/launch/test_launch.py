@@ -8,7 +8,9 @@ import sys
 import pytest
 import yaml
 
+import shunter
 from shunter.launch import cli, gpus, wire
+from shunter.launch.train import run_folder
 from tests.launch.processes import ROOT, Program, free_address, launch, launch_node, write_script
 
 SHOW_ENVIRONMENT = "import json; print(json.dumps(dict(os.environ)))"
@@ -38,6 +40,25 @@ def test_program_runs_as_under_python(tmp_path, target):
     plain = Program(tmp_path, [sys.executable, *target, *typed]).succeeds()
     launcher = launch(tmp_path, "-n", 2, *target, *typed).succeeds()
     assert printed_by_rank(launcher) == dict.fromkeys([0, 1], json.loads(plain.out))
+
+
+def test_ranks_import_the_launchers_shunter_and_not_one_in_the_working_directory(tmp_path):
+    (tmp_path / "shunter").mkdir()
+    (tmp_path / "shunter/__init__.py").write_text("raise ImportError('a clone, with no native library')")
+    as_installed = [sys.executable, "-P", "-m", "shunter"]
+    launcher = Program(tmp_path, [*as_installed, "launch", "-m", "shunter", "--version"]).succeeds()
+    assert launcher.out == f"[rank 0] shunter {shunter.__version__}\n"
+
+
+def test_a_run_with_no_out_keeps_its_folder_over_restarts(tmp_path, monkeypatch):
+    source = f"{SHOW_ENVIRONMENT}; sys.exit(os.environ['SHUNTER_RESTART'] == '0')"
+    launcher = launch(tmp_path, "--restarts", 1, write_script(tmp_path, source)).succeeds()
+    monkeypatch.chdir(tmp_path)
+    folders = []
+    for line in launcher.out.splitlines():
+        monkeypatch.setattr(os, "environ", json.loads(line.removeprefix("[rank 0] ")))
+        folders.append(run_folder.default())
+    assert folders == [folders[0]] * 2
 
 
 def test_output_is_prefixed_by_whole_lines_and_kept(tmp_path):

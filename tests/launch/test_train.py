@@ -147,6 +147,28 @@ def test_another_run_is_refused_with_the_difference_and_changes_nothing(undistur
         assert (run / name).read_bytes() == (undisturbed / name).read_bytes()
 
 
+def test_the_models_folder_may_move_but_not_give_way_to_another(run, tmp_path, capsys):
+    (first := tmp_path / "first").mkdir()
+    record = json.loads((run / "run.json").read_text())
+    record["model"]["name"] = str(first)
+    (run / "run.json").write_text(json.dumps(record))
+    second = dataclasses.replace(SMALL, name=str(tmp_path / "second"))
+    with pytest.raises(UsageError, match=r"the model was .*first and is now .*second"):
+        train(run, source=second, **SAVING)
+    first.rename(second.name)
+    assert train(run, source=second, **SAVING) == 0
+    assert f"changed: the model was {first}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "vocab.json", "TOKENIZER.JSON"])
+def test_a_model_with_another_kind_of_tokenizer_is_not_fed_bytes(tmp_path, name):
+    source = dataclasses.replace(SMALL, name=str(tmp_path), pretrained=True)
+    assert source.tokenizer_folder() is None
+    (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=r"has no tokenizer\.json"):
+        source.tokenizer_folder()
+
+
 def test_a_folder_that_is_in_use_or_not_ours_is_refused(run, monkeypatch):
     monkeypatch.setattr(run_folder, "_LOCK_SECONDS", 0)
     with run_folder.locked(run), pytest.raises(UsageError, match="in use by another job"):
