@@ -72,7 +72,7 @@ class Arguments:
     def split(cls, tree: Any, who: str) -> tuple["Arguments", list[jax.Array]]:
         leaves, structure = jax.tree.flatten(tree)
         texts = tuple((i, leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, str))
-        arrays = [_as_array(leaf, who) for leaf in leaves if not isinstance(leaf, str)]
+        arrays = [as_array(leaf, who) for leaf in leaves if not isinstance(leaf, str)]
         arrays = arrays or [jnp.zeros(0, bool)]  # JAX can keep an equation in a loop only by its operands.
         dtypes = tuple(array.dtype for array in arrays)
         return cls(structure, texts, dtypes, tuple(i for i, d in enumerate(dtypes) if is_key(d))), arrays
@@ -87,7 +87,13 @@ class Arguments:
         return self.structure.unflatten(leaves)
 
 
-def _as_array(leaf: Any, who: str) -> jax.Array:
+def as_array(leaf: Any, who: str) -> jax.Array:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if narrow != leaf.dtype and not np.array_equal(leaf.astype(narrow), leaf):  # JAX would wrap it.
+            raise OverflowError(
+                f"{who} was given {leaf.dtype} values that {narrow} cannot hold. Turn on jax_enable_x64."
+            )
     if not isinstance(leaf, jax.Array):
         try:
             return jnp.asarray(leaf)

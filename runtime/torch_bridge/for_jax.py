@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
 from shunter.runtime import dlpack
 from shunter.runtime.host.calls import fill
 from shunter.runtime.host.results import promised
-from shunter.runtime.host.values import Shape
+from shunter.runtime.host.values import Shape, as_array
 from shunter.runtime.kernel.stage import is_float, vary_alike
-from shunter.runtime.torch_bridge.tensors import check_fits_int32, torch_dtype
+from shunter.runtime.torch_bridge import narrowing
+from shunter.runtime.torch_bridge.tensors import torch_dtype
 
 Arrays = Sequence[jax.Array]
 
@@ -87,8 +87,8 @@ class _Passes:
 
     def _store(self, number: int, tensor: Any, output: Any) -> None:
         if tensor.dtype == torch.int64 and output.dtype == torch.int32:
-            check_fits_int32(tensor, f"Result {number} of {self.name}")
-            tensor = tensor.to(torch.int32)
+            tensor, fits = narrowing.narrow(tensor)
+            narrowing.check(fits, f"Result {number} of {self.name}")
         if tensor.shape != output.shape or tensor.dtype != output.dtype:
             raise (ValueError if tensor.shape != output.shape else TypeError)(
                 f"{self.name} returned {tensor.dtype}{tuple(tensor.shape)} as result {number}, and "
@@ -145,6 +145,7 @@ def _like(gradient: jax.Array, array: jax.Array) -> jax.Array:
 
 def wrap(fn: Callable[..., Any], result_shapes: Any, rule: str | None, split: str) -> Callable[..., Any]:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    who = f"from_torch({name})"
 
     @functools.lru_cache(maxsize=64)
     def differentiable(
@@ -171,7 +172,7 @@ def wrap(fn: Callable[..., Any], result_shapes: Any, rule: str | None, split: st
     def bridged(*args: Any, **kwargs: Any) -> Any:
         leaves, arguments = jax.tree.flatten((args, kwargs))
         is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
-        arrays = [jnp.asarray(leaf) for leaf, array in zip(leaves, is_array, strict=True) if array]
+        arrays = [as_array(leaf, who) for leaf, array in zip(leaves, is_array, strict=True) if array]
         static: Any = tuple((i, leaf, type(leaf)) for i, leaf in enumerate(leaves) if not is_array[i])
         shapes = result_shapes
         if callable(shapes):
@@ -180,9 +181,9 @@ def wrap(fn: Callable[..., Any], result_shapes: Any, rule: str | None, split: st
                 arguments, [next(given) if a else x for x, a in zip(leaves, is_array, strict=True)]
             )
             shapes = shapes(*args, **kwargs)
-        structure, results = promised(shapes, f"from_torch({name})")
+        structure, results = promised(shapes, who)
         for x in list[Any]([*arrays, *results]):
-            torch_dtype(x.dtype, f"An array of from_torch({name})")
+            torch_dtype(x.dtype, f"An array of {who}")
         return structure.unflatten(differentiable(arguments, static, structure, results)(*vary_alike(arrays)))
 
     bridged.__name__ = bridged.__qualname__ = name

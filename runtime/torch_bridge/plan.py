@@ -12,10 +12,11 @@ from jax.extend import core
 
 from shunter.runtime import private_api
 from shunter.runtime.host import values
+from shunter.runtime.host.site import UNORDERED
 from shunter.runtime.host.values import Shape
 from shunter.runtime.kernel.stage import is_float
-from shunter.runtime.torch_bridge import devices
-from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, check_fits_int32, jax_dtype, torch_dtype
+from shunter.runtime.torch_bridge import devices, narrowing
+from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, jax_dtype, torch_dtype
 
 Arrays = Sequence[jax.Array]
 
@@ -123,6 +124,10 @@ class Plan:
         self.floats = [i for i, result in enumerate(results) if is_float(result)]
         residuals, structure = jax.tree.flatten(pull_back)
 
+        # NaN can stand in for what a bad int64 would give, unless that is an integer or goes to a callback.
+        self._may_check_later = len(self.floats) == count and UNORDERED not in traced.effects
+        flags = [Shape((), bool)] * len(self._narrowed) * self._may_check_later
+
         # Each residual is a number in the list of inputs, results and further residuals, or else a constant.
         outputs = _without_names(traced.jaxpr)
         variables = [*traced.jaxpr.invars, *outputs[:count]]
@@ -139,13 +144,14 @@ class Plan:
             sources.append(next(i for i, known in enumerate(variables) if known is variable))
 
         def forward(*arrays: jax.Array) -> Arrays:
-            everything = core.jaxpr_as_fun(traced)(*arrays)
-            return [*everything[:count], *(_to_saved(everything[position]) for position in further)]
+            everything = core.jaxpr_as_fun(traced)(*arrays[len(flags) :])
+            results = narrowing.nan_unless(arrays[: len(flags)], everything[:count])
+            return [*results, *(_to_saved(everything[position]) for position in further)]
 
         forward.__name__ = self.name
         saved = [jax.eval_shape(_to_saved, residuals[position - count]) for position in further]
         self.outputs = _shapes([*results, *saved])
-        self._forward = _Program(forward, shapes, self.outputs, self.device)
+        self._forward = _Program(forward, [*flags, *shapes], self.outputs, self.device)
         if not (self.moving and self.floats):
             self.moving = []
             return
@@ -155,6 +161,7 @@ class Plan:
         self.saved_outputs = [i - len(shapes) for i in used if i >= len(shapes)]
 
         def backward(*arrays: jax.Array) -> Arrays:
+            fits, arrays = arrays[: len(flags)], arrays[len(flags) :]
             given = dict(zip(used, arrays, strict=False))
             leaves = [
                 _from_saved(given[source], shape.dtype) if isinstance(source, int) else jnp.asarray(source[0])
@@ -162,20 +169,32 @@ class Plan:
             ]
             # torch's complex gradients are the conjugates of JAX's.
             gradients = jax.tree.unflatten(structure, leaves)([jnp.conj(x) for x in arrays[len(used) :]])
-            return [jnp.conj(gradient) for gradient in gradients]
+            return narrowing.nan_unless(fits, [jnp.conj(gradient) for gradient in gradients])
 
         backward.__name__ = f"{self.name}_backward"
         known = [*shapes, *self.outputs]
-        needed = [*(known[i] for i in used), *(self.outputs[i] for i in self.floats)]
+        needed = [*flags, *(known[i] for i in used), *(self.outputs[i] for i in self.floats)]
         self._backward = _Program(backward, needed, self.gradients, self.device)
 
     def forward(self, tensors: Sequence[Any]) -> list[Any]:
-        if self._narrowed:
-            tensors = list(tensors)
-            for i in self._narrowed:
-                check_fits_int32(tensors[i], f"{self._inputs[i].name} of {self.name}")
-                tensors[i] = tensors[i].to(torch.int32)
-        return self._forward(tensors)
+        narrowing.raise_for_earlier_calls()
+        if not self._narrowed:
+            return self._forward(tensors)
+        later = self._may_check_later and narrowing.is_busy(self.device)
+        tensors, flags = self._narrow(tensors)
+        for i, fits in zip(self._narrowed, flags, strict=True):
+            (narrowing.check_later if later else narrowing.check)(
+                fits, f"{self._inputs[i].name} of {self.name}"
+            )
+        return self._forward([*flags * self._may_check_later, *tensors])
+
+    def _narrow(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Also returns, for each int64 input, whether it fits."""
+        tensors, flags = list(tensors), []
+        for i in self._narrowed:
+            tensors[i], fits = narrowing.narrow(tensors[i])
+            flags.append(fits)
+        return tensors, flags
 
     def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Every input is among them, so that torch notices if one is changed in place."""
@@ -183,5 +202,7 @@ class Plan:
 
     def backward(self, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         """From a cotangent for each of `floats` to a gradient for each of `moving`."""
-        inputs = [saved[i].to(torch.int32) if i in self._narrowed else saved[i] for i in self._used_inputs]
+        narrowing.raise_for_earlier_calls()
+        saved, flags = self._narrow(saved)
+        inputs = [*flags * self._may_check_later, *(saved[i] for i in self._used_inputs)]
         return self._backward([*inputs, *saved[len(self._inputs) :], *cotangents])

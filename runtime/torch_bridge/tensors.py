@@ -32,17 +32,6 @@ def jax_dtype(dtype: Any, x64: bool, what: str) -> np.dtype:
     return np.dtype(np.int32) if dtype == torch.int64 and not x64 else _JAX_DTYPES[dtype]
 
 
-def check_fits_int32(tensor: Any, what: str) -> None:
-    message = f"{what} holds an int64 that does not fit in JAX's int32. Turn on jax_enable_x64."
-    # The host must not wait behind a card's work. There it is an assertion, as for torch's own indices.
-    busy = tensor.is_cuda and not torch.cuda.current_stream(tensor.device).query()
-    fits = (tensor == tensor.to(torch.int32)).all()
-    if busy:
-        torch._assert_async(fits, message)
-    elif not fits.item():
-        raise OverflowError(message)
-
-
 def dense(tensor: Any, alignment: int) -> Any:
     """The tensor itself if XLA can read it where it lies, or else a copy."""
     if not (address := tensor.data_ptr()):

@@ -204,6 +204,7 @@ def test_bad_arguments():
     for error, message, run in (
         (TypeError, "must be a function", lambda: host.call(x, x)),
         (TypeError, "functools.partial", lambda: host.call(abs, x, object())),
+        (OverflowError, "int64 values that int32 cannot", lambda: host.call(abs, x, np.int64(2**32))),
         (TypeError, "ShapeDtypeStruct", lambda: host.call(abs, (2,), x)),
         (ValueError, "jax_enable_x64", lambda: host.call(abs, np.ones(2), x)),
         (ValueError, "'ordered'", lambda: host.call(abs, x, x, effects=True)),

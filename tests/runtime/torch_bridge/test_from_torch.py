@@ -96,6 +96,16 @@ def test_there_and_back(torch, device):
     torch.testing.assert_close(x.grad, 2 * x.detach().cos())
 
 
+def test_an_int64_that_does_not_fit(torch, device):
+    x = jnp.ones(3, jnp.int32)
+    shifted = from_torch(lambda x, bits: x.long() << bits, x)
+    with pytest.raises(OverflowError, match=r"Result 0 .*int64"):
+        shifted(x, 32).block_until_ready()
+    with pytest.raises(OverflowError, match="int64 values that int32 cannot hold"):
+        shifted(np.full(3, 2**32), 0)
+    assert shifted(x, 30).tolist() == [2**30] * 3
+
+
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [

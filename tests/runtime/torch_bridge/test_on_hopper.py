@@ -35,6 +35,43 @@ def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
         assert (y.unique().tolist(), gradient.unique().tolist()) == ([7], [12])
 
 
+def test_a_bad_int64_on_a_busy_stream_gives_nan_then_an_error_and_the_card_lives(torch):
+    pick, shift = to_torch(lambda x, rows: x[rows] * 2), to_torch(lambda rows: rows + 1)
+    x = torch.arange(3.0, device="cuda", requires_grad=True)
+    good, bad = torch.tensor([2, 1], device="cuda"), torch.tensor([2, 2**32 + 1], device="cuda")
+
+    def step(rows, delay):
+        torch.cuda._sleep(delay)
+        y = pick(x, rows)
+        return y, torch.autograd.grad(y, x, y.detach())[0]
+
+    for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the card.
+        step(good, A_SECOND // 10)
+        shift(good)
+    torch.cuda.synchronize()
+    results = step(bad, A_SECOND)
+    assert not torch.cuda.current_stream().query()
+    assert all(result.isnan().all() for result in results)
+    with pytest.raises(OverflowError, match=r"earlier call, argument 1 .*int64"):
+        pick(x, good)
+    torch.cuda._sleep(A_SECOND // 10)
+    with pytest.raises(OverflowError, match=r"^argument 0 .*int64"):
+        shift(bad)
+    assert [result.tolist() for result in step(good, A_SECOND // 10)] == [[4, 2], [0, 4, 8]]
+
+
+def test_a_bad_int64_in_the_last_call_is_reported_at_exit(torch):
+    script = (
+        "import shunter, torch\n"
+        "half, rows = shunter.to_torch(lambda rows: rows / 2), torch.ones(2, device='cuda').long()\n"
+        "for given in rows, rows, rows << 32:\n"
+        f"    torch.cuda._sleep({A_SECOND // 2})\n"
+        "    half(given)"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert "shunter: In an earlier call, argument 0" in ended.stderr
+
+
 def test_1000_calls_on_side_streams_with_tensors_freed_at_once(torch):
     ours, streams = to_torch(lambda x: jnp.cumsum(x) * 2), [torch.cuda.Stream(), torch.cuda.Stream()]
     wrong, memory = [torch.zeros((), device="cuda", dtype=torch.int64) for _ in streams], []

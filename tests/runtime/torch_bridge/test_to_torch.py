@@ -238,6 +238,33 @@ def test_dtypes_that_jax_would_narrow(torch, device):
     assert x.grad.item() == 2 * (1 + 1e-12)
 
 
+@pytest.mark.slow
+def test_a_bad_int64_that_is_checked_late_gives_nan_and_then_an_error(torch, monkeypatch):
+    """The CPU plays a busy card whose answer is back at once. test_on_hopper.py has the real one."""
+    from shunter.runtime.torch_bridge import narrowing
+
+    monkeypatch.setattr(narrowing, "is_busy", lambda _: True)
+    pick = to_torch(lambda x, first, rows: x[rows] * first)
+    x, one = torch.arange(3.0, requires_grad=True), torch.tensor(1)
+    good, bad = torch.tensor([2, 1]), torch.tensor([2, 2**32 + 1])
+    y = pick(x, one, bad)
+    assert y.isnan().all()
+    with pytest.raises(OverflowError, match=r"earlier call, argument 2 .*int64"):
+        torch.autograd.grad(y.sum(), x, retain_graph=True)
+    assert torch.autograd.grad(y.sum(), x)[0].isnan().all()
+    pick(x, one + 2**32, good)
+    with pytest.raises(OverflowError, match="earlier call, argument 1"):
+        pick(x, one, good)
+    assert_twins(torch, pick, lambda x, _, rows: x[rows], x, one, good)
+
+    seen = []
+    for cannot_be_nan in lambda x, rows: (x, rows), lambda x, rows: x[host.tap(seen.append, rows)]:
+        with pytest.raises(OverflowError, match=r"^argument 1"):
+            to_torch(cannot_be_nan)(x, bad)
+    host.flush()
+    assert seen == []
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_bad_arguments(torch, device):
     add, x = to_torch(jnp.add), torch.ones(2, device=device, requires_grad=True)
