@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import shunter
 from shunter import ops
-from shunter.layers.llama.layout import BATCH, pin, shards
+from shunter.layers.llama.layout import BATCH, is_split, rows_on_mesh, shards
 from shunter.layers.llama.model import (
     IGNORED_LABEL,
     MLP,
@@ -22,12 +22,10 @@ from shunter.layers.llama.model import (
 
 
 def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
+    if is_split():
+        return rows_on_mesh(vocabulary.table(), tokens)
     # Taking rows before the cast lets their gradient be added straight into the head's, in float32.
-    rows = jnp.take(vocabulary.embedding[...], pin(tokens, "data", "context"), axis=0).astype(
-        vocabulary.dtype
-    )
-    # Each device looks up its own features of its group's tokens, so rows travel and the table does not.
-    return pin(rows, "data", "context", "fsdp")
+    return jnp.take(vocabulary.embedding[...], tokens, axis=0).astype(vocabulary.dtype)
 
 
 def _layout(**projection: str) -> contextlib.AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
@@ -45,6 +46,10 @@ def shards(axis: str) -> int:
     return mesh.shape[axis] if axis in mesh.auto_axes else 1
 
 
+def is_split() -> bool:
+    return any(shards(axis) > 1 for axis in jax.sharding.get_abstract_mesh().axis_names)
+
+
 def spec(shape: tuple[int, ...], *dimensions: str | tuple[str, ...] | None) -> PartitionSpec:
     """Splits each leading dimension over those of the axes named for it that exist and divide it."""
     entries = []
@@ -59,9 +64,33 @@ def spec(shape: tuple[int, ...], *dimensions: str | tuple[str, ...] | None) -> P
 
 def pin(x: jax.Array, *dimensions: str | tuple[str, ...] | None) -> jax.Array:
     """Constrains `x` to `spec`. Left to itself, XLA may split activations as FSDP splits the weights."""
-    if all(shards(axis) == 1 for axis in jax.sharding.get_abstract_mesh().axis_names):
-        return x
-    return jax.lax.with_sharding_constraint(x, spec(x.shape, *dimensions))
+    return jax.lax.with_sharding_constraint(x, spec(x.shape, *dimensions)) if is_split() else x
+
+
+def rows_on_mesh(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`jnp.take(table, tokens, axis=0)`, with each device looking up its own tokens.
+
+    The table and its gradient travel in the table's dtype, but a device sums its tokens' share in float32.
+    """
+    of_table, of_tokens = spec(table.shape, "tensor"), spec(tokens.shape, BATCH, "context")
+    token_axes = tuple(jax.tree.leaves(tuple(of_tokens)))
+    tokens = tokens.astype(jnp.int32)
+    tokens = jnp.where(tokens < 0, tokens + len(table), tokens)
+
+    def look_up(part: jax.Array, ids: jax.Array) -> jax.Array:
+        # The gradient is reduced where the table starts to vary, so that comes before the cast.
+        part = jax.lax.pcast(part, token_axes, to="varying").astype(jnp.float32)
+        # An id outside the vocabulary goes to the part at that end, and comes out as NaN.
+        owner = jnp.clip(ids // len(part), 0, len(table) // len(part) - 1)
+        rows = part.at[ids - owner * len(part)].get(mode="fill", wrap_negative_indices=False)
+        rows = rows.astype(table.dtype)
+        if len(part) == len(table):
+            return rows
+        return jax.lax.psum(jnp.where(owner[..., None] == jax.lax.axis_index("tensor"), rows, 0), "tensor")
+
+    axes = frozenset(jax.sharding.get_abstract_mesh().auto_axes)
+    on_shards = jax.shard_map(look_up, in_specs=(of_table, of_tokens), out_specs=of_tokens, axis_names=axes)
+    return on_shards(table, tokens)
 
 
 def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from jax.typing import DTypeLike
 from shunter.layers.llama import hub, hub_weights
 from shunter.layers.llama.config import LlamaConfig
 from shunter.layers.llama.layout import BATCH, pin, released_by, shards
+from shunter.runtime.hardware import default_hardware
 
 IGNORED_LABEL = -100
 _INITIALIZER = nnx.initializers.normal(0.02)
@@ -48,6 +51,19 @@ def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
+def _causal_attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None
+) -> jax.Array:
+    """JAX's own, through cuDNN where that takes it. The card is the mesh's, so it may be an absent one."""
+    attend = functools.partial(jax.nn.dot_product_attention, query, key, value, mask=mask, is_causal=True)
+    if default_hardware().platform == "cuda" and query.dtype.itemsize == 2:
+        try:
+            return attend(implementation="cudnn")
+        except RuntimeError as refusal:
+            warnings.warn(f"Attention runs in XLA, and keeps its scores in memory: {refusal}", stacklevel=2)
+    return attend(implementation="xla")
+
+
 def _projection(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, use_bias=False, dtype=dtype, kernel_init=_INITIALIZER, rngs=rngs)
 
@@ -60,7 +76,8 @@ class Vocabulary(nnx.Module):
         self.dtype = dtype
 
     def table(self) -> jax.Array:
-        return pin(self.embedding[...].astype(self.dtype), "tensor", None)
+        # Without the first pin, XLA may gather the table in float32 and cast it afterwards.
+        return pin(pin(self.embedding[...].astype(self.dtype), "tensor", "fsdp"), "tensor", None)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         return jnp.take(self.table(), tokens, axis=0)
@@ -117,11 +134,7 @@ class Attention(nnx.Module):
         mask = None
         if segment_ids is not None:
             mask = pin(segment_ids[:, None, :, None] == segment_ids[:, None, None, :], BATCH)
-        cudnn = jax.default_backend() == "gpu" and query.dtype.itemsize == 2 and self.head_dim % 8 == 0
-        attended = jax.nn.dot_product_attention(
-            query, key, value, mask=mask, is_causal=True, implementation="cudnn" if cudnn else "xla"
-        )
-        return self.output(pin(attended, BATCH, None, heads))
+        return self.output(pin(_causal_attention(query, key, value, mask), BATCH, None, heads))
 
 
 class MLP(nnx.Module):

@@ -1,11 +1,13 @@
 """The `llama-8b` step, compiled for eight Hopper cards that are not present.
 
-Layers are alike, so three stand for all. SHUNTER_TEST_LAYERS=32 compiles the whole model.
+Layers are alike, so three stand for all. SHUNTER_TEST_LAYERS=32 compiles the whole model, and pytest's `-rP`
+shows the figures.
 """
 
 import dataclasses
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +15,7 @@ import shunter
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
+from shunter.runtime import records
 from shunter.runtime.explain.flow import Flow, reach
 from shunter.runtime.explain.hlo import Module
 from shunter.runtime.explain.targets import devices_for
@@ -21,50 +24,82 @@ from tests.hopper import needs_gpu_compiler
 pytestmark = [pytest.mark.slow, needs_gpu_compiler, pytest.mark.timeout(3600)]
 
 LAYERS = int(os.environ.get("SHUNTER_TEST_LAYERS", 3))
+MESHES = {"fsdp8": {"fsdp": 8}, "fsdp4-tensor2": {"fsdp": 4, "tensor": 2}}
 
 
-def compiled(mesh, stock):
+def lowered(mesh, stock):
     config = dataclasses.replace(shunter.LlamaConfig.preset("llama-8b"), layers=LAYERS)
     settings = Settings.for_model("llama-8b", batch=8, seq=4096, pack=False, mesh=mesh, stock=stock)
-    return Step(settings, devices=devices_for("h100x8"), source=ModelSource("llama-8b", config)).compile()
+    step = Step(settings, devices=devices_for("h100x8"), source=ModelSource("llama-8b", config))
+    with step.scope():
+        return step.jitted.lower(*step.abstract_arguments)
+
+
+def traffic(report, only=lambda row: True):
+    return sum(row.bytes for row in report.collectives if only(row))
+
+
+def is_a_layers(row):
+    return row.kind in ("all-gather", "reduce-scatter") and not re.search("128256|64128", row.shape)
+
+
+def is_attention(step):
+    marks = records.records_in(step.name)
+    return any(isinstance(mark, records.KernelCall) and mark.op == "attention" for mark in marks)
 
 
 def layers_gathered_by(step):
     def sources(value):
-        # A barrier joins a weight to the activations that release it.
-        return [source for source in value.sources if source.array.size == value.array.size]
+        # A weight is cast and joined to others. A barrier also ties it to the activations that release it.
+        joined = value.opcode == "concatenate"
+        return [source for source in value.sources if joined or source.array.size == value.array.size]
 
     earlier = (value for operand in step.operands for value in reach(operand, sources))
     names = " ".join(value.instruction.op_name for value in earlier if value.opcode == "parameter")
     return {int(layer) for layer in re.findall(r"layers\.(\d+)\.", names)}
 
 
-@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"fsdp": 4, "tensor": 2}], ids=str)
-def test_traffic_and_its_order(mesh):
-    pytest.importorskip("cutlass", reason="needs the cutlass extra")
-    program = compiled(mesh, stock=False)
-    ours, stock = shunter.explain(program), shunter.explain(compiled(mesh, stock=True))
-    assert {"mosaic_gpu", "cutlass"} <= {kernel.implementation for kernel in ours.kernels}
-
-    def traffic(report, only=lambda row: True):
-        return sum(row.bytes for row in report.collectives if only(row))
-
-    def of_a_layer(row):
-        return row.kind in ("all-gather", "reduce-scatter") and not re.search("128256|64128", row.shape)
-
-    print(f"{traffic(ours):,} bytes in collectives; stock moves {traffic(stock):,}")
-    assert traffic(ours) <= traffic(stock)
-    # Apart from the tables too, so that what is saved there hides no cost that grows with the depth.
-    assert traffic(ours, of_a_layer) <= 1.001 * traffic(stock, of_a_layer)
-    assert {row.moves for row in ours.collectives if row.kind == "all-gather"} <= {"weights", "indices"}
-    assert not ours.warnings
-
+def mistimed_gathers(program):
+    """What is wrong with each layer's gather. The first layer has none before it to run beside."""
     steps = [step for step in Flow(Module(program.as_text())).steps if not step.scope.fused]
     kernels = [step for step in steps if step.opcode == "custom-call"]
-    attentions = [step.start for step in kernels if "mosaic_gpu" in step.instruction.attributes][:LAYERS]
+    attentions = [step.start for step in kernels if is_attention(step)][:LAYERS]
     gathers = [(step, layers_gathered_by(step)) for step in steps if step.opcode == "all-gather"]
+    faults = {}
     for layer in range(1, LAYERS):
-        (gather,) = [step for step, layers in gathers if layer in layers]
-        assert any(gather.start < kernel.start < gather.end for kernel in kernels), f"layer {layer} waits"
-        # It runs beside the layer before, and not beside earlier ones, when its result would only take room.
-        assert sum(start < gather.start for start in attentions) in (layer - 1, layer)
+        own = [step for step, layers in gathers if layer in layers]
+        if len(own) != 1:
+            faults[layer] = f"takes {len(own)} gathers"
+        elif not any(own[0].start < kernel.start < own[0].end for kernel in kernels):
+            faults[layer] = "runs beside no kernel"
+        # Any earlier than the layer before, and its result would only take room.
+        elif (done := sum(start < own[0].start for start in attentions)) not in (layer - 1, layer):
+            faults[layer] = f"starts after {done} layers' attention"
+    return faults
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_traffic_and_its_order(mesh):
+    pytest.importorskip("cutlass", reason="needs the cutlass extra")
+    with ThreadPoolExecutor() as pool:
+        compiles = [pool.submit(lowered(MESHES[mesh], stock).compile) for stock in (True, False)]
+    baseline, program = (each.result() for each in compiles)
+    stock, ours = shunter.explain(baseline), shunter.explain(program)
+    faults = mistimed_gathers(program)
+    print(f"{mesh}, {LAYERS} layers, ours and stock")
+    print(f"bytes in collectives: {traffic(ours):,} and {traffic(stock):,}")
+    print(
+        f"of those, for layers' weights: {traffic(ours, is_a_layers):,} and {traffic(stock, is_a_layers):,}"
+    )
+    print(f"bytes on a card: {ours.memory.device_bytes:,} and {stock.memory.device_bytes:,}")
+    print(f"gathers that start a layer ahead: {LAYERS - 1 - len(faults)} of {LAYERS - 1} {faults or ''}")
+
+    assert "__cudnn$fmha" in baseline.as_text(), "stock needs cuDNN: pip install nvidia-cudnn-cu13"
+    assert {"mosaic_gpu", "cutlass"} <= {kernel.implementation for kernel in ours.kernels}
+    assert traffic(ours) <= traffic(stock)
+    # Apart from the tables too, so that what is saved there hides no cost that grows with the depth.
+    assert traffic(ours, is_a_layers) <= traffic(stock, is_a_layers)
+    assert {row.moves for row in ours.collectives if row.kind == "all-gather"} == {"weights"}
+    assert "all-to-all" not in {row.kind for row in ours.collectives}
+    assert not ours.warnings
+    assert not faults

@@ -1,6 +1,8 @@
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -58,6 +60,21 @@ def test_the_mesh_does_not_change_the_result(form, sizes):
     with jax.set_mesh(mesh):
         actual = loss_and_gradients(model)
     assert_close(actual, of_the_stock_model(), 2e-5)
+
+
+@pytest.mark.parametrize("sizes", [{"fsdp": 4}, {"data": 2, "context": 2, "tensor": 2}], ids=str)
+def test_on_a_mesh_the_embedding_is_jnp_take_and_sums_its_gradient_in_float32(sizes):
+    model = build()
+    model.embed_tokens.dtype = jnp.bfloat16
+    embed, table = fused(model).embed_tokens, model.embed_tokens.embedding[...]
+    ids = np.array([[0, 31, 32, 63], [-1, -33, -64, -65], [64, 1000, 5, 5], [7, 7, 7, 7]])
+    expected = jnp.take(table, ids, axis=0).astype(jnp.bfloat16)
+    with jax.set_mesh(shunter.mesh(devices=jax.devices()[: math.prod(sizes.values())], **sizes)):
+        rows = jax.jit(lambda embed: embed(ids))(embed)
+        # A sum of ones in bfloat16 stops at 256.
+        gradient = jax.jit(jax.grad(lambda embed: embed(np.full((4, 512), 40)).sum(dtype=float)))(embed)
+    np.testing.assert_array_equal(np.float32(rows), np.float32(expected))
+    np.testing.assert_array_equal(gradient.embedding[...][:, 0], 2048 * (np.arange(64) == 40))
 
 
 @pytest.mark.parametrize("form", [nnx.clone, fused])
