@@ -1,8 +1,9 @@
 """Swaps an NNX model: in a copy of its graph, each module that is chosen gets another class."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -40,11 +41,32 @@ def is_quantized(module: nnx.Module) -> bool:
 def swap[M: nnx.Module](model: M, plan: Plan) -> M:
     swapped = nnx.clone(model, graph=True)
     found = list(modules(swapped))
-    plan.require_matches(path for path, _ in found)
+    paths = {id(module): [path] for path, module in found}
+    if plan.only is not None or plan.skip is not None:
+        for path, module in _under_every_path(swapped, (), frozenset()):
+            paths.setdefault(id(module), []).append(path)
+    plan.require_matches(itertools.chain.from_iterable(paths.values()))
     for path, module in found:
-        if plan.selects(path):
+        if plan.selects(*paths[id(module)]):
             _swap_in_place(path, module, plan)
     return swapped
+
+
+def _under_every_path(
+    node: Any, path: tuple[Any, ...], above: frozenset[int]
+) -> Iterator[tuple[tuple[Any, ...], nnx.Module]]:
+    """Flax's own walks give a module that is shared only once."""
+    if id(node) in above:
+        return
+    if isinstance(node, nnx.Module):
+        yield path, node
+        children: Any = vars(node).items()
+    elif isinstance(node, Mapping):
+        children = node.items()
+    else:
+        children = enumerate(node) if type(node) in (list, tuple) else ()
+    for key, child in children:
+        yield from _under_every_path(child, (*path, key), above | {id(node)})
 
 
 def _swap_in_place(path: tuple[Any, ...], module: nnx.Module, plan: Plan) -> None:

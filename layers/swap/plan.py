@@ -118,9 +118,9 @@ class Plan:
     rules: frozenset[tuple[type, Rule]] = frozenset()
     quantize: str | None = None
 
-    def selects(self, path: Path) -> bool:
-        """A glob that matches a module covers everything inside it."""
-        lineage = [path[:depth] for depth in range(len(path) + 1)]
+    def selects(self, *paths: Path) -> bool:
+        """A glob that matches a module, under any of its paths, covers everything inside it."""
+        lineage = [path[:depth] for path in paths for depth in range(len(path) + 1)]
         if self.skip is not None and any(map(self.skip.matches, lineage)):
             return False
         return self.only is None or any(map(self.only.matches, lineage))

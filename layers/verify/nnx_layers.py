@@ -79,7 +79,7 @@ def _without_attention_dropout(model: nnx.Module) -> nnx.Module:
 
 
 def _check_variables(stock: nnx.Module, swapped: nnx.Module, checks: Checks) -> None:
-    """Both forms of a layer are run on the stock model's parameters, so the swapped one's are read here."""
+    """Both forms of a layer are run on the stock model's variables, so the swapped one's are read here."""
     expected, actual = _variables(stock), _variables(swapped)
     if odd := sorted(map(joined, expected.keys() ^ actual.keys())):
         raise ValueError(
@@ -88,10 +88,18 @@ def _check_variables(stock: nnx.Module, swapped: nnx.Module, checks: Checks) -> 
         )
     owners = dict(modules(stock))
     for path, variable in expected.items():
-        if isinstance(variable, nnx.Param) and not _equal(variable.get_value(), actual[path].get_value()):
+        if _holds_weights(variable) and not _equal(variable.get_value(), actual[path].get_value()):
             check = checks.begin(joined(path[:-1]), owners.get(path[:-1]))
             check.fail(f"the two models have different values of {path[-1]}")
             checks.finish(check)
+
+
+def _holds_weights(variable: Any) -> bool:
+    """Parameters, and floats beside them, such as a batch norm's statistics. Keys and counters may differ."""
+    floats = isinstance(variable, nnx.Variable) and jnp.issubdtype(
+        getattr(variable, "dtype", int), jnp.floating
+    )
+    return floats or isinstance(variable, nnx.Param)
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -53,6 +53,15 @@ def test_a_shared_module_stays_shared():
     assert first is second and isinstance(first, shunter.nnx.Linear)
 
 
+@pytest.mark.parametrize("glob", ["layers/0", "layers/1", "layers/1/layers/0"])
+def test_a_glob_finds_a_shared_module_under_any_of_its_paths(glob):
+    linear = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(linear, nnx.Sequential(linear))
+    model.layers[1].owner = model
+    assert type(shunter.swap(model, skip=glob, quantize="fp8").layers[0]) is nnx.Linear
+    assert type(shunter.swap(model, only=glob).layers[0]) is shunter.nnx.Linear
+
+
 def test_only_and_skip_choose_by_path():
     swapped = shunter.swap(build(), only=["layers/*/norm", "heads"], skip="layers/0")
     assert swapped_paths(swapped) == {"layers/1/norm", "heads/main"}

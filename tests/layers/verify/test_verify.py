@@ -171,3 +171,13 @@ def test_a_wrong_backward_is_found_on_a_mesh(axis_type):
     with jax.set_mesh(shunter.mesh(data=2, axis_types=axis_type, devices=jax.devices()[:2])):
         report = shunter.verify(model, swapped, jax.device_put(X, jax.P("data")))
     assert report.first_difference == "layers/0" and report.layers[0].value.ok
+
+
+def test_statistics_that_differ_are_found():
+    norm = nnx.BatchNorm(X.shape[-1], use_running_average=True, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(norm)
+    swapped = shunter.swap(model)
+    swapped.layers[0].mean[...] += 5
+    report = shunter.verify(model, swapped, X)
+    assert report.first_difference == "layers/0"
+    assert "different values of mean" in report.layers[0].fault
