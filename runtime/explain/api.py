@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shunter.runtime import options, records
+from shunter.runtime import options, private_api, records
 from shunter.runtime.explain import calls, findings, lanes, rows
 from shunter.runtime.explain.collectives import collectives
 from shunter.runtime.explain.compiling import Program, compile_program
@@ -47,7 +47,8 @@ def read(program: Program, name: str) -> Report:
         rows.Region(f.where, f.name, f.honoured, f.reason or "") for f in region_fates(module, platform)
     ]
     mesh = program.mesh or (("devices", program.devices),)
-    traffic = collectives(flow, mesh) if program.devices > 1 else []
+    split = private_api.split_parameters(program.executable)
+    traffic = collectives(flow, mesh, split) if program.devices > 1 else []
     memory = _memory(program)
     warnings = [
         *findings.of_hardware(program, memory),

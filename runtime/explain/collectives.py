@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,13 +16,14 @@ from shunter.runtime.explain.hlo import Instruction, device_groups
 ACTIVATIONS = "activations"
 
 
-def collectives(flow: Flow, mesh: Sequence[tuple[str, int]]) -> list[rows.Collective]:
-    return _Traffic(flow, dict(mesh)).rows()
+def collectives(flow: Flow, mesh: Sequence[tuple[str, int]], split: Sequence[bool]) -> list[rows.Collective]:
+    """`split` says which of the flow's parameters differ among the devices."""
+    return _Traffic(flow, dict(mesh), set(itertools.compress(flow.parameters, split))).rows()
 
 
 class _Traffic:
-    def __init__(self, flow: Flow, mesh: dict[str, int]) -> None:
-        self.flow, self.mesh = flow, mesh
+    def __init__(self, flow: Flow, mesh: dict[str, int], split_parameters: set[Value]) -> None:
+        self.flow, self.mesh, self.split_parameters = flow, mesh, split_parameters
         self.group = functools.cache(self._group)
 
     def rows(self) -> list[rows.Collective]:
@@ -108,15 +108,13 @@ class _Traffic:
 
     @functools.cached_property
     def _varying(self) -> dict[Value, frozenset[str]]:
-        """The mesh axes along which each value differs from device to device."""
+        """The mesh axes along which each value may differ from device to device."""
         varying = dict.fromkeys(self.flow.values, frozenset[str]())
         pending = self.flow.values[::-1]
         while pending:
             value = pending.pop()
             axes = varying[value].union(*(varying[source] for source in value.sources))
-            if value.opcode == "parameter":
-                axes = self._split_axes(value.instruction)
-            elif value.opcode in ("partition-id", "replica-id"):
+            if value in self.split_parameters or value.opcode in ("partition-id", "replica-id"):
                 axes = frozenset(self.mesh)
             elif value.opcode in ("all-gather", "all-reduce"):
                 axes -= set(self.group(value.instruction)[0])
@@ -126,10 +124,3 @@ class _Traffic:
                 varying[value] = axes
                 pending.extend(value.users)
         return varying
-
-    def _split_axes(self, parameter: Instruction) -> frozenset[str]:
-        if "sharding={devices=" in parameter.attributes:
-            return frozenset(self.mesh)
-        spec = parameter.find(r"sharding=\{mesh\[[^\]]*\].*?, \[(\{[^\]]*)\]") or ""
-        named = frozenset(re.findall(r"'([^']*)'", spec))
-        return named if named <= set(self.mesh) else frozenset(self.mesh)

@@ -17,6 +17,7 @@ from shunter.runtime.private_api.compiling import (
     hlo_module_from,
     load_cuda_compiler,
     metadata_in_cache_key,
+    split_parameters,
 )
 from shunter.runtime.private_api.effects import (
     allow_effect,
@@ -87,6 +88,7 @@ __all__ = [
     "pallas_is_interpreting",
     "partition_spec_of",
     "separate_cpu_device",
+    "split_parameters",
     "take_effect_tokens",
     "varying_axes_unchecked",
     "vmapped_mesh_axes",

@@ -76,6 +76,14 @@ def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -
     return Unloaded()
 
 
+def split_parameters(executable: Any) -> list[bool]:
+    """Whether each parameter of a compiled program differs among its devices. Empty for one device."""
+    from jax._src.lib import xla_client
+
+    shardings = executable.runtime_executable().get_parameter_shardings() or ()
+    return [not xla_client.HloSharding.from_proto(sharding).is_replicated() for sharding in shardings]
+
+
 def hlo_module_from(serialized: bytes) -> Any:
     """XLA's own module, whose schedule can be changed."""
     from jaxlib import _hlo  # type: ignore[attr-defined]

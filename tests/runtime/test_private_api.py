@@ -228,6 +228,14 @@ def test_devices_and_shardings_of_and_compile_for_devices():
     assert count == 2 and rows in shardings
     program = private_api.compile_for_devices(lowered, tuple(jax.devices()[2:4]))
     assert "all-reduce" in program.as_text() and program.memory_analysis().argument_size_in_bytes == 12
+    assert private_api.split_parameters(program) == [True]
+
+
+def test_split_parameters():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    whole, rows = (jax.device_put(np.ones(2), jax.NamedSharding(mesh, jax.P(axis))) for axis in (None, "x"))
+    compiled = jax.jit(lambda unused, a, b: a + b).lower(rows, whole, rows).compile()
+    assert private_api.split_parameters(compiled) == [False, True]
 
 
 def test_load_cuda_compiler():
