@@ -16,6 +16,7 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.extend import core
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh
 
 from shunter.runtime import private_api, records
 from shunter.runtime.kernel.layout import Arrival, Axes, Spec, named_spec, to_partition_spec, to_spec
@@ -86,13 +87,26 @@ def on_known_shards(platform: str, partition: Partition) -> Function:
         with records.mark(program.record) if program.record else contextlib.nullcontext():
             return core.jaxpr_as_fun(private_api.without_refs(jax.make_jaxpr(program.function)(*args)))(*args)
 
-    return jax.shard_map(
+    mapped = jax.shard_map(
         marked,
         in_specs=tuple(map(to_partition_spec, program.input_specs)),
         out_specs=list(map(to_partition_spec, program.output_specs)),
         axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
         check_vma=False,
     )
+    return lambda *args: mapped(*left_where_made(args, mesh))
+
+
+def left_where_made(arrays: Sequence[jax.Array], mesh: Mesh | AbstractMesh) -> Sequence[jax.Array]:
+    """XLA gives a `shard_map`'s split to the operation before, and would gather a weight and then cast it."""
+
+    def left(array: jax.Array) -> jax.Array:
+        open_spec = jax.P(*[jax.P.UNCONSTRAINED] * array.ndim)
+        return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, open_spec))
+
+    if mesh.manual_axes:
+        return arrays
+    return [left(x) if isinstance(x, jax.core.Tracer) and x.ndim else x for x in arrays]
 
 
 def has_shards_to_decide(ctx: mlir.LoweringRuleContext) -> bool:

@@ -8,6 +8,7 @@
     Explicit and Auto                    as Auto
 
 Inside another `shard_map`, or a `vmap` over a mesh axis, the `shard_map` is entered only while lowering.
+So it is where a gathered weight would otherwise be kept for the backward pass.
 The reference needs none of this: it is plain JAX, and XLA partitions it.
 """
 
@@ -31,10 +32,11 @@ from shunter.runtime.kernel.layout import (
     to_partition_spec,
     to_spec,
 )
+from shunter.runtime.kernel.partitioning import left_where_made
 from shunter.runtime.kernel.passes import Call, Deferral, saveable, sum_results
 from shunter.runtime.kernel.request import Request, shape_of, spread
 from shunter.runtime.kernel.rule import is_leading
-from shunter.runtime.kernel.stage import Arrays, Function
+from shunter.runtime.kernel.stage import Arrays, Function, is_float
 
 _CONVENTION = {
     "batch": ("data", "fsdp"),
@@ -121,13 +123,31 @@ def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
     choice.announce()
     if choice.backend.is_reference:
         return _reference(choice)
-    return _deferred(choice) if _must_wait(mesh) else on_mesh(choice, mesh)
+    waits = _must_wait(mesh) or _would_keep_a_weight_whole(choice)
+    return _deferred(choice) if waits else on_mesh(choice, mesh)
 
 
 def _must_wait(mesh: AbstractMesh) -> bool:
     """JAX cannot differentiate a `shard_map` inside another, nor give one the axes of a `vmap` around it."""
     is_open = mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     return bool(is_open and (mesh.manual_axes or private_api.vmapped_mesh_axes()))
+
+
+def _would_keep_a_weight_whole(choice: Choice) -> bool:
+    """From jax 0.12, an operand of a `shard_map` is kept for the backward pass as it was gathered.
+
+    On an Auto mesh any weight may turn out to be split.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.__version_info__ < (0, 12) or mesh.empty or not mesh.are_all_axes_auto:
+        return False
+    weights = (dims for dims in choice.request.operands if choice.layout.absent(dims))
+    return _waits_for_free(choice) and any(dims.shape.ndim > 1 and is_float(dims.shape) for dims in weights)
+
+
+def _waits_for_free(choice: Choice) -> bool:
+    """If its residuals are not declared, a deferred backend runs `fwd` twice."""
+    return choice.backend.code.vjp is None or bool(choice.backend.code.residuals)
 
 
 def _deferred(choice: Choice) -> Function:
@@ -176,20 +196,10 @@ def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
 
     def kernel(*arrays: jax.Array) -> Arrays:
         if mesh.explicit_axes:
-            arrays = jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in input_specs))
-        elif not mesh.manual_axes:
-            arrays = tuple(_left_where_made(x, mesh) for x in arrays)
-        return mapped(*arrays)
+            return mapped(*jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in input_specs)))
+        return mapped(*left_where_made(arrays, mesh))
 
     return jax.jit(kernel, inline=True)
-
-
-def _left_where_made(array: jax.Array, mesh: Mesh | AbstractMesh) -> jax.Array:
-    """XLA gives a `shard_map`'s split to the operation before, and would gather a weight and then cast it."""
-    if not isinstance(array, jax.core.Tracer) or not array.ndim:
-        return array
-    open_spec = jax.P(*[jax.P.UNCONSTRAINED] * array.ndim)
-    return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, open_spec))
 
 
 def _reference(choice: Choice, *notes: str) -> Function:
@@ -229,7 +239,7 @@ def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: 
     function = _fixed(choice, mesh)
     if choice.backend.is_reference or _must_wait(mesh):
         return as_auto(function)
-    if _gathers_a_weight(choice) and (choice.backend.code.vjp is None or choice.backend.code.residuals):
+    if _gathers_a_weight(choice) and _waits_for_free(choice):
         # Gathered before a `shard_map`, it would be kept whole for the backward pass.
         return as_auto(_deferred(choice))
     return jax.jit(lambda *arrays: jax.reshard(function(*arrays), shardings), inline=True)
