@@ -135,8 +135,15 @@ def _on_accelerators_host(array: Any) -> bool:
 
 
 def _copy(array: jax.Array) -> jax.Array:
-    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+    shards = [_copy_of_shard(shard.data) for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def _copy_of_shard(shard: jax.Array) -> jax.Array:
+    if shard.device.platform == "cpu":
+        # jax 0.12 cannot copy a result that a program for a CPU left in pinned memory.
+        return jax.device_put(np.array(shard), shard.sharding)
+    return jax.device_put(shard, may_alias=False)
 
 
 def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any]) -> list[Any]:

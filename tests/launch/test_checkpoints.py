@@ -117,15 +117,18 @@ def test_the_next_step_may_overwrite_what_is_being_saved_and_nothing_shows_until
     go, describe = threading.Event(), manifest.describe
     monkeypatch.setattr(manifest, "describe", lambda *arguments: go.wait(400) and describe(*arguments))
     tree = {"device": jnp.ones(1 << 20), "numpy": np.ones(1 << 20)}
+    tree["host"] = jax.jit(lambda x: jax.device_put(2 * x - 1, jax.memory.Space.Host))(tree["device"])
     with shunter.Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(1, tree)
         tree["numpy"] += 1
+        tree["host"].delete()
         tree["device"] = jax.jit(lambda x: x + 1, donate_argnums=0)(tree["device"]).block_until_ready()
         assert (checkpoints.wait(timeout=0), checkpoints.steps()) == (False, [])
         go.set()
         _, tree = checkpoints.restore(tree)
     assert (tree["device"] == 1).all()
     assert (tree["numpy"] == 1).all()
+    assert (np.asarray(tree["host"]) == 1).all()
 
 
 def test_with_no_room_for_a_copy_the_save_is_finished_before_it_returns(tmp_path, monkeypatch):
