@@ -84,11 +84,6 @@ class Target:
         return make(self.model, self.count or 1)
 
 
-def devices_for(target: str) -> list[Any]:
-    """The devices of a target such as "h100x8". A program can be compiled for them, and not run."""
-    return list(Target.parse(target).devices())
-
-
 @functools.cache
 def _cards(model: str, count: int) -> tuple[Any, ...]:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):

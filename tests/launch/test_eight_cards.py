@@ -18,8 +18,8 @@ from shunter.launch.train.step import Step
 from shunter.runtime import records
 from shunter.runtime.explain.flow import Flow, reach
 from shunter.runtime.explain.hlo import Module
-from shunter.runtime.explain.targets import devices_for
 from tests.hopper import needs_gpu_compiler
+from tests.targets import devices_for
 
 pytestmark = [pytest.mark.slow, needs_gpu_compiler, pytest.mark.timeout(3600)]
 

@@ -64,7 +64,7 @@ def test_libtpu_is_told_to_ask_no_server_before_it_is_loaded(monkeypatch):
     monkeypatch.setenv("TPU_LIBRARY_PATH", "never loaded")
     monkeypatch.setattr(targets.topologies, "get_topology_desc", load)
     with pytest.raises(KeyboardInterrupt, match="1"):
-        targets.devices_for("v5e")
+        targets.Target("v5e").devices()
 
 
 @pytest.mark.slow
