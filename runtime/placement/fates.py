@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 
 from shunter.runtime import records
+from shunter.runtime.explain.flow import Flow, Value, reach
 from shunter.runtime.explain.hlo import Computation, Instruction, Module, leaves
 from shunter.runtime.placement.memory import HOST_MEMORY
 
 _NO_WORK = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
+_MOVES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "bitcast", "reshape", "convert"})
 _CALLEES = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(\{[^}]*\}|%[\w.\-]+)")
 _ON_HOST = re.compile(r"shunter_(call|tap)|.*callback.*")
 
@@ -51,7 +53,21 @@ def region_fates(module: Module, platform: str) -> list[Fate]:
         reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
         return Fate(region.where, region.name, reason is None, reason)
 
+    # The TPU compiler writes these moves anew, without their marks.
+    if platform == "tpu" and _recomputes_from_host(Flow(module)):
+        honoured[records.Region(HOST_MEMORY, "saved activations")] = True
     return list(map(fate, honoured))
+
+
+def _recomputes_from_host(flow: Flow) -> bool:
+    """Whether the program sends an array to the host, and a recomputation reads it from there."""
+
+    def onward(value: Value) -> list[Value]:
+        return value.users if value.array.on_host or value.opcode in _MOVES else []
+
+    sent = (value for value in flow.values if value.array.on_host and value.opcode in _MOVES)
+    readers = (reader for value in sent for reader in reach(value, onward))
+    return any("rematted_computation" in reader.instruction.op_name for reader in readers)
 
 
 def _is_on_host(instruction: Instruction) -> bool:

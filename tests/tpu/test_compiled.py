@@ -68,9 +68,7 @@ def test_sharded_arguments_are_enough(compiled, way):
 def test_the_llama_1b_step_on_four_chips_takes_less_memory_than_stock(compiled):
     ours = compiled(programs.step, "v5px4", mesh={"fsdp": 4})
     assert ours["calls"] == CALLS["attention"] | CALLS["linear_cross_entropy"]
-    # FSDP gathers weights. The embedding's ids and rows travel so that its table need not.
-    weights = {"128256,2048", "2048,2048", "2048,3072", "2048,8192", "8192,2048"}
-    assert ours["gathered"] <= weights | {"1,4,4096", "4,1,4096,512", "1,4096,4,512"}
+    assert ours["gathered"] <= {"128256,2048", "2048,2048", "2048,3072", "2048,8192", "8192,2048"}  # Weights.
     # Fewer layers compile sooner, and can only flatter stock.
     stock = compiled(programs.step, "v5px4", mesh={"fsdp": 4}, stock=True, config={"layers": 3})
     assert ours["temporary_bytes"] <= stock["temporary_bytes"]
@@ -82,6 +80,17 @@ def test_with_data_and_tensor_axes_nothing_is_gathered(compiled):
         programs.step, "v6ex4", mesh={"data": 2, "tensor": 2}, config=SMALL, seq=256, implementation=named
     )
     assert report["calls"] == EVERY_CALL and not report["gathered"]
+
+
+def test_with_a_context_axis_heads_are_exchanged_and_only_the_segment_ids_are_gathered(compiled):
+    report = compiled(programs.step, "v5ex4", mesh={"context": 2, "tensor": 2}, config=SMALL, seq=1024)
+    assert report["calls"] == CALLS["attention"] | CALLS["linear_cross_entropy"] and not report["warnings"]
+    rows = [row for row in report["collectives"] if row["kind"] != "all-reduce"]
+    # Queries, keys, values and the output, and the gradient of each.
+    assert [row["axes"] for row in rows if row["kind"] == "all-to-all"] == [["context"]] * 8
+    assert [(row["moves"], row["bytes"]) for row in rows if row["kind"] != "all-to-all"] == [
+        ("indices", 4 * 1024 * 4)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -121,11 +130,17 @@ def test_a_host_region_and_its_gradient(compiled):
     assert "host" in report["threads"] and fates(report) == [("host", True)] * 2
 
 
-def test_the_optimizers_state_stays_in_host_memory(compiled):
-    report = compiled(programs.step, "v5px4", mesh={"fsdp": 4}, config=SMALL, seq=256, offload=("optimizer",))
+@pytest.mark.parametrize(
+    ("what", "name"), [("optimizer", "optimizer state"), ("activations", "saved activations")]
+)
+def test_what_the_trainer_offloads_is_in_host_memory(compiled, what, name):
+    settings = {"mesh": {"fsdp": 4}, "config": SMALL, "seq": 256, "remat": True, "offload": (what,)}
+    report = compiled(programs.step, "v5px4", **settings)
     assert report["uses_host_memory"] and fates(report) == [("host memory", True)]
+    assert report["regions"][0]["name"] == name
 
 
-def test_saved_activations_wait_in_host_memory(compiled):
+def test_a_scans_saved_activations_wait_in_host_memory(compiled):
     report = compiled(programs.offloaded_activations, "v5p")
     assert report["uses_host_memory"] and report["memory"]["host_bytes"] >= 3 * 1024 * 512 * 4
+    assert fates(report) == [("host memory", True)]
