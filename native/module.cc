@@ -124,6 +124,7 @@ NB_MODULE(_native, m) {
   m.def("state_type", StateTypeCapsules);
   m.def("serve_taps", ServeTaps);
   m.def("wait_for_taps", WaitForTaps);
+  m.def("taps_hold_up_a_step", [] { return SharedTapQueue().holds_up_a_sender(); });
   m.def("close", Close);
   m.def("memory", Memory);
   m.def("dlpack_capsule", DLPackCapsule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -17,7 +17,9 @@ TapQueue::Reservation::~Reservation() {
 std::unique_ptr<TapQueue::Reservation> TapQueue::Reserve(int lane, size_t bytes) {
   std::unique_lock lock(mutex_);
   size_t& used = lanes_[lane].bytes;
+  ++waiting_senders_;
   finished_.wait(lock, [&] { return closed_ || used == 0 || used + bytes <= lane_bytes_; });
+  --waiting_senders_;
   if (closed_) return nullptr;
   used += bytes;
   unfinished_.insert(next_number_);
@@ -80,6 +82,11 @@ void TapQueue::Close() {
   closed_ = true;
   pushed_.notify_all();
   finished_.notify_all();
+}
+
+bool TapQueue::holds_up_a_sender() {
+  std::lock_guard lock(mutex_);
+  return waiting_senders_ > 0;
 }
 
 size_t TapQueue::queued_bytes() {

@@ -63,6 +63,9 @@ class TapQueue {
   // Wakes all who wait. What is still queued is never delivered.
   void Close();
 
+  // Whether anyone is waiting in `Reserve`.
+  bool holds_up_a_sender();
+
   size_t queued_bytes();
 
  private:
@@ -80,6 +83,7 @@ class TapQueue {
   std::set<uint64_t> unfinished_;
   std::map<int, Lane> lanes_;
   size_t waiting_items_ = 0;
+  size_t waiting_senders_ = 0;
   uint64_t next_number_ = 0;
   bool closed_ = false;
 };

@@ -40,6 +40,9 @@ def serve_taps(report: Callable[[str], None], /) -> None:
 def wait_for_taps() -> None:
     """Waits for the taps that are queued now, then shrinks the pools."""
 
+def taps_hold_up_a_step() -> bool:
+    """Whether a step is waiting for room in the queue."""
+
 def close() -> None:
     """Refuses further callbacks, and waits for the calls that are in Python."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shunter.runtime import options
-from shunter.runtime.host import failures, scope, values
+from shunter.runtime.host import deadlocks, failures, scope, values
 from shunter.runtime.host.device_buffer import Lease
 from shunter.runtime.host.peers import Peers
 from shunter.runtime.host.results import Results, promised
@@ -73,6 +73,7 @@ class _Server:
 
     def __init__(self, site: _Call, place: Place) -> None:
         self._site, self._positioned = site, place.positioned
+        self._caller = deadlocks.Caller(place.platform == "cpu")
         self._results = Results(repr(site), site.structure, site.results)
         self._peers = Peers(place.peers) if place.peers > 1 else None
         self._dtypes = [values.wire_shape(Shape((), dtype)).dtype for dtype in site.arguments.dtypes]
@@ -84,9 +85,9 @@ class _Server:
             if not self._positioned or wires.pop() >= 0:
                 lease = None if stream is None else Lease(device, stream)
                 results = (
-                    scope.run(self._on_host, wires)
+                    scope.run(self._caller, self._on_host, wires)
                     if lease is None
-                    else scope.run(self._on_card, lease, wires, outputs)
+                    else scope.run(self._caller, self._on_card, lease, wires, outputs)
                 )
         except BaseException as error:
             failure = error
@@ -103,13 +104,8 @@ class _Server:
             return self._results.spoilt()
         return results
 
-    def serve_plainly(self, *wires: Any) -> list[np.ndarray]:
-        dtypes = [
-            *map(values.host_dtype, self._site.arguments.dtypes),
-            *[np.dtype(np.int32)] * self._positioned,
-        ]
-        arrays = [np.array(wire).view(dtype) for wire, dtype in zip(wires, dtypes, strict=True)]
-        reply = self.serve(arrays, self._results.wires, None, 0, 0)
+    def serve_plainly(self, wires: list[np.ndarray]) -> list[np.ndarray]:
+        reply = self.serve(wires, self._results.wires, None, 0, 0)
         if isinstance(reply, str):
             raise RuntimeError(reply)
         pairs = zip(reply, self._results.wires, strict=True)

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime import options, private_api, records
-from shunter.runtime.host import library, values
+from shunter.runtime.host import deadlocks, library, values
 from shunter.runtime.host.site import ORDERED, Arrays, Place, Site, effects_of
 
 TICKET = values.Shape((), jnp.int32)
@@ -29,9 +29,9 @@ def platform_of(ctx: mlir.LoweringRuleContext) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
 
 
-def run(site: Site, place: Place, platform: str, wires: Arrays, ticket: jax.Array | None = None) -> Arrays:
+def run(site: Site, place: Place, wires: Arrays, ticket: jax.Array | None = None) -> Arrays:
     """Returns the results' wires. Given a ticket, it runs after the ticket is made, and returns one last."""
-    results = tuple(map(values.wire_shape, site.results))
+    results, platform = tuple(map(values.wire_shape, site.results)), place.platform
     notes = [place.note] if place.note else []
     if platform not in library.PLATFORMS:
         notes.append(f"JAX's own callback, since there is no handler for {platform}")
@@ -76,11 +76,10 @@ def _custom_call(
 
 def _register(site: Site, place: Place, record: records.Callback) -> library.Registration:
     if (registration := _registrations.get((site, place, record))) is None:
-        dtypes = [values.host_dtype(dtype) for dtype in site.arguments.dtypes]
         registration = _registrations[site, place, record] = library.Registration(
             repr(site),
             site.native_function(place),
-            dtypes + [np.dtype(np.int32)] * place.positioned,
+            site.host_dtypes(place),
             result_count=len(site.results),
             on_device=site.on_device,
             has_peers=place.peers > 1,
@@ -93,7 +92,10 @@ def _register(site: Site, place: Place, record: records.Callback) -> library.Reg
 def _lower(
     ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any, record: Any
 ) -> Any:
-    if platform_of(ctx) not in library.PLATFORMS:
+    deadlocks.watch()
+    # A tap inside a callback is not queued: the thread that empties the queue would wait for room in it.
+    nested = site.is_tap and ctx.module_context.backend is deadlocks.side_device().client
+    if nested or place.platform not in library.PLATFORMS:
         return _lower_to_jax_callback(ctx, wires, site, place, results)
     registration = _register(site, place, record)
     ctx.module_context.add_keepalive(registration)
@@ -108,9 +110,12 @@ def _lower_to_jax_callback(
 ) -> Any:
     if site.on_device:
         raise NotImplementedError(
-            f"{site} with on_device=True needs the CPU or CUDA platform, and this is {platform_of(ctx)}."
+            f"{site} with on_device=True needs the CPU or CUDA platform, and this is {place.platform}."
         )
-    function = site.plain_function(place)
+    plain, dtypes = site.plain_function(place), site.host_dtypes(place)
+
+    def function(*wires: Any) -> Any:
+        return plain([np.array(wire).view(dtype) for wire, dtype in zip(wires, dtypes, strict=True)])
 
     def callback(*arrays: jax.Array) -> Arrays:
         if site.effect is None and not site.pinned:

@@ -78,6 +78,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
     ]
     muted = devices.ordinals_after_first if idle and not used else ()
     place = Place(
+        devices.platform,
         devices.local_count,
         bool(idle) or site.per_shard,
         muted if site.is_tap else (),
@@ -92,7 +93,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
         )
 
         def run(site: Site, wires: Arrays, *tickets: jax.Array) -> Arrays:
-            return handler.run(site, place, devices.platform, [*wires, *position], *tickets)
+            return handler.run(site, place, [*wires, *position], *tickets)
 
         returned = _each_entry(local, run, wires, arrays[len(operands) :])
         outputs = []

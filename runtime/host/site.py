@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
 from shunter.runtime import private_api
-from shunter.runtime.host.values import Arguments, Shape
+from shunter.runtime.host.values import Arguments, Shape, host_dtype
 from shunter.runtime.kernel.layout import Arrival, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Rule, Sizes
 
@@ -70,10 +71,10 @@ class Function:
 class Place:
     """Where a site was lowered to."""
 
+    platform: str
     peers: int = 1  # The devices of this process that reach it.
-    positioned: bool = (
-        False  # A last argument holds the shard's index, or -1 on a device that is to do nothing.
-    )
+    # A last argument holds the shard's index, or -1 on a device that is to do nothing.
+    positioned: bool = False
     muted_devices: tuple[int, ...] = ()  # Ordinals on which that is known to be -1.
     note: str = ""
 
@@ -90,9 +91,8 @@ class Site(abc.ABC):
     per_shard: bool = False
     rule: Rule | None = None
     axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None  # For a rule, from `options(axes=)`.
-    loops: tuple[
-        bool, ...
-    ] = ()  # For each first dimension that is run entry by entry, whether it is unrolled.
+    # For each first dimension that is run entry by entry, whether it is unrolled.
+    loops: tuple[bool, ...] = ()
     on_device: bool = False
     pinned: bool = False  # It has an effect that an enclosing equation answers for, and XLA must keep it.
 
@@ -105,6 +105,10 @@ class Site(abc.ABC):
     @property
     def splittable(self) -> frozenset[str]:
         return frozenset() if self.rule is None else self.rule.split
+
+    def host_dtypes(self, place: Place) -> list[np.dtype]:
+        """What NumPy reads each wire as."""
+        return [*map(host_dtype, self.arguments.dtypes), *[np.dtype(np.int32)] * place.positioned]
 
     def operand_dims(self, arrays: Sequence[Any]) -> tuple[Dims, ...]:
         shapes = [Shape(x.shape, x.dtype) for x in arrays]
@@ -125,7 +129,7 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def plain_function(self, place: Place) -> Callable[..., Any]:
-        """From wires to wires, for JAX's own callbacks."""
+        """From NumPy arrays of `host_dtypes` to wires, for JAX's own callbacks."""
 
     @abc.abstractmethod
     def jvp(self, primals: Arrays) -> None:

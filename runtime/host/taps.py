@@ -16,8 +16,10 @@ import numpy as np
 from shunter import _native
 from shunter.runtime import private_api
 from shunter.runtime.host import failures, scope
+from shunter.runtime.host.deadlocks import Caller
 from shunter.runtime.host.site import ORDERED, UNORDERED, Arrays, Function, Place, Site
-from shunter.runtime.host.values import Arguments, host_dtype
+from shunter.runtime.host.values import Arguments
+from shunter.runtime.private_api import waits
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,21 +31,18 @@ class _Tap(Site):
 
     def native_function(self, place: Place) -> Callable[..., Any]:
         _consumer()
-        return functools.partial(self._deliver, place)
+        return functools.partial(
+            self._deliver, place, Caller(place.platform == "cpu", _native.taps_hold_up_a_step)
+        )
 
     def plain_function(self, place: Place) -> Callable[..., Any]:
-        dtypes = [*map(host_dtype, self.arguments.dtypes), *[np.dtype(np.int32)] * place.positioned]
+        return functools.partial(self._deliver, place, Caller(place.platform == "cpu"))
 
-        def deliver(*wires: Any) -> list[Any]:
-            self._deliver(place, [np.array(x).view(dtype) for x, dtype in zip(wires, dtypes, strict=True)])
-            return []
-
-        return deliver
-
-    def _deliver(self, place: Place, wires: list[np.ndarray]) -> None:
+    def _deliver(self, place: Place, caller: Caller, wires: list[np.ndarray]) -> list[Any]:
         position = int(wires.pop()) if place.positioned else 0
         if position >= 0:
-            scope.run(self._call_for_each, self.batches, wires, (position,) * self.per_shard)
+            scope.run(caller, self._call_for_each, self.batches, wires, (position,) * self.per_shard)
+        return []
 
     def _call_for_each(self, batches: Sequence[Any], wires: list[np.ndarray], index: tuple[int, ...]) -> None:
         if batches:
@@ -131,6 +130,7 @@ def flush() -> None:
 
 _threads: list[threading.Thread] = []
 _starting = threading.Lock()
+_other_threads_programs = waits.last_programs_of_other_threads()
 
 
 def _consumer() -> None:
@@ -149,6 +149,7 @@ _native.memory()  # Raises now, and not in a handler or at exit, if the queue's 
 @atexit.register
 def _finish() -> None:
     try:
+        failures.wait_for(list(_other_threads_programs.values()))
         flush()
     except Exception:
         print("shunter: a host callback raised, and nothing called host.flush():", file=sys.stderr)

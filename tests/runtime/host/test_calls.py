@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import queue
 import traceback
 import weakref
 
@@ -14,7 +13,6 @@ import pytest
 
 import shunter
 from shunter import _native, host
-from shunter.runtime.host import scope
 from tests.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.usefixtures("platform")
@@ -267,17 +265,6 @@ def test_jax_work_inside_finishes_and_flush_raises():
     assert x[0, 0] == 101
     with pytest.raises(RuntimeError, match="inside a callback"):
         host.call(lambda x: host.flush() or x, x, x).block_until_ready()
-
-
-def test_jax_work_on_the_steps_own_result_raises(platform, monkeypatch):
-    if platform == "cuda":
-        pytest.skip("needs a platform that returns a result before its calls have run")
-    monkeypatch.setattr(scope, "PATIENCE_SECONDS", 0.05)
-    results, x = queue.Queue(), jnp.ones((256, 256))
-    result = jax.jit(lambda x: host.call(lambda x: results.get(timeout=300) + x, x, x @ x))(x)
-    results.put(result)
-    with pytest.raises(RuntimeError, match="still not computed"):
-        result.block_until_ready()
 
 
 def test_100000_calls_leave_memory_flat(platform):

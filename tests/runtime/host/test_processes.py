@@ -1,7 +1,8 @@
-"""Exit, Ctrl-C, the persistent compile cache and several ranks."""
+"""Exit, Ctrl-C, callbacks that would hang, the persistent compile cache and several ranks."""
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,12 @@ pure(pure(pure(state[1])))
     assert program.out.splitlines() == [f"{i} 0" for i in range(100) if i != 3]
     assert "nothing called host.flush()" in program.err
     assert "ZeroDivisionError" in program.err
+
+
+def test_a_callback_never_waits_for_a_step_that_waits_for_it(tmp_path, platform):
+    script = Path(__file__).with_name("reaching_back.py")
+    program = Program(tmp_path, [sys.executable, script], SHUNTER_TAP_QUEUE_MIB="1").succeeds()
+    assert program.out == "The last tap came, from a thread that had ended.\n"
 
 
 @pytest.mark.slow
