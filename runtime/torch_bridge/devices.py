@@ -48,7 +48,7 @@ class _Memory:
 
 
 def _placed(shapes: Shapes, device: Any) -> list[jax.ShapeDtypeStruct]:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     return [jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding) for shape in shapes]
 
 

@@ -47,6 +47,19 @@ def test_values_and_gradients(torch, device, dtype, tolerance):
     assert_twins(torch, to_torch(gated), gated_twin, x, w, scale=0.5, tolerance=tolerance)
 
 
+def test_every_dtype_crosses_both_ways(torch, device):
+    names = "bool int8 uint8 int16 uint16 int32 uint32 float8_e4m3fn float8_e5m2 bfloat16 float16 complex64"
+    given = {name: torch.tensor([3, 0, 96]).to(getattr(torch, name)) for name in names.split()}
+
+    @to_torch
+    def reverse(tree):
+        assert all(x.dtype.name == name for name, x in tree.items())
+        return jax.tree.map(jnp.flip, tree)
+
+    for name, y in reverse({name: x.to(device) for name, x in given.items()}).items():
+        assert (y.dtype, y.tolist()) == (given[name].dtype, given[name].tolist()[::-1])
+
+
 def test_complex_gradients_follow_torch(torch, device):
     x, w = leaves(torch, device, 4, 4, dtype=torch.complex64)
     assert_twins(torch, to_torch(lambda x, w: x * x * w), lambda x, w: x * x * w, x, w.conj())
