@@ -257,7 +257,7 @@ class _Forward(_Pass):
     def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int, axes: Axes) -> Arrays:
         """One larger call, if the new dimension can join `...`."""
         call, request = self.call, self.call.request
-        terms = [term for term, shape in zip(request.rule.operands, request.shapes, strict=True) if shape]
+        terms = [t for t, s in zip(request.rule.operands, request.shapes, strict=True) if s is not None]
         leads = [term[:1] == (ELLIPSIS,) for term in terms]
         joins = (
             not call.choice.sees_axes

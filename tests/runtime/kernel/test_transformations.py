@@ -69,6 +69,16 @@ def test_vmap_over_rows_is_one_larger_call():
     assert kernel.shards() == {(X.shape, W.shape)}
 
 
+@pytest.mark.parametrize(("scale", "axis"), [(3.0, None), (jnp.array([2.0, 3.0]), 0)])
+@pytest.mark.parametrize("rows", [0, 4])
+def test_vmap_takes_a_scalar_operand_and_an_empty_one(scale, axis, rows):
+    op = shunter.kernel(jnp.multiply, rule="... n, -> ... n", name="scale")
+    op.register("swapped", lambda x, scale: scale * x)
+    x = jnp.ones((2, rows, 3))
+    found, expected = (jax.vmap(f, (0, axis))(x, scale) for f in (op, jnp.multiply))
+    assert found.shape == expected.shape and (found == expected).all()
+
+
 @pytest.mark.parametrize("case", ["xla", "no vjp"])
 def test_forward_mode_and_second_derivatives_come_from_the_reference(case):
     op = (
