@@ -1,5 +1,6 @@
 """A folder of checkpoints: commits each by a rename, keeps the newest few, and sets damaged ones aside."""
 
+import atexit
 import errno
 import functools
 import itertools
@@ -63,7 +64,7 @@ class Checkpoints:
         """Returns once `tree` is copied to the host, so that the next step may donate it.
 
         It first waits for the save before. If host memory has no room for the copy, the checkpoint is
-        written before this returns.
+        written before this returns. The program must not end before `wait`, or the `with` block, has.
 
         Args:
             step: Greater than any saved so far.
@@ -75,6 +76,7 @@ class Checkpoints:
         step = int(step)
         self.wait()
         named = leaves.named(tree)
+        leaves.require_values(named)
         described = {name: leaves.describe(leaf) for name, leaf in named.items()}
         partial = self._folder(step).with_suffix(".partial")
         try:
@@ -89,6 +91,7 @@ class Checkpoints:
             daemon=True,
         )
         self._saving.start()
+        atexit.register(self._report_if_lost, step)
         if writer.borrows:
             self.wait()
 
@@ -98,6 +101,7 @@ class Checkpoints:
             self._saving.join(timeout)
             if self._saving.is_alive():
                 return False
+        atexit.unregister(self._report_if_lost)
         failure, self._saving, self._failure = self._failure, None, None
         if failure is not None:
             raise failure
@@ -142,12 +146,24 @@ class Checkpoints:
         # After a failure in a job, the other ranks may never do their part.
         if kind is None or jax.process_count() == 1:
             self.wait()
+        else:
+            atexit.unregister(self._report_if_lost)
 
     @functools.cached_property
     def _room(self) -> int:
         """This rank's share of host memory. It is read once, since XLA keeps what a save has pinned."""
         neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
         return psutil.virtual_memory().available // 2 // neighbours
+
+    def _report_if_lost(self, step: int) -> None:
+        """It is too late to wait: Orbax needs new threads, which Python no longer starts."""
+        if step not in self.steps():
+            _logger.error(
+                "Step %d is not saved in %s, since the program ended first. Call wait() before it ends, or "
+                "use Checkpoints in a `with` block.",
+                step,
+                self._directory,
+            )
 
     def _folder(self, step: int) -> Path:
         return self._directory / f"{step:08}"

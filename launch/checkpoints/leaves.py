@@ -17,6 +17,7 @@ _TIMEOUT_SECONDS = 4 * 3600
 _GIGABYTES_AT_ONCE = 4
 _XLA_HOST_POOL_GIB = 64  # XLA's own limit on pinned memory.
 _SIMPLE = (bool, int, float, str)
+_STORED_DTYPES = (np.number, np.bool_, jax.dtypes.prng_key)
 
 # Orbax logs a failed save's traceback as well as raising it. The caller gets the exception.
 logging.getLogger("absl").addFilter(lambda record: "background save thread, directory" not in str(record.msg))
@@ -49,6 +50,19 @@ def describe(leaf: Any) -> dict[str, Any]:
     if not hasattr(leaf, "dtype"):
         return {"value": leaf}
     return {"shape": list(leaf.shape), "dtype": str(leaf.dtype)}
+
+
+def require_values(leaves: dict[str, Any]) -> None:
+    """Raises for a leaf that has a dtype and is still no array of numbers, which Orbax finds too late."""
+    for name, leaf in leaves.items():
+        if not hasattr(leaf, "dtype"):
+            continue
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            raise UsageError(f"Cannot store {name}, a {type(leaf).__name__}. Give its values, as an array.")
+        if not any(jax.dtypes.issubdtype(leaf.dtype, kind) for kind in _STORED_DTYPES):
+            raise UsageError(
+                f"Cannot store {name}, an array of {leaf.dtype}. Give numbers, or a list of Python strings."
+            )
 
 
 def _in_orbax(description: dict[str, Any]) -> bool:

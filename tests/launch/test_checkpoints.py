@@ -1,7 +1,9 @@
 import errno
 import json
 import os
+import re
 import resource
+import sys
 import threading
 
 import jax
@@ -16,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter.launch.checkpoints import manifest
+from tests.launch.processes import Program, write_script
 
 
 def saved(folder, *steps, keep=3):
@@ -54,6 +57,27 @@ def test_every_kind_of_leaf_comes_back_and_nothing_is_pickled(tmp_path):
         assert_same(checkpoints.restore(tree(0))[1], tree(3))
         with pytest.raises(ValueError, match="Cannot store loader, a object: a checkpoint holds no pickle"):
             checkpoints.save(2, {"loader": object()})
+
+
+@pytest.mark.parametrize(
+    "leaf", [np.array([{}]), np.array(["a"]), np.datetime64("2020"), jax.ShapeDtypeStruct((2,), "float32")]
+)
+def test_an_array_that_holds_no_numbers_is_refused_by_name(tmp_path, leaf):
+    with pytest.raises(ValueError, match=r"Cannot store loader\.files, a"):
+        shunter.Checkpoints(tmp_path).save(1, {"loader": {"files": leaf}})
+    assert not os.listdir(tmp_path)
+
+
+def test_a_program_that_ends_during_a_save_is_told(tmp_path):
+    source = """
+        from shunter.launch.checkpoints import manifest
+        with shunter.Checkpoints("saved") as checkpoints:
+            checkpoints.save(1, {"seen": 1})
+        manifest.describe = lambda *_: time.sleep(400)
+        checkpoints.save(2, {"seen": 2})
+    """
+    errors = Program(tmp_path, [sys.executable, write_script(tmp_path, source)]).succeeds().err
+    assert re.findall(r"Step (\d+) is not saved", errors) == ["2"]
 
 
 @pytest.mark.parametrize(("devices", "spec"), [(2, P(None, "data")), (1, P()), (8, P("data"))])
