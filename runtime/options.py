@@ -96,6 +96,10 @@ def options(
     if interpret is not None:
         fields["interpret"] = bool(interpret)
     if axes is not None:
+        if not isinstance(axes, Mapping):
+            raise TypeError(
+                f"axes must be {{dimension: mesh axes}}, such as {{'batch': 'data'}}; got {axes!r}."
+            )
         given = {dim: (on,) if isinstance(on, str) else tuple(on or ()) for dim, on in axes.items()}
         fields["axes"] = tuple(sorted({**dict(outer.axes or ()), **given}.items()))
     with changed(**fields):

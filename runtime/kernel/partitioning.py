@@ -133,15 +133,7 @@ def partitioned(
     """A function of global arrays that the compiler replaces with the plan for their shards."""
     callbacks = _CallbackSlots(ctx, partition.sample_jaxpr())
     decided: list[records.Record] = []
-    # The partitioner sees a PRNG key as its raw data, which has more dimensions.
-    keys = {
-        i: shape.dtype
-        for i, shape in enumerate(inputs)
-        if jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key)
-    }
-    output_keys = {
-        i: s.dtype for i, s in enumerate(outputs) if jax.dtypes.issubdtype(s.dtype, jax.dtypes.prng_key)
-    }
+    keys, output_keys = _keys(inputs), _keys(outputs)
     devices = np.array(ctx.module_context.axis_context.device_assignment)  # type: ignore[union-attr]
 
     def raw(arrays: Sequence[jax.Array], which: dict[int, Any]) -> list[jax.Array]:
@@ -186,6 +178,11 @@ def partitioned(
             return typed(shell(*raw(args, keys)), output_keys)
 
     return call
+
+
+def _keys(shapes: Sequence[Shape]) -> dict[int, Any]:
+    """The dtypes of those that are PRNG keys. The partitioner sees their raw data, with more dimensions."""
+    return {i: s.dtype for i, s in enumerate(shapes) if jax.dtypes.issubdtype(s.dtype, jax.dtypes.prng_key)}
 
 
 def _shardy_rule(partition: Partition, types: Sequence[Any]) -> SdyShardingRule:

@@ -217,9 +217,7 @@ def _reference(choice: Choice, *notes: str) -> Function:
 def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: bool) -> Function:
     # Whichever backend serves, the results are split as their dimensions are in the operands.
     natural = _natural(request, arrival)
-    shardings = []
-    for dims in request.results:
-        shardings.append(jax.NamedSharding(mesh, to_partition_spec(natural.spec(dims))))
+    shardings = [jax.NamedSharding(mesh, to_partition_spec(natural.spec(dims))) for dims in request.results]
 
     def as_auto(function: Function) -> Function:
         inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
