@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
 import json
 import shutil
@@ -17,7 +16,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shunter.layers.llama import hub, hub_config
 from shunter.layers.llama.json_file import JsonFile
@@ -31,7 +29,6 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class _Weight(NamedTuple):
-    path: str
     name: str  # In the checkpoint.
     parameter: nnx.Param
     transposed: bool  # torch stores a kernel as [out, in].
@@ -43,11 +40,14 @@ def _weights(model: Llama) -> Iterator[_Weight]:
             *owner, leaf = map(str, path)
             prefix = [] if owner == ["lm_head"] else ["model"]
             name = ".".join([*prefix, *owner, "weight"])
-            yield _Weight("/".join([*owner, leaf]), name, parameter, leaf == "kernel")
+            yield _Weight(name, parameter, leaf == "kernel")
 
 
-def load(model: Llama, folder: Path, mesh: Mesh | None, rules: dict[str, PartitionSpec] | None) -> None:
-    """Fills an abstract model's parameters, after checking every name and shape."""
+def load(model: Llama, folder: Path, *, sharded: bool) -> None:
+    """Fills an abstract model's parameters, after checking every name and shape.
+
+    If `sharded`, each has a sharding already, and this process reads only its own shards.
+    """
     weights = list(_weights(model))
     with contextlib.ExitStack() as stack:
         tensors = _open(folder, stack)
@@ -55,11 +55,10 @@ def load(model: Llama, folder: Path, mesh: Mesh | None, rules: dict[str, Partiti
         for weight in weights:
             shape = weight.parameter.shape
             read = functools.partial(_read, tensors[weight.name], shape, weight.transposed)
-            if mesh is None or rules is None:
-                value = jax.device_put(read((slice(None),) * len(shape)))
+            if sharded:
+                value = jax.make_array_from_callback(shape, weight.parameter.get_value().sharding, read)
             else:
-                spec = next(spec for glob, spec in rules.items() if fnmatch.fnmatchcase(weight.path, glob))
-                value = jax.make_array_from_callback(shape, NamedSharding(mesh, spec), read)
+                value = jax.device_put(read((slice(None),) * len(shape)))
             weight.parameter.set_value(value)
 
 

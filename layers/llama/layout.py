@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from shunter.layers.llama.config import LlamaConfig
 
 BATCH = ("data", "fsdp")
+# The mesh axes that split each dimension of the ops, as `shunter.options(axes=)` takes them.
+OP_AXES = {"batch": BATCH, "length": ("context",)} | dict.fromkeys(("heads", "hidden", "vocab"), ("tensor",))
 
 
 def parameter_rules(config: LlamaConfig, mesh: Mesh | AbstractMesh) -> dict[str, PartitionSpec]:
@@ -74,7 +76,7 @@ def rows_on_mesh(table: jax.Array, tokens: jax.Array) -> jax.Array:
     """
     of_table, of_tokens = spec(table.shape, "tensor"), spec(tokens.shape, BATCH, "context")
     token_axes = tuple(jax.tree.leaves(tuple(of_tokens)))
-    tokens = tokens.astype(jnp.int32)
+    tokens = tokens.astype(jnp.result_type(tokens, jnp.int32))  # A narrow id cannot hold the sums below.
     tokens = jnp.where(tokens < 0, tokens + len(table), tokens)
 
     def look_up(part: jax.Array, ids: jax.Array) -> jax.Array:

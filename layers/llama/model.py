@@ -22,6 +22,7 @@ from shunter.layers.llama import hub, hub_weights
 from shunter.layers.llama.config import LlamaConfig
 from shunter.layers.llama.layout import BATCH, pin, released_by, shards
 from shunter.runtime.hardware import default_hardware
+from shunter.runtime.model_sharding import shard
 
 IGNORED_LABEL = -100
 _INITIALIZER = nnx.initializers.normal(0.02)
@@ -268,9 +269,10 @@ class Llama(nnx.Module):
             ValueError: The checkpoint is missing or damaged, or needs something that this model lacks.
         """
         config = LlamaConfig.from_pretrained(source)
-        rules = None if mesh is None else config.sharding_rules(mesh)
         model = nnx.eval_shape(lambda: cls(config, dtype=dtype, rngs=nnx.Rngs(0)))
-        hub_weights.load(model, hub.locate(source, hub.WEIGHTS), mesh, rules)
+        if mesh is not None:
+            model = shard(model, mesh, rules=config.sharding_rules(mesh))
+        hub_weights.load(model, hub.locate(source, hub.WEIGHTS), sharded=mesh is not None)
         return model
 
     def save_pretrained(

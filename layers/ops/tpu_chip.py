@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 LANES = 128
+FIRST_PEAK = -1e38  # Where a softmax's running maximum starts: -inf would make its running sum NaN.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,6 +73,8 @@ def test_on_a_mesh_the_embedding_is_jnp_take_and_sums_its_gradient_in_float32(si
         rows = jax.jit(lambda embed: embed(ids))(embed)
         # A sum of ones in bfloat16 stops at 256.
         gradient = jax.jit(jax.grad(lambda embed: embed(np.full((4, 512), 40)).sum(dtype=float)))(embed)
+        with pytest.raises(TypeError, match="integer"):
+            jax.eval_shape(embed, ids + 0.5)
     np.testing.assert_array_equal(np.float32(rows), np.float32(expected))
     np.testing.assert_array_equal(gradient.embedding[...][:, 0], 2048 * (np.arange(64) == 40))
 

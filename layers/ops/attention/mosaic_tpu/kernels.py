@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.attention.mosaic_tpu.walk import Tile, Walk
-from shunter.layers.ops.tpu_chip import dot
+from shunter.layers.ops.tpu_chip import FIRST_PEAK, dot
 
 SEES_NOTHING = float("inf")  # The log-sum of a query with no visible key, which makes its weights 0.
-_FLOOR = -1e38  # A maximum of -inf would make the running sum NaN.
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -43,7 +42,7 @@ def attend(walk: Walk, query: jax.Array, key: jax.Array, value: jax.Array) -> li
 
     batch, heads, size, queries = query.shape
     results = _like(query), jax.ShapeDtypeStruct((batch, heads, 1, queries), jnp.float32)
-    sums = (1, _FLOOR), (1, 0.0), (size, 0.0)
+    sums = (1, FIRST_PEAK), (1, 0.0), (size, 0.0)
     return walk.run("attention", visit, finish, [query], [key, value], results=results, sums=sums, matmuls=2)
 
 

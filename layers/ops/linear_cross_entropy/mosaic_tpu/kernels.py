@@ -20,10 +20,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from shunter.layers.ops.tpu_chip import dot
+from shunter.layers.ops.tpu_chip import FIRST_PEAK, dot
 
 _CORE = "tensor_core"
-_FLOOR = -1e38  # A maximum of -inf would make the running sum NaN.
 
 
 class Tiling(NamedTuple):
@@ -113,7 +112,7 @@ def _forward_kernel(
     def _(block: Any) -> None:
         pltpu.sync_copy([hbm.at[block] for hbm in blocks_hbm], block_refs)
         zeros = jnp.zeros(labels_ref.shape, jnp.float32)
-        peak, mass, *sums = table.fold(add_tile, (zeros + _FLOOR, zeros, zeros, zeros))
+        peak, mass, *sums = table.fold(add_tile, (zeros + FIRST_PEAK, zeros, zeros, zeros))
         for index, row in enumerate((peak + jnp.log(mass), *sums)):
             out_ref[index] = row
         pltpu.sync_copy(out_ref, out_hbm.at[jax.lax.axis_index(_CORE), block])
