@@ -153,7 +153,7 @@ def _copy(array: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def _copy_of_shard(shard: jax.Array) -> jax.Array:
+def _copy_of_shard(shard: Any) -> jax.Array:
     if shard.device.platform == "cpu":
         # jax 0.12 cannot copy a result that a program for a CPU left in pinned memory.
         return jax.device_put(np.array(shard), shard.sharding)
