@@ -7,15 +7,13 @@ import typer
 from shunter.launch.doctor import cards, installation
 from shunter.launch.doctor.findings import Finding, apart
 
-_CUDA_AGAIN = (
-    "pip install --upgrade 'shunter[cuda]', and unset LD_LIBRARY_PATH so that its libraries are used."
-)
+_CUDA_AGAIN = "pip install 'shunter[cuda]', and unset LD_LIBRARY_PATH so that its libraries are used."
 # The platform that each backend needs, and what to do if it fails there.
 _BACKENDS = {
     "xla": (None, "Install jax, jaxlib and their plugins again, in one version."),
     "cudnn": ("gpu", _CUDA_AGAIN),
     "mosaic_gpu": ("gpu", _CUDA_AGAIN),
-    "cutlass": ("gpu", "pip install --upgrade 'shunter[cutlass]'"),
+    "cutlass": ("gpu", "pip install --upgrade 'nvidia-cutlass-dsl[cu13]'"),
     "mosaic_tpu": ("tpu", "pip install --upgrade 'jax[tpu]'"),
 }
 _COLUMN = 24
