@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shunter.layers.ops.attention import blind_rows
 from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
 
 
@@ -64,10 +65,7 @@ def forward(
         local_window_size=window,
         implementation="cudnn",
     )
-    if blind is None:
-        return out
-    mean = jnp.repeat(value.mean(1, jnp.float32, keepdims=True), query.shape[2] // key.shape[2], 2)
-    return jnp.where(blind.swapaxes(1, 2), mean, out).astype(out.dtype)
+    return out if blind is None else blind_rows.fill(out, blind[..., 0], value)
 
 
 def _forward(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> tuple[Any, Any]:

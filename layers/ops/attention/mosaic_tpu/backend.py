@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops import tpu_chip
+from shunter.layers.ops.attention import blind_rows
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_tpu import kernels
 from shunter.layers.ops.attention.mosaic_tpu.schedule import Tiling
@@ -80,13 +81,8 @@ def _forward(
     )
     out, log_sums = _from_lanes(out, query), log_sums[:, :, 0, : query.shape[1]]
     if may_hide_whole_rows(Masks(*masks), settings.band, query.shape[1], key.shape[1]):
-        mean = value.mean(1, jnp.float32, keepdims=True).repeat(query.shape[2] // key.shape[2], 2)
-        out = jnp.where(_sees_nothing(log_sums), mean.astype(out.dtype), out)
+        out = blind_rows.fill(out, log_sums == kernels.SEES_NOTHING, value)
     return out, (query, key, value, out, log_sums, *masks)
-
-
-def _sees_nothing(log_sums: jax.Array) -> jax.Array:
-    return (log_sums == kernels.SEES_NOTHING).mT[..., None]
 
 
 def _backward(saved: tuple[Any, ...], cotangent: jax.Array, *, settings: Settings, tiling: Tiling) -> Any:
@@ -104,9 +100,7 @@ def _backward(saved: tuple[Any, ...], cotangent: jax.Array, *, settings: Setting
     by_key = kernels.key_and_value_gradients(dataclasses.replace(walk, by_key=True), of_queries, of_keys)
     d_key, d_value = (_from_lanes(gradient, key) for gradient in by_key)
     if may_hide_whole_rows(masks, settings.band, query.shape[1], key.shape[1]):
-        # Such a row is the mean of the values, so each value gets an equal share of its cotangent.
-        shares = jnp.where(_sees_nothing(log_sums), cotangent, 0).sum(1, jnp.float32) / key.shape[1]
-        d_value += shares.reshape(len(key), 1, key.shape[2], -1, key.shape[3]).sum(3)
+        d_value += blind_rows.value_gradient(cotangent, log_sums == kernels.SEES_NOTHING, value)[:, None]
     return d_query, d_key, d_value.astype(value.dtype), None, *(None for _ in masks)
 
 

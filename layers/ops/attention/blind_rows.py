@@ -1,0 +1,22 @@
+"""A query that sees no key. Stock's softmax then weighs all keys alike, and gives the mean of the values."""
+
+import jax
+import jax.numpy as jnp
+
+
+def value_mean(value: jax.Array) -> jax.Array:
+    """`[batch, key heads, size]`, in float32."""
+    return value.mean(1, jnp.float32)
+
+
+def fill(out: jax.Array, blind: jax.Array, value: jax.Array) -> jax.Array:
+    """`out` with the mean in the rows that are `blind`, which broadcasts to `[batch, heads, queries]`."""
+    mean = jnp.repeat(value_mean(value), out.shape[2] // value.shape[2], 1)
+    return jnp.where(blind.mT[..., None], mean[:, None].astype(out.dtype), out)
+
+
+def value_gradient(cotangent: jax.Array, blind: jax.Array, value: jax.Array) -> jax.Array:
+    """What those rows add to the gradient of every value: `[batch, key heads, size]`, in float32."""
+    batch, keys, key_heads, size = value.shape
+    by_head = jnp.where(blind.mT[..., None], cotangent, 0).sum(1, jnp.float32)
+    return by_head.reshape(batch, key_heads, -1, size).sum(2) / keys
