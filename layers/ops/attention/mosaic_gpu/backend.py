@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from shunter.layers.ops.attention import blind_rows
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_gpu import backward, query_gradient, scores
 from shunter.layers.ops.attention.mosaic_gpu.forward import attend
@@ -50,7 +51,8 @@ def _cpu_threads() -> int:
 def tilings(query: Any, key: Any, value: Any, bias: None, *masks: Any, settings: Settings) -> list[Tiling]:
     short_tasks = query.shape[1] <= _SHORT_SEQUENCE or Masks(*masks).query_segments is not None
     size = pl.cdiv(query.shape[-1], PANEL) * PANEL
-    return candidates(size, short_tasks=short_tasks, capped=settings.soft_cap is not None)
+    capped, bounded = settings.soft_cap is not None, scores.are_bounded(settings, query.dtype)
+    return candidates(size, short_tasks=short_tasks, capped=capped, bounded=bounded)
 
 
 def _blocks() -> int:
@@ -66,6 +68,10 @@ def _pad(x: jax.Array) -> jax.Array:
     return jnp.pad(x, ((0, 0), (0, -x.shape[1] % _TMA_ROWS), (0, 0), (0, -x.shape[3] % PANEL)))
 
 
+def _pad_heads(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % PANEL)))
+
+
 def _unpad(x: jax.Array, like: jax.Array) -> jax.Array:
     return x[:, : like.shape[1], :, : like.shape[3]]
 
@@ -79,13 +85,13 @@ def _forward(
     settings: Settings,
     tiling: Tiling,
 ) -> tuple[jax.Array, tuple[Any, ...]]:
-    lengths, padded_value = (query.shape[1], key.shape[1]), _pad(value)
-    blind_rows = may_hide_whole_rows(Masks(*masks), settings.band, *lengths)
+    lengths = query.shape[1], key.shape[1]
+    some_are_blind = may_hide_whole_rows(Masks(*masks), settings.band, *lengths)
     out, lse = attend(
         _pad(query),
         _pad(key),
-        padded_value,
-        padded_value.sum(1, jnp.float32) / lengths[1] if blind_rows else None,
+        _pad(value),
+        _pad_heads(blind_rows.value_mean(value)) if some_are_blind else None,
         Masks(*masks),
         lengths=lengths,
         settings=settings,
@@ -105,10 +111,7 @@ def _backward(residuals: tuple[Any, ...], cotangent: jax.Array, *, settings: Set
 
     value_offset = None
     if may_hide_whole_rows(masks, settings.band, *lengths):
-        # Such a row is the mean of the values, so each value gets an equal share of its cotangent.
-        shares = jnp.where((lse == scores.SEES_NOTHING).mT[..., None], cotangent, 0).sum(1, jnp.float32)
-        value_offset = shares.reshape(key.shape[0], key.shape[2], -1, key.shape[3]).sum(2) / lengths[1]
-        value_offset = jnp.pad(value_offset, ((0, 0), (0, 0), (0, size - key.shape[3])))
+        value_offset = _pad_heads(blind_rows.value_gradient(cotangent, lse == scores.SEES_NOTHING, value))
 
     by_key = tiling.backward
     if settings.deterministic_gradient:

@@ -3,16 +3,19 @@
 # Tiling:   Blocks are persistent. A task is 64 keys for each consumer warpgroup, of one key head. It walks
 #           the query tiles that schedule.py lists, for every query head of the group, and keeps dK and dV in
 #           registers. Score tiles are transposed, so that P' and dS' feed the WGMMAs from registers.
-# Pipeline: One warpgroup fills a ring of Q, dO, log-sum-exp and delta tiles by TMA. dQ needs dS from both
-#           consumers, through shared memory. It is formed one step late, so that neither waits for the
-#           other, and each adds its half to a float32 array by a reducing TMA. The order of those additions
-#           varies between runs: with `fuse_query_gradient` off, query_gradient.py forms dQ instead.
+# Pipeline: One warpgroup fills a ring of Q, dO, log-sum-exp and delta tiles by TMA. A consumer takes a tile
+#           in pieces of 64 queries: one piece's exponentials run beside the WGMMAs of the one before.
+#           dQ needs dS from both consumers, through shared memory. It is formed one step late, so that
+#           neither waits for the other, and each adds its half to a float32 array by a reducing TMA. The
+#           order of those additions varies between runs: with `fuse_query_gradient` off, query_gradient.py
+#           forms dQ instead.
 # Limits:   As in forward.py. At most 128 of a head's columns fit in registers, so wider heads take a launch
 #           for each span of columns. Fusing dQ needs two consumers and a dQ tile of 128 x 64 or 64 x 128.
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -71,6 +74,7 @@ def differentiate(
     together = max(1, (tiling.cache_megabytes << 20) // (8 * group * grid.columns * size))
     plan = schedule.plan(oriented, grid, batch=batch, heads=key_heads, blocks=blocks, heads_together=together)
     tile_shape, sum_shape = (WARPGROUP_ROWS, tiling.queries), (WARPGROUP_ROWS, len(columns))
+    pieces = [slice(start, start + PANEL) for start in range(0, tiling.queries, PANEL)]
     padding = ((0, 0), (0, 0), (0, grid.padded[1] - grid.columns))
     lse, delta = jnp.pad(lse, padding), jnp.pad(delta, padding)
 
@@ -130,7 +134,7 @@ def differentiate(
         mine = pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)
 
         def per_query(ref: Ref) -> jax.Array:
-            return along_columns(hopper.load_vector(ref, hopper.PER_COLUMN), tile_shape)
+            return along_columns(hopper.load_vector(ref, hopper.PER_COLUMN), (WARPGROUP_ROWS, *ref.shape))
 
         def start_dq(dq: Ref, key_slot: jax.Array, ds_slot: jax.Array) -> None:
             half, key_slot = pl.ds(me.number * PANEL, PANEL), lax.optimization_barrier(key_slot)
@@ -157,45 +161,59 @@ def differentiate(
             def run_step(step: jax.Array, carry: Any, dk: Ref, dv: Ref) -> Any:
                 slot, last_head, last_tile = carry
                 head, tile, partial = locate(plan, task, step)
-                at = Corner(task.batch, head, row, tile * tiling.queries)
 
-                def tile_gradients(products: Ref, weight_gradient: Ref) -> tuple[jax.Array, jax.Array]:
-                    query_ring.wait(slot)
-                    # The barrier keeps these addresses from being hoisted out of the loop, into registers.
-                    rows = pl.ds(lax.optimization_barrier(me.number) * WARPGROUP_ROWS, WARPGROUP_ROWS)
-                    my_keys, my_values = k_smem.at[key_slot, rows], v_smem.at[key_slot, rows]
-                    plgpu.wgmma(products, my_keys, q_smem.at[slot].transpose((1, 0)))
-                    plgpu.wgmma(weight_gradient, my_values, do_smem.at[slot].transpose((1, 0)))
-                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
-                    logits = scores.logits(ready, partial, settings, masks, grid, at)
+                def gradients(piece: slice, products: jax.Array, weight_gradient: Callable[[], Any]) -> Any:
+                    at = Corner(task.batch, head, row, tile * tiling.queries + piece.start)
+                    logits = scores.logits(products[:, piece], partial, settings, masks, grid, at)
                     if settings.soft_cap is not None:  # Holding both logits and weights would spill.
-                        plgpu.wgmma_wait(0)
-                    weights = scores.weights(logits, per_query(lse_smem.at[slot]), settings)
-                    if settings.soft_cap is None:
+                        weight_gradient()
+                    weights = scores.weights(logits, per_query(lse_smem.at[slot, piece]), settings)
+                    if settings.soft_cap is None and piece.start == 0:
                         weights = lax.optimization_barrier(weights)
-                    kept = scores.dropout_mask(tile_shape, settings, masks, at)
-                    pulled = scores.dropped(weight_gradient[...], kept)
-                    ds = scores.slopes(logits, weights, settings) * (pulled - per_query(delta_smem.at[slot]))
-                    return scores.dropped(weights, kept).astype(dtype), ds.astype(dtype)
+                    kept = scores.dropout_mask(weights.shape, settings, masks, at)
+                    pulled = scores.dropped(weight_gradient()[:, piece], kept)
+                    pulled -= per_query(delta_smem.at[slot, piece])
+                    results = scores.dropped(weights, kept), scores.slopes(logits, weights, settings) * pulled
+                    return lax.optimization_barrier([x.astype(dtype) for x in results])
 
-                weights, ds = pl.run_scoped(tile_gradients, plgpu.ACC(tile_shape), plgpu.ACC(tile_shape))
-                weights, ds = lax.optimization_barrier((weights, ds))
+                def accumulate(piece: slice, weights: jax.Array, ds: jax.Array) -> None:
+                    if fused:
+                        ds_smem[step & 1, mine, piece] = ds
+                    me.multiply(dv, weights, do_smem.at[slot, piece, span])
+                    me.multiply(dk, ds, q_smem.at[slot, piece, span])
 
-                def accumulate() -> None:
-                    me.multiply(dv, weights, do_smem.at[slot, :, span])
-                    me.multiply(dk, ds, q_smem.at[slot, :, span])
+                def run_tile(products: Ref, weight_gradient: Ref) -> None:
+                    cotangents = do_smem.at[slot].transpose((1, 0))
+                    plgpu.wgmma(weight_gradient, v_smem.at[key_slot, rows], cotangents)
+                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    awaited = functools.cache(lambda: weight_gradient[...])  # At its first use.
+                    first = gradients(pieces[0], ready, awaited)
 
-                def accumulate_after_dq(dq: Ref) -> None:
-                    plgpu.barrier_wait(ds_ready)
-                    start_dq(dq, key_slot, (step + 1) & 1)
-                    ds_smem[step & 1, mine] = ds
-                    accumulate()
-                    send_dq(plgpu.wgmma_accumulator_load(dq, wait_n=2), task, last_head, last_tile)
+                    def finish(dq: Ref | None) -> None:
+                        if fused:
+                            plgpu.barrier_wait(ds_ready)
+                            start_dq(dq, key_slot, (step + 1) & 1)
+                        accumulate(pieces[0], *first)
+                        for piece in pieces[1:]:
+                            accumulate(piece, *gradients(piece, ready, awaited))
+                        if fused:
+                            formed = plgpu.wgmma_accumulator_load(dq, wait_n=2 * len(pieces))
+                            send_dq(formed, task, last_head, last_tile)
 
-                if fused:
-                    pl.run_scoped(accumulate_after_dq, plgpu.ACC(_DQ_SHAPE))
-                else:
-                    accumulate()
+                    if fused:
+                        pl.run_scoped(finish, plgpu.ACC(_DQ_SHAPE))
+                    else:
+                        finish(None)
+
+                def start_tile(products: Ref) -> None:
+                    plgpu.wgmma(products, k_smem.at[key_slot, rows], q_smem.at[slot].transpose((1, 0)))
+                    # A scope of its own, so that this accumulator is cleared while that WGMMA runs.
+                    pl.run_scoped(functools.partial(run_tile, products), plgpu.ACC(tile_shape))
+
+                query_ring.wait(slot)
+                # The barrier keeps these addresses from being hoisted out of the loop, into registers.
+                rows = pl.ds(lax.optimization_barrier(me.number) * WARPGROUP_ROWS, WARPGROUP_ROWS)
+                pl.run_scoped(start_tile, plgpu.ACC(tile_shape))
                 plgpu.wgmma_wait(0)
                 query_ring.release(slot)
                 return query_ring.after(slot), head, tile

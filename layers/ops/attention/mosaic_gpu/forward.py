@@ -26,8 +26,6 @@ from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Til
 
 # The running maximum starts finite, so that a row whose first tiles are all hidden never sees inf - inf.
 _BELOW_ANY_LOGIT = -1e15
-# Under such a cap, exp(logit) and its sums lie well inside bfloat16's range with no maximum taken off.
-_HIGHEST_SAFE_CAP = 50.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Tiling:
     keys: int
     stages: int
     cache_megabytes: int = 16
+    polynomial_share: float = 0.0  # See `scores.bounded_weights`.
 
 
 def plan_by_query(
@@ -103,7 +102,7 @@ def attend(
     tile_shape, out_shape = (WARPGROUP_ROWS, tiling.keys), (WARPGROUP_ROWS, size)
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
-    tracks_peak = dtype != jnp.bfloat16 or (settings.soft_cap or math.inf) > _HIGHEST_SAFE_CAP
+    tracks_peak = not scores.are_bounded(settings, dtype)
 
     def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
         stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
@@ -128,17 +127,24 @@ def attend(
 
             def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
+                if not tracks_peak:
+                    # Hidden last, so that no branch keeps ptxas from mixing the tanhs and the polynomials.
+                    weights = scores.bounded_weights(products, settings, tiling.polynomial_share)
+                    return tile_masks.hide(weights, visit[1], masks, grid, at, 0.0), None, peak, total
                 logits = scores.logits(products, visit[1], settings, masks, grid, at)
-                offset: jax.Array | float = 0.0
-                new_peak, decay = peak, None
-                if tracks_peak:
-                    new_peak = jnp.maximum(peak, logits.max(1))
-                    decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
-                    offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
-                    total *= decay
+                new_peak = jnp.maximum(peak, logits.max(1))
+                decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
+                offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
                 weights = scores.weights(logits, offset, settings)
                 kept = scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
-                return kept, decay, new_peak, total + weights.sum(1)
+                return kept, decay, new_peak, total * decay + weights.sum(1)
+
+            def rounded(weights: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+                """With no peak taken off, the largest weight is rounded too, so the sum must follow it."""
+                if tracks_peak:
+                    return weights.astype(dtype), total
+                weights = lax.optimization_barrier(weights.astype(dtype))  # Or LLVM rounds them one by one.
+                return weights, total + weights.astype(jnp.float32).sum(1)
 
             def first_tile(products: Ref) -> Any:
                 visit = plan.visit(task, jnp.int32(0))
@@ -150,10 +156,10 @@ def attend(
                 start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT * tracks_peak, 0.0))
                 weights, _, peak, total = softmax(ready, visit, *start)
                 v_ring.wait(slot)
-                return slot, weights.astype(dtype), hopper.filled(out_shape, 0.0), peak, total
+                return slot, *rounded(weights, total), hopper.filled(out_shape, 0.0), peak
 
             def next_tile(step: jax.Array, carry: Any) -> Any:
-                last_slot, last_weights, out, peak, total = carry
+                last_slot, last_weights, total, out, peak = carry
                 slot, visit = k_ring.after(last_slot), plan.visit(task, step)
 
                 def overlap(products: Ref, sums: Ref) -> Any:
@@ -163,19 +169,19 @@ def attend(
                     me.multiply(sums, last_weights, v_smem.at[last_slot])
                     ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
                     k_ring.release(slot)
-                    weights, decay, *statistics = lax.optimization_barrier(softmax(ready, visit, peak, total))
+                    weights, decay, top, sum_ = lax.optimization_barrier(softmax(ready, visit, peak, total))
                     # A step early: its branch stops ptxas from awaiting P V ahead of the softmax.
                     v_ring.wait(slot)
                     summed = finish()
                     v_ring.release(last_slot)
                     if tracks_peak:
                         summed *= along_rows(decay, out_shape)
-                    return slot, weights.astype(dtype), summed, *statistics
+                    return slot, *rounded(weights, sum_), summed, top
 
                 return pl.run_scoped(overlap, plgpu.ACC(tile_shape), plgpu.ACC(out_shape))
 
             carry = pl.run_scoped(first_tile, plgpu.ACC(tile_shape))
-            slot, weights, out, peak, total = lax.fori_loop(jnp.int32(1), task.steps, next_tile, carry)
+            slot, weights, total, out, peak = lax.fori_loop(jnp.int32(1), task.steps, next_tile, carry)
             if not output_replaces_query:
                 q_ring.release(0)
 

@@ -1,5 +1,6 @@
 """The kernels' tilings for each head size. The first of a list is the default, as measured on an H100."""
 
+import dataclasses
 from typing import NamedTuple
 
 from shunter.layers.ops.attention.mosaic_gpu.backward import Tiling as ByKey
@@ -12,7 +13,7 @@ class Tiling(NamedTuple):
     query_gradient: ByQuery
 
 
-def candidates(size: int, *, short_tasks: bool, capped: bool) -> list[Tiling]:
+def candidates(size: int, *, short_tasks: bool, capped: bool, bounded: bool) -> list[Tiling]:
     """Tilings for a head size that is a multiple of 64. Short tasks favour small tiles and loading ahead."""
     if size > 128:
         return [Tiling(ByQuery(2, 64, 2), ByKey(1, 64, 2, 1, fuse_query_gradient=False), ByQuery(1, 64, 2))]
@@ -21,6 +22,10 @@ def candidates(size: int, *, short_tasks: bool, capped: bool) -> list[Tiling]:
     else:
         pairs = [(ByQuery(3, 128, 3), ByKey(2, 128, 2, 1)), (ByQuery(2, 128, 3), ByKey(2, 128, 2, 2))]
         pairs = pairs[::-1] if short_tasks else pairs
-        if capped and not short_tasks:
+        if capped and not bounded and not short_tasks:
             pairs.insert(0, (ByQuery(2, 128, 3), ByKey(2, 128, 2, 1)))
-    return [Tiling(forward, backward, ByQuery(2, 64, 3)) for forward, backward in pairs]
+    share = 32 / size if bounded else 0.0
+    return [
+        Tiling(dataclasses.replace(forward, polynomial_share=share), backward, ByQuery(2, 64, 3))
+        for forward, backward in pairs
+    ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shunter import ops
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
 
 
 def stock(query, key, value, bias=None, *, mask=None, segment_ids=None, soft_cap=None, **options):
@@ -93,6 +93,9 @@ CASES = {
     ),
     "soft cap": Case(140, 128, {**CAUSAL, "soft_cap": 2.0}),
     "scores far above the cap": Case(140, options={"soft_cap": 30.0, "scale": 8.0}),
+    "the highest cap with no maximum": Case(
+        200, options={**CAUSAL, "soft_cap": 50.0, "segment_ids": documents(200, 9)}
+    ),
     "dropout": Case(140, options={**CAUSAL, "dropout_rate": 0.2, "dropout_rng": np.uint32([0, 7])}),
     "deterministic": Case(200, options={**CAUSAL, "deterministic_gradient": True}),
     "size 256": Case(140, 256, CAUSAL, heads=(1, 1)),
@@ -118,6 +121,15 @@ def random_case(seed, longest):
         heads=(key_heads * int(rng.integers(1, 4)), key_heads),
         dtype=(jnp.bfloat16, jnp.float16)[seed % 3 == 2],
     )
+
+
+def errors_with_one_large_weight(implementation, **options):
+    """Of the output and each gradient, where the scores lie so far apart that a row is nearly one key's."""
+    case = Case(256, options={**CAUSAL, "scale": 2.0, **options})
+    with jax.default_matmul_precision("highest"):
+        exact = with_gradients(functools.partial(stock, **case.options), *case.arrays(jnp.float32))
+    found = with_gradients(case.function(implementation), *case.arrays())
+    return np.array(jax.tree.leaves(jax.tree.map(relative_error, found, exact)))
 
 
 def assert_documents_are_independent(implementation, length, dtype=jnp.bfloat16):

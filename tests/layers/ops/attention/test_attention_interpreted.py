@@ -1,11 +1,18 @@
 """The Mosaic GPU kernels in the interpreter, with its race detector on."""
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import shunter
-from tests.layers.ops.attention.cases import CASES, Case, assert_documents_are_independent
+from shunter.layers.ops.attention.mosaic_gpu.scores import exp2_by_polynomial
+from tests.layers.ops.attention.cases import (
+    CASES,
+    Case,
+    assert_documents_are_independent,
+    errors_with_one_large_weight,
+)
 
 QUICK = ("causal", "packed")
 
@@ -28,6 +35,18 @@ def test_is_as_accurate_as_stock(name):
 @pytest.mark.slow
 def test_documents_are_independent():
     assert_documents_are_independent("mosaic_gpu", 140)
+
+
+@pytest.mark.slow
+def test_doing_without_a_running_maximum_costs_the_queries_gradient_nothing():
+    without, with_one = (errors_with_one_large_weight("mosaic_gpu", soft_cap=cap) for cap in (50.0, 50.01))
+    assert without[1] <= 1.2 * with_one[1]
+    assert (without <= 2 * with_one).all()
+
+
+def test_the_polynomial_is_as_near_to_exp2_as_it_says():
+    x = np.linspace(-124.9, 124.9, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(jax.jit(exp2_by_polynomial)(x), np.exp2(x.astype(np.float64)), rtol=1.1e-4)
 
 
 def test_too_few_threads_are_refused_and_do_not_hang(monkeypatch):

@@ -15,6 +15,7 @@ from tests.layers.ops.attention.cases import (
     Case,
     assert_documents_are_independent,
     documents,
+    errors_with_one_large_weight,
     random_case,
     stock,
 )
@@ -28,6 +29,7 @@ NOT_IN_CUDNN = {
     "one query",
     "soft cap",
     "scores far above the cap",
+    "the highest cap with no maximum",
     "dropout",
     "deterministic",
     "size 256",
@@ -58,6 +60,12 @@ def test_mosaic_with_many_tasks_for_each_block(size, options):
 @pytest.mark.parametrize("implementation", ["mosaic_gpu", "cudnn"])
 def test_documents_are_independent(implementation):
     assert_documents_are_independent(implementation, 1000)
+
+
+def test_rows_with_one_large_weight_are_as_accurate_as_in_cudnn():
+    ours, cudnn, plain = map(errors_with_one_large_weight, ("mosaic_gpu", "cudnn", "xla"))
+    print(f"ours {ours}, cuDNN {cudnn}, plain JAX {plain}")
+    assert (ours <= 1.2 * cudnn).all()
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 128, 128), (3, 2, 128, 128), (3, 1, 1, 128)])
