@@ -30,11 +30,13 @@ def run() -> Iterator[Row]:
     times = race({"two": two, "one": one})
     yield Row("two one-block kernels on two streams", times["two"], times["one"], "one stream", target=1.8)
 
-    plain, placed, args = two_streams.programs()
+    models = two_streams.models()
+    args = two_streams.arguments(models[0])
+    plain, placed = (two_streams.compiled(model, args) for model in models)
     check(placed(*args), plain(*args), 3e-2)
     times = race({"two": lambda: placed(*args), "one": lambda: plain(*args)})
-    counts = two_streams.kernels_by_stream(placed, args).values()
+    counts = two_streams.kernels_by_stream(models[1], args).values()
     yield Row(
         "CLIP's two towers on two streams, batch 8", times["two"], times["one"], "one stream", target=1.15,
-        note=f"a profile shows its {sum(counts)} kernels on {len(counts)} streams",
+        note=f"kernels on each stream, in a profile without CUDA graphs: {sorted(counts, reverse=True)}",
     )  # fmt: skip

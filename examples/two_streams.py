@@ -55,31 +55,35 @@ class Clip(nnx.Module):
         return self.text(tokens) @ self.image(patches).T
 
 
-def programs(batch=8, layers=12):
-    """The model on one stream and on two, compiled, and the arguments of both."""
+def models(layers=12):
+    """The shapes of the model on one stream, and on two."""
     plain = nnx.eval_shape(lambda: Clip(layers, nnx.Rngs(0)))
-    placed = shunter.place("stream:1", only="text")(shunter.place("stream:2", only="image")(plain))
+    return plain, shunter.place("stream:1", only="text")(shunter.place("stream:2", only="image")(plain))
 
+
+def arguments(model, batch=8):
+    """Its weights, tokens and patches."""
     rng = np.random.default_rng(0)
 
     def drawn(shape):
         return jax.device_put((rng.standard_normal(shape, np.float32) * 0.05).astype(jnp.bfloat16))
 
-    args = (
-        [drawn(like.shape) for like in jax.tree.leaves(plain)],
-        drawn((batch, 77, 512)),
-        drawn((batch, 50, 768)),
-    )
-
-    def compiled(model):
-        rebuild = jax.tree.structure(model).unflatten
-        return jax.jit(lambda weights, *inputs: rebuild(weights)(*inputs)).lower(*args).compile()
-
-    return compiled(plain), compiled(placed), args
+    weights = [drawn(like.shape) for like in jax.tree.leaves(model)]
+    return weights, drawn((batch, 77, 512)), drawn((batch, 50, 768))
 
 
-def kernels_by_stream(program, args):
-    """Profiles one call, and counts the kernels on each of the card's streams."""
+def compiled(model, args, **options):
+    rebuild = jax.tree.structure(model).unflatten
+    forward = jax.jit(lambda weights, *inputs: rebuild(weights)(*inputs), compiler_options=options)
+    return forward.lower(*args).compile()
+
+
+def kernels_by_stream(model, args):
+    """Profiles one call of the model, and counts the kernels on each of the card's streams.
+
+    CUDA would spread a graph's branches over streams of its own, so this program is compiled without graphs.
+    """
+    program = compiled(model, args, xla_gpu_enable_command_buffer="")
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             jax.block_until_ready(program(*args))
@@ -97,14 +101,16 @@ def milliseconds(program, args, calls):
 
 def main():
     on_gpu = jax.default_backend() == "gpu"
-    one, two, args = programs() if on_gpu else programs(batch=1, layers=1)
+    plain, placed = models() if on_gpu else models(layers=1)
+    args = arguments(plain, batch=8 if on_gpu else 1)
+    one, two = compiled(plain, args), compiled(placed, args)
     for region in shunter.explain(two).regions:
         print(f"{region.name} on {region.where}: {'honoured' if region.honoured else region.reason}")
     for name, program in {"one stream": one, "two streams": two}.items():
         print(f"{name}: {milliseconds(program, args, 200 if on_gpu else 1):.3f} ms")
-        if counts := kernels_by_stream(program, args):
-            # CUDA spreads the branches of a graph over streams of its own, so there may be more than two.
-            print(f"  a profile shows {counts.total()} kernels on {len(counts)} streams")
+    if on_gpu:
+        for stream, count in kernels_by_stream(placed, args).items():
+            print(f"in a profile, {stream} has {count} kernels")
 
 
 if __name__ == "__main__":

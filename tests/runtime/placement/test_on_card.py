@@ -10,7 +10,9 @@ import pytest
 from flax import nnx
 
 import shunter
+from shunter import ops
 from shunter.runtime.placement import streaming
+from tests.launch.processes import launch, write_script
 from tests.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -67,6 +69,94 @@ def test_state_on_the_host_gives_the_plain_losses(make, monkeypatch):
     np.testing.assert_allclose(found, plain_losses(), rtol=2e-4)
     kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(optimizer.opt_state) if leaf.ndim}
     assert kinds == {"pinned_host"}
+
+
+def kernel_losses(place):
+    """A block of a language model, in which each op is held to a kernel of ours."""
+    labels = jax.random.randint(jax.random.key(0), (4, 256), 0, 4096)
+    shapes = {
+        "qkv": (256, 768),
+        "gate": (256, 512),
+        "up": (256, 512),
+        "down": (512, 256),
+        "table": (4096, 256),
+    }
+    params = {name: normal(seed, shape, scale=0.05) for seed, (name, shape) in enumerate(shapes.items())}
+
+    @place("stream:1")
+    def attend(x, qkv):
+        heads = ops.rms_norm(x, implementation="cutlass") @ qkv.astype(x.dtype)
+        heads = jnp.split(heads.reshape(*x.shape[:2], -1, 64), 3, axis=2)
+        options = {"is_causal": True, "deterministic_gradient": True, "implementation": "mosaic_gpu"}
+        return ops.attention(*heads, **options).reshape(x.shape)
+
+    mlp = place("stream:2")(functools.partial(ops.gated_mlp, implementation="cutlass"))
+    head = place("stream:1")(functools.partial(ops.linear_cross_entropy, implementation="cutlass"))
+
+    def loss_of(params):
+        x = normal(9, (4, 256, 256), jnp.bfloat16)
+        x += attend(x, params["qkv"]) + mlp(x, params["gate"], params["up"], params["down"])
+        return head(x, params["table"], labels)
+
+    @jax.jit
+    def step(params, state):
+        loss, gradients = jax.value_and_grad(loss_of)(params)
+        updates, state = ADAMW.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    state, found = ADAMW.init(params), []
+    regions = shunter.explain(step, params, state).regions
+    for _ in range(10):
+        params, state, loss = step(params, state)
+        found.append(float(loss))
+    return found, regions
+
+
+def test_our_kernels_on_two_streams_give_the_plain_losses():
+    expected, _ = kernel_losses(lambda where: lambda fn: fn)
+    found, regions = kernel_losses(shunter.place)
+    assert [region.honoured for region in regions] == [True] * 6
+    assert expected[-1] < expected[0] - 1
+    # A region's edge can stop XLA from fusing a rounding to bf16 away.
+    np.testing.assert_allclose(found, expected, rtol=2**-8)
+
+
+GATHER_BESIDE_MATMUL = """
+    shunter.init()
+    import jax, jax.numpy as jnp, numpy as np
+
+    mesh = shunter.mesh(fsdp=2)
+    rng = np.random.default_rng(jax.process_index())
+    x, start = (shunter.shard_batch(rng.standard_normal((128, 256), np.float32) / 16, mesh) for _ in range(2))
+
+    def losses(place):
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("fsdp"), out_specs=jax.P())
+        def loss_of(w, x):
+            gathered = place("stream:1")(lambda w: jax.lax.all_gather(w, "fsdp", tiled=True))(w)
+            mixed = place("stream:2")(lambda x: x @ (x.T @ x))(x)
+            return jax.lax.psum(jnp.sum(jnp.square(mixed @ gathered - x)), "fsdp")
+
+        @jax.jit
+        def step(w, x):
+            loss, gradient = jax.value_and_grad(loss_of)(w, x)
+            return w - 0.02 * gradient, loss
+
+        w, found = start, []
+        for _ in range(10):
+            w, loss = step(w, x)
+            found.append(float(loss))
+        return found, shunter.explain(step, w, x).regions
+
+    with jax.default_matmul_precision("float32"):
+        (expected, _), (found, regions) = losses(lambda where: lambda fn: fn), losses(shunter.place)
+    assert [region.honoured for region in regions] == [True] * 3, regions
+    assert expected[-1] < expected[0] / 2, expected
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+"""
+
+
+def test_a_gather_on_one_stream_beside_a_matmul_on_another_gives_the_plain_losses(tmp_path):
+    launch(tmp_path, "-n", 2, "--share-gpus", write_script(tmp_path, GATHER_BESIDE_MATMUL)).succeeds()
 
 
 def awkward(x):
