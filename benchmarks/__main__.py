@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,10 @@ def _run_all(names: list[str]) -> tuple[dict[str, Any], dict[str, list[dict[str,
         for name in names:
             lines = Path(scratch, f"{name}.jsonl")
             lines.touch()
+            start = time.monotonic()
             if subprocess.run([sys.executable, "-m", "benchmarks", name, "--child", lines]).returncode:
                 failed.append(name)
+            print(f"{name}: took {time.monotonic() - start:.0f} s", flush=True)
             rows[name] = [json.loads(line) for line in lines.read_text().splitlines()]
         return json.loads(machine.read_text()), rows, failed
 

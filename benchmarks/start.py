@@ -1,31 +1,20 @@
-"""The time from typing `shunter train` to the end of its first step, at the reference step's shape.
+"""The time from typing `shunter train` to the end of its first step, at the reference step's shape."""
 
-Each run is a process of its own that needs the whole card, so this one must not hold it.
-"""
-
-import os
 import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 
 from benchmarks.harness import Row
+from benchmarks.trainer_runs import train
 
-_FLAGS = "--model llama-1b --batch 4 --seq 4096 --no-pack --steps 1 --save-every 0 --eval-every 0"
+_FLAGS = "--model llama-1b --batch 4 --seq 4096 --no-pack"
 
 
 def _first_step(flags: str, cache: str) -> tuple[float, float]:
     """Returns its seconds and its loss."""
-    environment = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "shunter", "train", *flags.split(), "--out", out]
-        environment |= {"SHUNTER_CACHE_DIR": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        printed = subprocess.run(
-            command, env=environment, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
-    ((seconds, loss),) = re.findall(r"first step after (\S+) s: loss (\S+)", printed)
-    return float(seconds), float(loss)
+    printed, (metrics,) = train(f"{flags} --steps 1", cache)
+    (seconds,) = re.findall(r"first step after (\S+) s", printed)
+    return float(seconds), metrics["loss"]
 
 
 def run(flags: str = _FLAGS) -> Iterator[Row]:
