@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import math
 
@@ -91,3 +92,15 @@ def test_a_packed_document_is_scored_as_it_is_alone(form):
 def test_a_tensor_axis_that_does_not_divide_the_heads_is_refused():
     with pytest.raises(ValueError, match=r"tensor=8.*4 attention heads"):
         CONFIG.sharding_rules(shunter.mesh(tensor=8))
+
+
+def test_on_a_card_heads_that_cudnn_refuses_go_to_xla_with_a_warning():
+    model = nnx.eval_shape(
+        lambda: Llama(dataclasses.replace(CONFIG, head_dim=6), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    )
+    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)),
+        pytest.warns(UserWarning, match="Attention runs in XLA"),
+    ):
+        assert jax.eval_shape(loss, model).shape == ()
