@@ -4,7 +4,7 @@ Only the names in `__all__`, and the modules `ops`, `nnx`, `linen` and `host`, a
 Each is imported on first use, so `import shunter` loads neither JAX nor a backend.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -107,6 +107,11 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"shunter.{name}")
     if name == "__version__":
         return _version()
+    if name == "_native" and importlib.util.find_spec("shunter._native") is None:
+        raise ImportError(
+            f"shunter was imported from {__path__[0]}, which has no native library. In a clone, Python finds "
+            "the sources before an installed shunter: work from another folder, or use `pip install -e .`."
+        )
     if name not in _HOMES:
         raise AttributeError(f"module 'shunter' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"shunter.{_HOMES[name]}"), name)

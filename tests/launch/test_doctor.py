@@ -2,12 +2,14 @@
 
 import functools
 import os
+import shutil
 import sys
 import textwrap
 
 import jax.numpy as jnp
 import pytest
 
+import shunter
 from shunter.launch.doctor import cards, findings, installation, trials
 from tests.launch.processes import Program
 
@@ -123,3 +125,11 @@ def test_on_the_cpu(tmp_path):
 @pytest.mark.gpu
 def test_on_hopper(tmp_path):
     assert set(healthy(tmp_path)) == {"xla", "cudnn", "mosaic_gpu", "cutlass"}
+
+
+def test_sources_with_no_native_library_say_what_to_do(tmp_path):
+    (tmp_path / "shunter").mkdir()
+    shutil.copy(shunter.__file__, tmp_path / "shunter")
+    program = Program(tmp_path, [sys.executable, "-S", "-c", "from shunter import _native"])
+    assert program.wait() == 1
+    assert "has no native library" in program.err
