@@ -20,11 +20,13 @@ from shunter.launch.train import optimizer, overlap
 from shunter.launch.train.accumulation import accumulating
 from shunter.launch.train.model_source import ModelSource, Parameters, parameters_of, with_parameters
 from shunter.launch.train.settings import Settings, require_known
-from shunter.layers.llama.layout import BATCH, OP_AXES
 
 type State = dict[str, Any]  # step, params and optimizer: what a checkpoint holds.
 type Batch = dict[str, Any]  # Each array is [accumulate, rows, seq].
 type Metrics = dict[str, Any]  # The scalars step, loss, grad_norm and applied.
+
+_ROWS = ("data", "fsdp")
+_AXES = {"batch": _ROWS, "length": "context", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
 
 
 class Step:
@@ -90,7 +92,7 @@ class Step:
             if not self.settings.stock:
                 named = dict(self.settings.implementation) or None
                 # Told the layout, the ops use `shard_map` alone, which the compile cache can hold.
-                stack.enter_context(shunter.options(implementation=named, axes=OP_AXES))
+                stack.enter_context(shunter.options(implementation=named, axes=_AXES))
             yield
 
     def compile(self) -> jax.stages.Compiled:
@@ -195,7 +197,7 @@ class Step:
 
     def _abstract_batch(self) -> Batch:
         settings = self.settings
-        spec = PartitionSpec(None, BATCH, *["context"] * (self.mesh.shape["context"] > 1))
+        spec = PartitionSpec(None, _ROWS, *["context"] * (self.mesh.shape["context"] > 1))
         shape = (settings.accumulate, settings.batch // settings.accumulate, settings.seq)
         names = ("tokens", "labels", *("positions", "segment_ids") * settings.pack)
         return dict.fromkeys(
@@ -205,7 +207,7 @@ class Step:
     def _check(self) -> None:
         settings, sizes = self.settings, self.mesh.shape
         if settings.batch % (parts := settings.accumulate * sizes["data"] * sizes["fsdp"]):
-            among = [f"{axis}={sizes[axis]}" for axis in BATCH if sizes[axis] > 1]
+            among = [f"{axis}={sizes[axis]}" for axis in _ROWS if sizes[axis] > 1]
             among += [f"--accumulate {settings.accumulate}"] * (settings.accumulate > 1)
             raise UsageError(
                 f"--batch {settings.batch} does not divide over {' and '.join(among)}. "
