@@ -21,6 +21,15 @@ def collectives(flow: Flow, mesh: Sequence[tuple[str, int]], split: Sequence[boo
     return _Traffic(flow, dict(mesh), set(itertools.compress(flow.parameters, split))).rows()
 
 
+def _joins(value: Value) -> bool:
+    """The TPU compiler writes a concatenation as the maximum of padded arrays."""
+
+    def is_part(part: Value) -> bool:
+        return is_part(part.sources[0]) if part.opcode == "convert" else part.opcode == "pad" or _joins(part)
+
+    return value.opcode == "concatenate" or (value.opcode == "maximum" and all(map(is_part, value.sources)))
+
+
 class _Traffic:
     def __init__(self, flow: Flow, mesh: dict[str, int], split_parameters: set[Value]) -> None:
         self.flow, self.mesh, self.split_parameters = flow, mesh, split_parameters
@@ -78,8 +87,8 @@ class _Traffic:
 
     def _is_one_argument(self, gathered: Value) -> bool:
         """A weight may be cast, sliced, scaled or joined to others first. An activation mixes arrays."""
-        earlier = reach(gathered, lambda value: [] if value.opcode == "concatenate" else value.sources)
-        origins = (v for v in earlier if v.opcode in ("parameter", "concatenate") and v.array.size > 1)
+        earlier = reach(gathered, lambda value: [] if _joins(value) else value.sources)
+        origins = (v for v in earlier if (v.opcode == "parameter" or _joins(v)) and v.array.size > 1)
         found = list(itertools.islice(origins, 2))
         return len(found) < 2 and all(self._is_one_argument(part) for v in found for part in v.sources)
 

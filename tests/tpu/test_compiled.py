@@ -137,7 +137,7 @@ def test_what_the_trainer_offloads_is_in_host_memory(compiled, what, name):
     settings = {"mesh": {"fsdp": 4}, "config": SMALL, "seq": 256, "remat": True, "offload": (what,)}
     report = compiled(programs.step, "v5px4", **settings)
     assert report["uses_host_memory"] and fates(report) == [("host memory", True)]
-    assert report["regions"][0]["name"] == name
+    assert report["regions"][0]["name"] == name and not report["warnings"]
 
 
 def test_a_scans_saved_activations_wait_in_host_memory(compiled):
