@@ -110,7 +110,8 @@ class Costs:
             Traffic(("fsdp",), parts * (2 * weights + blocks * self._recomputes)),
             Traffic(("data", "context"), parts * self._width * self._owned, is_all_reduce=True),
             Traffic(("tensor",), 2 * passes * per_feature * config.features, is_all_reduce=True),
-            Traffic(("context",), passes * per_feature * 2 * self._keys * self._settings.mesh["context"]),
+            # An exchange of heads moves as much as a gather of one card's own share.
+            Traffic(("context",), passes * per_feature * 2 * (self._queries + self._keys)),
         ]
 
     def seconds(self, traffic: Iterable[Traffic] | None = None) -> Seconds:
