@@ -12,10 +12,10 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from shunter.launch.errors import UsageError
+from shunter.launch.gpus import HOST_POOL_GIB, HOST_POOL_VARIABLE
 
 _TIMEOUT_SECONDS = 4 * 3600
 _GIGABYTES_AT_ONCE = 4
-_XLA_HOST_POOL_GIB = 64  # XLA's own limit on pinned memory.
 _SIMPLE = (bool, int, float, str)
 _STORED_DTYPES = (np.number, np.bool_, jax.dtypes.prng_key)
 
@@ -109,7 +109,7 @@ class Writer:
         arrays = {name: _storable(leaf) for name, leaf in leaves.items() if _in_orbax(describe(leaf))}
         on_host = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
         sizes, pinned = list(map(_own_bytes, arrays.values())), sum(map(_own_bytes, on_host.values()))
-        pool = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB") or _XLA_HOST_POOL_GIB) * 2**30
+        pool = float(os.environ.get(HOST_POOL_VARIABLE) or HOST_POOL_GIB) * 2**30
         self.borrows = sum(sizes) > min(room, 0.9 * pool - pinned)
         at_once = max(_GIGABYTES_AT_ONCE, max(sizes, default=0) // 10**9 + 1)
         limits: dict[str, Any] = {"save_concurrent_gb": at_once}

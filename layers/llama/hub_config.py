@@ -162,6 +162,8 @@ def _number(content: dict[str, Any], name: str, default: float) -> Any:
 def _token_id(content: dict[str, Any], name: str) -> int | None:
     given = content.get(name)
     first = next(iter(given), None) if isinstance(given, list) else given
+    if isinstance(first, float) and first.is_integer():
+        return int(first)
     if first is not None and type(first) is not int:
         raise BadKey(name, f"{name} must be an integer or a list of them, and is {given!r}.")
     return first
