@@ -54,13 +54,18 @@ def host_adamw(
             f"`host_adamw` keeps its moments in float32, but `mu_dtype` is {jnp.dtype(mu_dtype)}. "
             "Leave it out, or use shunter.offload(optax.adamw(...))."
         )
-    # Chained as in `optax.adamw`, these keep the counters of the schedules.
-    rest = optax.add_decayed_weights(weight_decay, mask), optax.scale_by_learning_rate(learning_rate)
+    # Chained as in `optax.adamw`, these two keep the counters of the schedules.
+    scaling = optax.scale_by_learning_rate(learning_rate)
+
+    def decaying(params: Any) -> optax.GradientTransformation:
+        """It is applied to scalars, so a mask that looks at shapes is asked here. A module is a tree."""
+        is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+        return optax.add_decayed_weights(weight_decay, mask(params) if is_function else mask)
 
     def init(params: Any) -> tuple[Any, ...]:
         jax.tree.map_with_path(_require_float, params)
         wide = optax.tree.cast(params, jnp.float32)
-        state = optax.scale_by_adam().init(wide), *(part.init(params) for part in rest)
+        state = optax.scale_by_adam().init(wide), decaying(params).init(params), scaling.init(params)
         if not master_weights:
             return state
         copies = jax.tree.map(lambda p, copy: None if p.dtype == copy.dtype else copy, params, wide)
@@ -71,8 +76,8 @@ def host_adamw(
         count = optax.safe_increment(adam.count)
         # What the two make of ones is each parameter's decay, and minus the learning rate.
         ones = jax.tree.map(lambda _: jnp.ones(()), params)
-        decays, decay_state = rest[0].update(optax.tree.zeros_like(ones), decay_state, ones)
-        rate, rate_state = rest[1].update(-jnp.ones(()), rate_state)
+        decays, decay_state = decaying(params).update(optax.tree.zeros_like(ones), decay_state, ones)
+        rate, rate_state = scaling.update(-jnp.ones(()), rate_state)
 
         def step_one(param: Any, gradient: Any, decay: Any, mu: Any, nu: Any, master: Any) -> tuple[Any, ...]:
             numbers = adamw.scalars(

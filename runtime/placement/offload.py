@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.extend.core import Jaxpr, Var
 
@@ -88,7 +89,12 @@ def _update(
         if variable in on_host
     }
     spare = set(jaxpr.invars[len(constants) :][: len(gradients)])
-    parameters: dict[Any, Any] = dict(zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False))
+    # These pairs only steer the schedule. An update may be a constant, or lack a parameter of its own.
+    parameters = {
+        update: parameter
+        for update, parameter in zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False)
+        if isinstance(update, Var) and equations.type_of(update).shape == np.shape(parameter)
+    }
     results = _run(jaxpr, values, on_host, successors, spare, parameters, count)
     return update_tree.unflatten(results[:count]), new_state_tree.unflatten(results[count:])
 

@@ -58,6 +58,9 @@ CASES = {
     "adafactor": lambda wrap: wrap(optax.adafactor(0.1, min_dim_size_to_factor=4, momentum=0.9)),
     "muon": lambda wrap: wrap(optax.contrib.muon(0.1)),
     "lamb": lambda wrap: wrap(optax.lamb(0.1)),
+    "frozen parameters": lambda wrap: wrap(
+        optax.partition({1: ADAMW, 0: optax.set_to_zero()}, {"kernel": 1, "bias": 0, "scalar": 0})
+    ),
     "MultiSteps inside": lambda wrap: wrap(optax.MultiSteps(ADAMW, 2)),
     "MultiSteps outside": lambda wrap: optax.MultiSteps(wrap(ADAMW), 2),
     "apply_if_finite inside": lambda wrap: wrap(optax.apply_if_finite(ADAMW, 3)),
@@ -73,6 +76,12 @@ def test_offload_gives_the_plain_parameters_and_state(name):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert_close(found, expected, 1e-5)
     assert kinds(found[1].inner_opt_state if name == "MultiSteps outside" else found[1]) == {"pinned_host"}
+
+
+def test_a_parameter_may_have_no_gradient():
+    params, gradients, tx = [normal(0, (5,)), normal(1, (12, 8))], [None, normal(2, (12, 8))], optax.adam(0.1)
+    found = shunter.offload(tx).update(gradients, shunter.offload(tx).init(gradients), params)
+    assert_close(found, tx.update(gradients, tx.init(gradients), params), 1e-5)
 
 
 def fetched_shapes(tx):
@@ -179,6 +188,8 @@ def test_an_ordered_tap_shares_a_step_with_host_memory():
             "learning_rate": optax.cosine_decay_schedule(0.1, 4),
             "mask": lambda p: {k: k == "kernel" for k in p},
         },
+        {"learning_rate": 0.1, "mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p)},
+        {"learning_rate": 0.1, "mask": {"kernel": False, "bias": True, "scalar": True}},
         {"learning_rate": 0.1, "b1": 0.8, "b2": 0.9, "eps": 0.01, "eps_root": 0.1, "nesterov": True},
         {"learning_rate": 0.1, "weight_decay": optax.linear_schedule(0.5, 0.1, 4)},
     ],
