@@ -93,9 +93,7 @@ class _Place:
                 f"`outputs` has the form {self.spaces_tree}, which does not match the region's results, "
                 f"{jax.tree.structure(result)}."
             ) from error
-        return jax.tree.map(
-            lambda x, space: moved(x, space) if isinstance(x, jax.Array) else x, result, spaces
-        )
+        return jax.tree.map(_delivered, result, spaces)
 
     def __call__(
         self, fn: Callable[..., list[Any]], arrays: list[Any], *, name: str, activations: list[bool]
@@ -113,6 +111,12 @@ class _Place:
             self.where, self.backward, name, self.compiler_options, options.current().strict
         )
         return region(placement, jaxpr, *constants, *arrays)
+
+
+def _delivered(result: Any, space: Any) -> Any:
+    if not isinstance(result, jax.Array) or (source := jax.typeof(result).memory_space) == space:
+        return result
+    return jax.device_put(result, space, src=source)  # Without `src`, the cotangent would stay on the host.
 
 
 def _all_but_moves(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -1,14 +1,11 @@
-"""Applies a transformation of array functions to a function, a method, or Flax modules.
-
-Arrays are traced, every other argument and result stays as it is, and a module's state goes in and out.
-"""
+"""Applies a transformation of array functions to a function, a method, or Flax modules."""
 
 import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 from flax import linen, nnx
@@ -16,21 +13,7 @@ from flax import linen, nnx
 from shunter.runtime import private_api
 from shunter.runtime.module_calls import intercepted, overridden
 from shunter.runtime.module_paths import Globs, joined
-
-
-class Transform(Protocol):
-    """It must be hashable, so that equal requests give equal classes."""
-
-    @property
-    def static_argnums(self) -> tuple[int, ...]: ...
-
-    def finish(self, result: Any) -> Any:
-        """Applied to the wrapped function's own result, while it is being traced."""
-
-    def __call__(
-        self, fn: Callable[..., list[Any]], arrays: list[Any], *, name: str, activations: list[bool]
-    ) -> Sequence[Any]:
-        """Returns `fn(*arrays)`. `activations` is false for the arrays of modules and mappings."""
+from shunter.runtime.placement.lifting import Transform, call_on_arrays, faithfully
 
 
 def wrapped(target: Any, transform: Transform, only: str | Iterable[str] | None) -> Any:
@@ -59,13 +42,23 @@ def wrapped(target: Any, transform: Transform, only: str | Iterable[str] | None)
         args = (*bound, *args)
         if args and isinstance(args[0], linen.Module) and args[0].scope is not None:
             return _call_linen(transform, name, fn, args, kwargs, static)
-        return _call(transform, name, _finishing(transform, fn), args, kwargs, static)
+        return _call(transform, name, fn, args, kwargs, static)
 
     return call
 
 
-def _finishing(transform: Transform, fn: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: transform.finish(fn(*args, **kwargs))
+def _call(
+    transform: Transform,
+    name: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    static: set[int],
+) -> Any:
+    def through(fn: Callable[..., Any]) -> Any:
+        return call_on_arrays(transform, name, fn, args, kwargs, static)
+
+    return faithfully(through, transform, name, fn, args, kwargs)
 
 
 def _static_positions(transform: Transform, count: int, first: int) -> set[int]:
@@ -77,91 +70,6 @@ def _static_positions(transform: Transform, count: int, first: int) -> set[int]:
     return {first + position % count for position in transform.static_argnums}
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Module | nnx.Pytree | nnx.Variable)
-
-
-@dataclasses.dataclass
-class _Arrays:
-    """The arrays of a tree, and what is needed to build it again around others."""
-
-    leaves: list[Any]
-    tree: Any
-
-    @property
-    def values(self) -> list[Any]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, jax.Array)]
-
-    def rebuilt(self, arrays: Iterator[Any]) -> Any:
-        return self.tree.unflatten([next(arrays) if isinstance(x, jax.Array) else x for x in self.leaves])
-
-
-def _call(
-    transform: Transform,
-    name: str,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    static: set[int],
-) -> Any:
-    traced = [None if position in static else arg for position, arg in enumerate(args)], kwargs
-    # By position, since flattening would sort the keywords.
-    tree: Any
-    leaves, tree = jax.tree.flatten((traced[0], list(kwargs.values())), is_leaf=_is_node)
-    nodes = [leaf for leaf in leaves if _is_node(leaf)]
-    graph, state = nnx.split(nodes, graph=True)
-    inputs = _Arrays(*jax.tree.flatten(([None if _is_node(leaf) else leaf for leaf in leaves], state)))
-    results: list[Any] = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        plain, state = inputs.rebuilt(iter(arrays))
-        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
-        copies = nnx.merge(graph, state)
-        remaining = iter(copies)
-        positional, keywords = tree.unflatten(
-            [next(remaining) if _is_node(leaf) else new for leaf, new in zip(leaves, plain, strict=True)]
-        )
-        positional = [
-            args[position] if position in static else arg for position, arg in enumerate(positional)
-        ]
-        result = fn(*positional, **dict(zip(kwargs, keywords, strict=True)))
-        final_graph, after = nnx.split(copies, graph=True)
-        changed = {
-            path: value
-            for path, value in nnx.to_flat_state(after)
-            if path not in before or list(map(id, jax.tree.leaves(value))) != list(map(id, before[path]))
-        }
-        results[:] = _Arrays(*jax.tree.flatten((result, list(changed.values())))), list(changed), final_graph
-        return results[0].values
-
-    bare = jax.tree.leaves(
-        (traced[0], list(kwargs.values())), lambda x: _is_node(x) or isinstance(x, Mapping)
-    )
-    bare_ids = set(map(id, bare))
-    arrays = transform(flat, inputs.values, name=name, activations=[id(x) in bare_ids for x in inputs.values])
-    outputs, paths, final_graph = results
-    result, values = outputs.rebuilt(iter(arrays))
-    _write_back(nodes, dict(nnx.to_flat_state(state)), dict(zip(paths, values, strict=True)))
-    if final_graph != graph and final_graph != nnx.graphdef(nodes, graph=True):
-        raise ValueError(
-            f"{name} changes a module in a way that cannot be traced: it sets a Python attribute or adds a "
-            "submodule. Keep what changes in an nnx.Variable, or make the change before the call."
-        )
-    return result
-
-
-def _write_back(nodes: list[Any], old: dict[Any, Any], changed: dict[Any, Any]) -> None:
-    added = {}
-    for path, value in changed.items():
-        if isinstance(old.get(path), nnx.Variable):
-            # Unlike `nnx.update`, this refuses a variable that belongs to an outer trace.
-            old[path].set_raw_value(value.get_raw_value())
-        else:
-            added[path] = value
-    if added:
-        nnx.update(nodes, nnx.from_flat_state(added))
-
-
 @dataclasses.dataclass(frozen=True)
 class _NnxCall:
     transform: Transform
@@ -169,9 +77,7 @@ class _NnxCall:
 
     def __call__(self, inner: Callable[..., Any], module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
         static = _static_positions(self.transform, len(args), first=1)
-        return _call(
-            self.transform, self.name, _finishing(self.transform, inner), (module, *args), kwargs, static
-        )
+        return _call(self.transform, self.name, inner, (module, *args), kwargs, static)
 
 
 def _wrapped_nnx(model: nnx.Module, transform: Transform, globs: Globs | None) -> nnx.Module:
@@ -202,16 +108,19 @@ def _call_linen(
     kwargs: dict[str, Any],
     static: set[int],
 ) -> Any:
-    if args[0].is_initializing():
-        return transform.finish(fn(*args, **kwargs))
-
-    def lifted(module: linen.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return transform.finish(fn(module, *args, **kwargs))
-
     def on_variables(pure: Callable[..., Any], variables: Any, args: Any, kwargs: Any) -> Any:
-        return _call(transform, name, pure, (variables, *args), kwargs, static)
+        return call_on_arrays(transform, name, pure, (variables, *args), kwargs, static)
 
-    return private_api.call_linen_lifted(on_variables, lifted, *args, **kwargs)
+    def through(fn: Callable[..., Any]) -> Any:
+        if args[0].is_initializing():
+            return fn(*args, **kwargs)
+
+        def lifted(module: linen.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return fn(module, *args, **kwargs)
+
+        return private_api.call_linen_lifted(on_variables, lifted, *args, **kwargs)
+
+    return faithfully(through, transform, name, fn, args, kwargs)
 
 
 # The interceptors that are inside a call that they wrap, and the paths that each has seen.

@@ -49,6 +49,13 @@ def test_loops_sorts_and_slices_and_their_gradients_stay_in_place(where, backwar
     assert ("HostExecute" in compiled.as_text()) == ("host" in (where, backward))
 
 
+@pytest.mark.parametrize("where", ["host", "stream:1"])
+def test_a_result_in_host_memory_has_a_gradient(where):
+    first, second = shunter.place(where, outputs="host")(jnp.sin), shunter.place("stream:2")(jnp.tanh)
+    compiled = compile_for_hopper(gradient(lambda x: second(first(x))), array(8, 256))
+    assert honoured(compiled) == [(where, False), (where, True), ("stream:2", False), ("stream:2", True)]
+
+
 def test_host_regions_return_flat_results_which_is_all_that_xla_can_run():
     step = jax.value_and_grad(lambda x: jnp.sum(shunter.place("host")(jnp.sort)(x) * x))
     entry = Module(compile_for_hopper(step, array(8, 256)).as_text()).entry.instructions.values()

@@ -1,5 +1,6 @@
 """`place` changes no result, on functions and modules, under every transformation."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -76,6 +77,45 @@ def test_arguments_that_are_not_arrays_stay_static():
         return result["value"]
 
     assert_close(jax.jit(run)(X), np.tanh(3 * X), 1e-6)
+
+
+def joined(features, **more):
+    parts = [*features["inner"].values(), *more.values()]
+    return {"second": jnp.concatenate(parts), "first": parts[0]}
+
+
+class Joining(nnx.Module):
+    def __call__(self, features, **more):
+        return joined(features, **more)
+
+
+class LinenJoining(linen.Module):
+    def __call__(self, features, **more):
+        return joined(features, **more)
+
+
+@pytest.mark.parametrize("wrap", [shunter.place("host"), shunter.remat], ids=["place", "remat"])
+def test_dicts_keep_their_order_on_the_way_in_and_out(wrap):
+    for fn in (wrap(joined), wrap(Joining()), functools.partial(wrap(LinenJoining()).apply, {})):
+        result = fn({"inner": {"b": X, "a": 2 * X}}, z=3 * X, y=4 * X)
+        assert list(result) == ["second", "first"]
+        np.testing.assert_array_equal(result["second"], np.concatenate([X, 2 * X, 3 * X, 4 * X]))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x, kept: kept["losses"].append(x.sum()), lambda x, kept: kept.update(cache=x + 1)]
+)
+def test_a_change_to_a_list_or_a_dict_is_refused_and_not_lost(change):
+    with pytest.raises(ValueError, match=r"changes a list, a dict.*Change a copy"):
+        shunter.place("host")(change)(X, {"losses": [], "cache": X})
+
+
+def test_a_result_in_host_memory_has_a_gradient():
+    def parked(x, w):
+        return shunter.place("stream:1")(jnp.cos)(shunter.place("host", outputs="host")(layer)(x, w))
+
+    expected = with_gradients(lambda x, w: jnp.cos(layer(x, w)), X, W)
+    assert_close(with_gradients(parked, X, W), expected, 1e-6)
 
 
 def test_operands_come_from_either_memory_and_results_go_where_asked():
