@@ -1,5 +1,6 @@
 """The public function: checks its arguments, and brings them to the kernel's one form."""
 
+import math
 import operator
 
 import jax
@@ -77,8 +78,13 @@ def attention(
     _check_shapes(q, k, v)
     pieces = context.Pieces.along(context_axis)
     scores = (q.shape[0], q.shape[2], q.shape[1] * pieces.count, k.shape[1] * pieces.count)
-    if soft_cap is not None and not soft_cap > 0:
-        raise ValueError(f"soft_cap must be positive, not {soft_cap}. Pass None for no cap.")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, not {soft_cap}. Pass None for no cap.")
+    if scale is not None and jnp.ndim(scale):
+        raise ValueError(
+            f"scale must be one number, not an array of shape {jnp.shape(scale)}. "
+            "For a scale for each head, multiply the query by it."
+        )
     if isinstance(scale, jax.core.Tracer):  # A learnt temperature: kernels take only a constant.
         q, scale = (q.astype(jnp.promote_types(dtype, jnp.float32)) * scale).astype(dtype), 1.0
 

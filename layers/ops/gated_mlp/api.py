@@ -1,5 +1,6 @@
 """The public `gated_mlp`."""
 
+import functools
 import math
 
 import jax
@@ -90,6 +91,9 @@ def gated_mlp(
             f"gated_mlp has no activation {activation!r}. Pass one of {', '.join(map(repr, ACTIVATIONS))}, "
             "or an elementwise function."
         )
+    if callable(activation) and not jax.tree_util.all_leaves([getattr(activation, "__self__", activation)]):
+        # A module. Ops keep a trace for each activation, which would hold its parameters as they first were.
+        activation = functools.partial(activation)
     return (_fp8 if quantize else _plain)(
         x, gate, up, down, activation=activation, implementation=implementation
     )

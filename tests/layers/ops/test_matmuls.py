@@ -36,6 +36,17 @@ def test_gated_mlp_equals_plain_jax(activation):
     assert_close(with_gradients(ours, *args), with_gradients(plain, *args), 1e-6)
 
 
+def test_an_activation_that_is_a_module_is_read_anew_at_each_call():
+    args, module = stock.mlp_operands((5,), 8, 16), nnx.PReLU()
+    for slope in (0.1, 0.9):
+        module.negative_slope[...] = F32(slope)
+        expected = stock.gated_mlp(
+            *args, activation=functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        )
+        for activation in (module, module.__call__):
+            assert_close(ops.gated_mlp(*args, activation=activation), expected, 1e-6)
+
+
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_gated_mlp_in_16_bits_is_as_accurate_as_plain_jax(dtype):
     args = stock.mlp_operands((37,), 24, 56, dtype)

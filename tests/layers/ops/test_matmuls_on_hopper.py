@@ -125,7 +125,9 @@ def test_200_runs_are_bit_equal(quantize):
         y = ops.gated_mlp(x, gate, up, down, quantize=quantize)
         if quantize:
             y = ops.linear(y, gate[:, :1024], quantize=quantize)
-            return ops.linear_cross_entropy(y, down, jnp.arange(4096), quantize=quantize, reduction="none")
+            # A summed loss has kernels of its own.
+            head = functools.partial(ops.linear_cross_entropy, y, down, jnp.arange(4096), quantize=quantize)
+            return head(reduction="none"), head(reduction="sum")
         return y
 
     args, run = (
