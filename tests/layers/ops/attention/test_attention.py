@@ -95,6 +95,8 @@ def test_dropout_keeps_weights_independently_at_its_rate(broadcast):
         ({"segment_ids": jnp.zeros((1, 5), int)}, r"segment_ids must be \[batch, length\]"),
         ({"dropout_rate": 0.1}, "needs a key"),
         ({"soft_cap": 0.0}, "soft_cap must be positive"),
+        ({"soft_cap": float("inf")}, "positive and finite"),
+        ({"scale": jnp.ones(8)}, "scale must be one number"),
         ({"implementation": "mosaic_gpu"}, "runs on cuda.*Use implementation='xla'"),
     ],
 )
