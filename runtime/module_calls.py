@@ -15,6 +15,8 @@ from typing import Any
 import jax
 from flax import linen
 
+from shunter.runtime import private_api
+
 type Override = Callable[..., Any]
 type Interceptor = Callable[..., Any]
 
@@ -90,6 +92,13 @@ def intercepted(module: Any, interceptor: Interceptor, *, wraps: bool = False) -
     return copy
 
 
+def intercepting_inside(
+    module: linen.Module, interceptor: Interceptor
+) -> contextlib.AbstractContextManager[None]:
+    """Like `intercepted`, for a block of a bound module's own code. Earlier interceptors go first."""
+    return _activated(_Active(interceptor, False, module.path))
+
+
 @functools.cache
 def _linen_subclass(base: type, interceptor: Interceptor, wraps: bool) -> type:
     def intercepting(method: Callable[..., Any], binds: bool) -> Callable[..., Any]:
@@ -141,6 +150,10 @@ class _Chain:
             rest, args, kwargs, self.context, self.context.module.path[len(first.root) :]
         )
 
+    def ahead(self) -> list[tuple[Interceptor, tuple[str, ...]]]:
+        """The interceptors that have yet to see the call, each with the path that it would be given."""
+        return [(entry.interceptor, self.context.module.path[len(entry.root) :]) for entry in self.pending]
+
     def on(self, module: linen.Module) -> "_Chain":
         method = functools.partial(self.context.orig_method.func, module)
         return _Chain(
@@ -155,4 +168,16 @@ def _dispatch(
         return next_fun(*args, **kwargs)
     path = context.module.path
     above = [entry for entry in _active.value if path[: len(entry.root)] == entry.root]
-    return _Chain(tuple(sorted(above, key=lambda entry: not entry.wraps)), context, next_fun)(*args, **kwargs)
+    call: Callable[..., Any] = _Chain(
+        tuple(sorted(above, key=lambda entry: not entry.wraps)), context, context.orig_method
+    )
+    # Ours may replace the method, so those that the model itself has set, as for LoRA, must go before them.
+    for interceptor in reversed(private_api.later_interceptors(next_fun, context)):
+        call = functools.partial(_intercept, interceptor, call, context)
+    return call(*args, **kwargs)
+
+
+def _intercept(
+    interceptor: Interceptor, call: Callable[..., Any], context: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return interceptor(call, args, kwargs, context)

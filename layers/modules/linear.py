@@ -68,6 +68,8 @@ def _dot_general(
     kept, outputs = x.ndim - len(summed), kernel.shape[len(summed) :]
     rows = jnp.moveaxis(x, summed, range(kept, x.ndim))
     rows = rows.reshape(*rows.shape[:kept], -1)
+    if len(summed) > 1 and len(outputs) > 1:  # On an Explicit mesh, a reshape merges only one group of axes.
+        kernel = kernel.reshape(-1, *outputs)
     y = ops.linear(rows, kernel.reshape(-1, math.prod(outputs)), quantize=quantize)
     y = y.reshape(*rows.shape[:-1], *outputs)
     return y if out_sharding is None else jax.reshard(y, out_sharding)

@@ -17,6 +17,7 @@ from flax.linen import dtypes
 
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
+from shunter.runtime import module_calls
 from shunter.runtime.records import stock_path
 
 type Call = Callable[..., Any]
@@ -111,7 +112,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
     @linen.compact
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:  # type: ignore[override]
-        with linen.intercept_methods(_serve_query_and_key_norms):
+        norms = module_calls.intercepting_inside(self, _serve_query_and_key_norms)
+        with norms if self.normalize_qk else contextlib.nullcontext():
             return serve_attention(self, _stock(linen.MultiHeadDotProductAttention, self), *args, **kwargs)
 
 
@@ -119,7 +121,7 @@ class MultiHeadAttention(MultiHeadDotProductAttention, linen.MultiHeadAttention)
     """As in Flax, `MultiHeadDotProductAttention` under a shorter name."""
 
 
-def _serve_query_and_key_norms(call: Call, args: Any, kwargs: Any, context: Any) -> Any:
+def _serve_query_and_key_norms(call: Call, args: Any, kwargs: Any, context: Any, path: Any) -> Any:
     if type(context.module) is linen.LayerNorm and context.method_name == "__call__":
         return serve_norm("layer_norm", context.module, call, *args, **kwargs)
     return call(*args, **kwargs)

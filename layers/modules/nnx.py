@@ -12,6 +12,8 @@ from flax.nnx.nn import dtypes
 
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
+from shunter.layers.ops.gated_mlp.reference import product
+from shunter.runtime.module_calls import original_class
 from shunter.runtime.records import stock_path
 
 
@@ -117,7 +119,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention, metaclass=SwappedClass):
 class GatedMLP(nnx.Module):
     """`(activation(x @ gate) * (x @ up)) @ down`, on `ops.gated_mlp`.
 
-    Its parameters are those of three `Linear` layers with no bias, named `gate`, `up` and `down`.
+    Its parameters are those of three `Linear` layers with no bias, named `gate`, `up` and `down`. If one
+    is replaced by another kind, such as a `LoRALinear`, the three are called in turn, with no fusion.
 
     Args:
         out_features: By default, `in_features`.
@@ -143,7 +146,9 @@ class GatedMLP(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         linear.check_quantize(quantize)
-        layer = functools.partial(Linear, use_bias=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        layer = functools.partial(
+            Linear, use_bias=False, dtype=dtype, param_dtype=param_dtype, quantize=quantize, rngs=rngs
+        )
         metadata = kernel_metadata or {}
         self.gate = layer(in_features, hidden_features, kernel_init=kernel_init, kernel_metadata=metadata)
         self.up = layer(in_features, hidden_features, kernel_init=kernel_init, kernel_metadata=metadata)
@@ -158,9 +163,23 @@ class GatedMLP(nnx.Module):
         self.quantize = quantize
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if reason := mlp_refusal(self):
+            with stock_path("gated_mlp", reason):
+                return self.down(product(self.gate(x), self.up(x), self.activation))
         kernels = [layer.kernel[...] for layer in (self.gate, self.up, self.down)]
         x = jnp.asarray(x, dtypes.canonicalize_dtype(x, *kernels, dtype=self.dtype))
         return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)
+
+
+def mlp_refusal(mlp: Any) -> str | None:
+    """Why the op, which reads just the three kernels, would not do what the MLP's layers do."""
+    for name in ("gate", "up", "down"):
+        layer = getattr(mlp, name)
+        if original_class(type(layer)) not in (Linear, nnx.Linear) or layer.use_bias or linear.refusal(layer):
+            return f"its {name} is not a plain Linear with no bias"
+        if getattr(layer, "quantize", None) != mlp.quantize:
+            return f"its {name} is not quantized as it is"
+    return None
 
 
 TWINS: dict[type, type] = {

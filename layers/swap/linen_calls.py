@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -74,9 +74,16 @@ class Swap:
 
     plans: tuple[Plan, ...]
 
-    def verdict(self, module: linen.Module, path: Path) -> Verdict:
+    def verdict(self, module: linen.Module, path: Path, ahead: Iterable[tuple[Any, Path]] = ()) -> Verdict:
+        """`ahead` has the interceptors inside this one. Swaps among them were made earlier, of parts."""
         kind = kind_of(module, type(module))
-        plans = [plan for plan in reversed(self.plans) if plan.selects(path)]
+        plans = [
+            plan
+            for swap, at in ((self, path), *ahead)
+            if isinstance(swap, Swap)
+            for plan in reversed(swap.plans)
+            if _selects(plan, module, kind, at)
+        ]
         rule = next(filter(None, (plan.rule_for(type(module)) for plan in plans)), None)
         quantize = next(filter(None, (plan.quantize for plan in plans)), None)
         rule = rule and quantized(rule, quantize)
@@ -89,7 +96,7 @@ class Swap:
         with self._checking_globs(context, path):
             if not is_own_call(context) or _in_rule.get() is context.module:
                 return call(*args, **kwargs)
-            verdict = self.verdict(context.module, path)
+            verdict = self.verdict(context.module, path, call.ahead())
             if verdict.changes:
                 with module_scope(joined(path)):
                     return _serve(verdict, context.module, context.orig_method, args, kwargs)
@@ -117,6 +124,18 @@ class Swap:
             seen.update(leaf[:-1] for leaf in traverse_util.flatten_dict(collection))
         for plan in self.plans:
             plan.require_matches(seen | {()})
+
+
+def _selects(plan: Plan, module: linen.Module, kind: Kind, path: Path) -> bool:
+    if kind.op != "gated_mlp" or not plan.quantize or plan.rule_for(type(module)):
+        return plan.selects(path)
+    parts = [plan.selects((*path, name)) for name in ("gate", "up", "down")]
+    if any(parts) != all(parts):
+        raise ValueError(
+            f"`only` or `skip` picks some of the kernels of {joined(path) or 'the model'}, a GatedMLP, "
+            "which quantizes all three or none. Name the GatedMLP itself."
+        )
+    return all(parts)
 
 
 def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs: Any) -> Any:

@@ -41,6 +41,7 @@ _REFUSALS = {
     "layer_norm": norm.refusal,
     "linear": linear.refusal,
     "attention": attention.refusal,
+    "gated_mlp": lambda module: our_nnx.mlp_refusal(module) if isinstance(module, nnx.Module) else None,
 }
 QUANTIZABLE = ("linear", "gated_mlp")
 
@@ -76,6 +77,8 @@ def kind_of(module: Any, cls: type) -> Kind:
     op = _FLAX_OPS.get(base) or _OUR_OPS[base]
     if call_of(cls) is not call_of(base):
         return Kind(base, op, f"it overrides the __call__ of {base.__name__}")
+    if base in (nnx.Linear, nnx.LinearGeneral) and hasattr(module, "quantize"):
+        return Kind(base, op, "it has a `quantize` of its own")
     return Kind(base, op, attention.unknown_function(module) if op == "attention" else None)
 
 

@@ -88,11 +88,11 @@ def _nnx_entries(model: nnx.Module) -> Iterator[Entry]:
 
 
 def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Entry]:
-    swap, entries = linen_calls.swap_of(model), dict[Entry, None]()
+    entries = dict[Entry, None]()
 
     def watch(call: Any, args: Any, kwargs: Any, context: Any, path: tuple[str, ...]) -> Any:
         if linen_calls.is_own_call(context):
-            verdict = swap.verdict(context.module, path)
+            verdict = linen_calls.Swap(()).verdict(context.module, path, call.ahead())
             served = verdict.changes or verdict.kind.ours
             entries.update(dict.fromkeys(_entry(path, context.module, verdict.kind, verdict.rule, served)))
         return call(*args, **kwargs)

@@ -27,7 +27,7 @@ from shunter.runtime.private_api.effects import (
     order_by_device,
     take_effect_tokens,
 )
-from shunter.runtime.private_api.flax_transforms import call_linen_lifted, jax_stage_of
+from shunter.runtime.private_api.flax_transforms import call_linen_lifted, jax_stage_of, later_interceptors
 from shunter.runtime.private_api.host_memory import (
     allow_ordered_effects_with_host_memory,
     donate_within_each_memory,
@@ -76,6 +76,7 @@ __all__ = [
     "is_eager",
     "is_hoisting_from_scan",
     "jax_stage_of",
+    "later_interceptors",
     "legacy_mesh",
     "load_cuda_compiler",
     "lower_with_devices",

@@ -1,6 +1,7 @@
 """The insides of Flax's transformations."""
 
 import functools
+import inspect
 from typing import Any
 
 
@@ -25,6 +26,14 @@ def call_linen_lifted(transform: Any, fn: Any, module: Any, /, *args: Any, **kwa
     return transforms.decorator_lift_transform(lambda core_fn: functools.partial(on_scopes, core_fn), fn)(
         module, *args, **kwargs
     )
+
+
+def later_interceptors(next_fun: Any, context: Any) -> list[Any]:
+    """Those that lie between a Linen interceptor and the method, from the outermost."""
+    if next_fun is context.orig_method:
+        return []
+    held = inspect.getclosurevars(next_fun).nonlocals
+    return [held["interceptor"], *later_interceptors(held["fun"], context)]
 
 
 def jax_stage_of(stage: Any) -> Any:

@@ -381,6 +381,18 @@ def test_hlo_module_from():
     assert program.schedule().sequence(program.make_nonfusion_computations()[0])
 
 
+def test_later_interceptors():
+    from flax import linen
+
+    def first(next_fun, args, kwargs, context):
+        return private_api.later_interceptors(next_fun, context)
+
+    with linen.intercept_methods(first):
+        assert linen.Dropout(0.0).apply({}, 1.0) == []
+        with linen.intercept_methods(min), linen.intercept_methods(max):
+            assert linen.Dropout(0.0).apply({}, 1.0) == [min, max]
+
+
 def test_call_linen_lifted():
     from flax import linen
 

@@ -9,7 +9,7 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import kernel_calls, ops_in, stock_reasons
+from tests.layers.serving import drawn, kernel_calls, ops_in, stock_reasons
 from tests.layers.small_models import KEY, X, variables_of
 from tests.numerics import assert_close, with_gradients
 
@@ -185,3 +185,31 @@ def test_our_function_fits_attention_fn():
     ours = build(attention_fn=shunter.nnx.dot_product_attention, rngs=nnx.Rngs(0))
     assert ops_in(lambda x: ours(x), X) == {"attention"}
     assert_close(ours(X, mask=mask), build(rngs=nnx.Rngs(0))(X, mask=mask), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [functools.partial(nnx.LoRALinear, lora_rank=2, use_bias=False), nnx.Linear],
+    ids=["lora", "bias"],
+)
+def test_a_gated_mlp_calls_a_layer_that_was_put_in(layer):
+    mlp = shunter.nnx.GatedMLP(8, 12, rngs=nnx.Rngs(0))
+    mlp.up = layer(8, 12, rngs=nnx.Rngs(1))
+    mlp = drawn(mlp)
+
+    def plain(mlp, x):
+        return (jax.nn.silu(x @ mlp.gate.kernel[...]) * mlp.up(x)) @ mlp.down.kernel[...]
+
+    assert_close(with_gradients(lambda mlp, x: mlp(x), mlp, X), with_gradients(plain, mlp, X), 1e-5)
+    assert "its up is not a plain Linear" in stock_reasons(lambda x: mlp(x), X)
+
+
+@pytest.mark.parametrize("split", [jax.P("tensor"), jax.P(None, None, "tensor")])
+def test_a_split_kernel_may_have_several_axes_on_both_sides(split):
+    ours, stock = (
+        api.LinearGeneral((2, 5), (2, 3), axis=(0, 1), rngs=nnx.Rngs(0)) for api in (shunter.nnx, nnx)
+    )
+    expected = stock(X)
+    with jax.set_mesh(jax.make_mesh((2,), ("tensor",))), shunter.options(strict=True):
+        ours.kernel.set_value(jax.device_put(ours.kernel[...], split))
+        assert_close(jax.jit(lambda m, x: m(x))(ours, X), expected, 1e-6)

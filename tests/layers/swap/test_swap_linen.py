@@ -123,3 +123,49 @@ def test_quantize_is_passed_to_the_rules_that_ask_for_it():
     swapped = shunter.swap(LinenOwnNorm(), rules={LinenOwnNorm: lambda _, x, *, quantize=None: quantize})
     assert swapped.apply({}, X) is None
     assert shunter.swap(swapped, quantize="fp8").apply({}, X) == "fp8"
+
+
+def doubling(call, args, kwargs, context):
+    result = call(*args, **kwargs)
+    chosen = isinstance(context.module, linen.Dense | linen.LayerNorm | LinenOwnNorm)
+    return 2 * result if chosen and context.method_name == "__call__" else result
+
+
+class Intercepting(linen.Module):
+    """Changes its layers from inside, as libraries for LoRA do."""
+
+    @linen.compact
+    def __call__(self, x):
+        with linen.intercept_methods(doubling):
+            return LinenModel(depth=1)(x)
+
+
+def test_the_models_own_interceptors_still_see_its_layers():
+    model = Intercepting()
+    swapped, variables = shunter.swap(model, rules=RULES), variables_of(model)
+    assert ops_in(swapped.apply, variables, X) == EVERY_OP
+    for changed in (swapped, shunter.remat(model, only="*/norm")):
+        assert_close(jax.jit(changed.apply)(variables, X), jax.jit(model.apply)(variables, X), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"rules": {linen.Dense: lambda _, x: -x}}])
+def test_swapping_a_model_keeps_an_earlier_swap_of_its_part(options):
+    model = linen.Sequential([shunter.swap(linen.Dense(8), **options)])
+    assert_close(*(m.apply(variables_of(model), X) for m in (shunter.swap(model), model)), 0)
+
+
+def test_a_rule_reaches_the_norms_inside_our_attention():
+    model = shunter.linen.MultiHeadAttention(2, normalize_qk=True)
+    variables = variables_of(model)
+    assert "layer_norm" in ops_in(model.apply, variables, X)
+    swapped = shunter.swap(model, rules={linen.LayerNorm: lambda _, x: x})
+    assert "layer_norm" not in ops_in(swapped.apply, variables, X)
+
+
+def test_a_gated_mlp_is_not_quantized_if_its_kernels_are_skipped():
+    model = shunter.linen.GatedMLP(16)
+    variables = variables_of(model)
+    skipped = shunter.swap(model, quantize="fp8", skip=["gate", "up", "down"])
+    assert_close(skipped.apply(variables, X), model.apply(variables, X), 0)
+    with pytest.raises(ValueError, match="all three or none"):
+        shunter.swap(model, quantize="fp8", skip="down").apply(variables, X)

@@ -152,3 +152,19 @@ def test_quantize_is_passed_to_the_rules_that_ask_for_it():
     swapped = shunter.swap(OwnNorm(), rules=rules)
     assert swapped(X) is None
     assert shunter.swap(swapped, quantize="fp8")(X) == "fp8"
+
+
+def test_a_skipped_layer_of_a_gated_mlp_is_not_quantized():
+    mlp = shunter.nnx.GatedMLP(8, 16, rngs=nnx.Rngs(0))
+    assert ops_in(call, shunter.swap(mlp, quantize="fp8")) == {"gated_mlp"}
+    gate, up = (shunter.ops.linear(X, layer.kernel[...], quantize="fp8") for layer in (mlp.gate, mlp.up))
+    swapped = shunter.swap(mlp, quantize="fp8", skip="down")
+    assert_close(swapped(X), (jax.nn.silu(gate) * up) @ mlp.down.kernel[...], 1e-6)
+
+
+def test_a_layers_own_quantize_is_not_taken_for_ours():
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    model.quantize = "fp8"
+    swapped = shunter.swap(model)
+    assert "`quantize` of its own" in shunter.swap_summary(swapped).left[0].reason
+    assert_close(swapped(X), model(X), 0)
