@@ -8,6 +8,8 @@ that the stock function computes in, or by a few times its own rounding noise if
 is measured, by running the stock function again with its parameters moved by one rounding error.
 """
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,9 +33,18 @@ _PRECISIONS = {
 _FLOAT32_MATMULS = {"gpu": "tensorfloat32", "tpu": "bfloat16"}
 _FP8_TOLERANCE = 0.2  # Gradients pass through two mantissa bits.
 _NOISE_MARGIN = 4.0
+_STATE = "the variable "
 
 # True while a comparison runs a layer, whose parts must then start none of their own. A part of jit's key.
 comparing = jax.make_user_context(False)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithState:
+    """What a `Function` returns if the variables that it leaves behind are to be compared too."""
+
+    result: Any
+    state: dict[str, Any]
 
 
 def compare(
@@ -60,8 +71,13 @@ def compare(
                 parameters,
                 jax.tree.unflatten(structure, (next(floats) if _is_float(x) else x for x in leaves)),
             )
-            named = jax.tree.leaves_with_path(result)
-            return {f"result{jax.tree_util.keystr(path)}": x for path, x in named if _is_number(x)}
+            result, state = (result.result, result.state) if isinstance(result, WithState) else (result, {})
+            arrays = _named("result", result)
+            for name, value in state.items():
+                for at, x in _named(_STATE + name, value).items():
+                    # NaN may mark a value as unset, and an additive mask would swamp the scale.
+                    arrays[at] = jnp.where(x > -1e4, x, 0) if _is_float(x) else x
+            return arrays
 
         return run
 
@@ -77,7 +93,14 @@ def compare(
         actual = _with_gradients(fused, parameters, varied)
     if tolerance is None:
         tolerance = _FP8_TOLERANCE if quantized else fitting
-    errors = [_errors(*arrays, tolerance) for arrays in zip(actual, expected, nudged, strict=True)]
+    values, gradients = zip(actual, expected, nudged, strict=True)
+    errors: list[dict[str, jax.Array]] = [{}, _errors(*gradients, tolerance)]
+    # The results are one group, and so are each module's variables, so that none sets the scale for another.
+    groups = collections.defaultdict(list)
+    for name in values[0]:
+        groups[name.rpartition("/")[0] if name.startswith(_STATE) else None].append(name)
+    for names in groups.values():
+        errors[0] |= _errors(*({name: run[name] for name in names} for run in values), tolerance)
 
     def record(values: Any, gradients: Any) -> np.bool_:
         check.add(values, gradients)
@@ -108,6 +131,11 @@ def run_compiled(run: Callable[[Any, Any], Any], variables: Any, inputs: Any) ->
         return list(filter(_is_number, jax.tree.leaves(result)))
 
     jax.block_until_ready(program(variables, arrays))
+
+
+def _named(prefix: str, tree: Any) -> dict[str, jax.Array]:
+    named = jax.tree.leaves_with_path(tree)
+    return {prefix + jax.tree_util.keystr(path): x for path, x in named if _is_number(x)}
 
 
 def _is_number(x: Any) -> bool:
@@ -173,7 +201,9 @@ def _cotangents(results: dict[str, jax.Array]) -> dict[str, jax.Array]:
 def _with_gradients(function: Any, parameters: Any, varied: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     def differentiable(parameters: Any, varied: Any) -> tuple[Any, Any]:
         results = function(parameters, varied)
-        return {name: x for name, x in results.items() if _is_float(x)}, results
+        return {
+            name: x for name, x in results.items() if _is_float(x) and not name.startswith(_STATE)
+        }, results
 
     floats, pull_back, results = jax.vjp(differentiable, parameters, varied, has_aux=True)
     of_parameters, of_inputs = pull_back(_cotangents(floats))

@@ -128,10 +128,11 @@ class _Layer:
         def run(parameters: dict[str, jax.Array], inputs: Any) -> Any:
             rebind = functools.partial(self._rebind, parameters)
             module = rebind(self.module)
-            if interceptor is not None:
-                module = module_calls.intercepted(module, interceptor)
             args, kwargs = jax.tree.map(rebind, inputs, is_leaf=_is_module)
-            return module(*args, **kwargs)
+            if interceptor is None:
+                return module(*args, **kwargs)
+            with module_calls.intercepting_inside(module, interceptor):
+                return module(*args, **kwargs)
 
         return run
 

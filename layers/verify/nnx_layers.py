@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shunter.layers.swap.nnx_graph import is_quantized, modules
-from shunter.layers.verify.comparison import Function, after, compare, comparing, run_compiled
+from shunter.layers.verify.comparison import Function, WithState, after, compare, comparing, run_compiled
 from shunter.layers.verify.report import Checks
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
@@ -40,7 +40,9 @@ class _Probe:
             def run(parameters: dict[str, jax.Array], inputs: Any) -> Any:
                 given = {path: state[path].replace(parameters[name]) for name, path in trained.items()}
                 merged = nnx.merge(graph, nnx.from_flat_state(state | given), copy=True)
-                return getattr(merged, method)(*inputs[0], **inputs[1])
+                result = getattr(merged, method)(*inputs[0], **inputs[1])
+                kept = {path: x for path, x in _variables(merged).items() if path in state and _is_state(x)}
+                return WithState(result, {joined(path): x.get_value() for path, x in kept.items()})
 
             return run
 
@@ -61,6 +63,11 @@ def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
 
 def _is_trained(variable: Any) -> bool:
     return isinstance(variable, nnx.Param) and jnp.issubdtype(getattr(variable, "dtype", int), jnp.floating)
+
+
+def _is_state(variable: Any) -> bool:
+    """What a call may write, such as a cache or a batch norm's statistics."""
+    return isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.Param | nnx.RngState)
 
 
 def _probed(call: Callable[..., Any], module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:

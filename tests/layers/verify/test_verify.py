@@ -181,3 +181,26 @@ def test_statistics_that_differ_are_found():
     report = shunter.verify(model, swapped, X)
     assert report.first_difference == "layers/0"
     assert "different values of mean" in report.layers[0].fault
+
+
+def test_a_rule_that_forgets_to_write_a_variable_differs():
+    def forgetful(norm, x):
+        return nnx.BatchNorm.__call__(nnx.clone(norm), x)
+
+    model = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    model.large, model.unset = nnx.Variable(jnp.full(3, -1e9)), nnx.Variable(jnp.full(3, jnp.nan))
+
+    def fault(rule):
+        return shunter.verify(model, shunter.swap(model, rules={nnx.BatchNorm: rule}), X).layers[0].fault
+
+    assert fault(nnx.BatchNorm.__call__) is None
+    assert fault(forgetful).startswith("the variable mean is off")
+    assert fault(lambda norm, x: nnx.BatchNorm.__call__(norm, x) + 1).startswith("result is off")
+
+
+def test_a_statistic_that_is_zero_but_for_rounding_does_not_differ():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.BatchNorm(8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
+    )
+    assert shunter.verify(model, shunter.swap(model, quantize="fp8"), X).ok
