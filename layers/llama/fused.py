@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import shunter
 from shunter import ops
@@ -45,14 +46,21 @@ def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) 
         return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
 
 
+def _are_plain(*layers: Any) -> bool:
+    """Whether the kernels are all there is to these layers. A user may have put in others, as for LoRA."""
+    return all(type(layer) in (nnx.Linear, shunter.nnx.Linear) and not layer.use_bias for layer in layers)
+
+
 def _turned_heads(
     attention: Attention, x: jax.Array, rotation: Rotation, quantize: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    if shards("tensor") > 1:  # Side by side, the three kernels would no longer be split by head.
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    # Side by side, the three kernels would no longer be split by head.
+    if shards("tensor") > 1 or not _are_plain(*projections):
         query, key, value = attention.heads(x)
         return ops.rotary(query, *rotation), ops.rotary(key, *rotation), value
     # One matmul each way, where three would need their gradients of x added up.
-    kernels = [linear.kernel[...] for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    kernels = [linear.kernel[...] for linear in projections]
     fused = ops.linear(x, jnp.concatenate(kernels, 1), quantize=quantize)
     heads = fused.reshape(*x.shape[:2], -1, attention.head_dim)
     return ops.rotary(heads, *rotation, key_heads=kernels[1].shape[1] // attention.head_dim)
@@ -75,7 +83,10 @@ def attend(
 
 
 def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Array:
-    kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if not _are_plain(*projections):
+        return MLP.__call__(mlp, x)
+    kernels = (linear.kernel[...] for linear in projections)
     with _layout():
         return ops.gated_mlp(x, *kernels, quantize=quantize)
 

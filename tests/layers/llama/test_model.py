@@ -11,7 +11,7 @@ from flax import nnx
 import shunter
 from shunter import Llama
 from tests.layers.llama.small_llama import CONFIG, TOKENS, build
-from tests.layers.serving import kernel_calls, ops_in
+from tests.layers.serving import drawn, kernel_calls, ops_in
 from tests.numerics import assert_close
 
 SEGMENTS = np.tile((np.arange(16) >= 6).astype(np.int32), (4, 1))
@@ -104,3 +104,15 @@ def test_on_a_card_heads_that_cudnn_refuses_go_to_xla_with_a_warning():
         pytest.warns(UserWarning, match="Attention runs in XLA"),
     ):
         assert jax.eval_shape(loss, model).shape == ()
+
+
+@pytest.mark.parametrize("owner, name", [("self_attn", "q_proj"), ("mlp", "up_proj")])
+def test_the_rules_keep_an_adapter_that_was_put_in(owner, name):
+    config = shunter.LlamaConfig(
+        vocab_size=16, features=8, layers=1, heads=2, kv_heads=1, head_dim=4, hidden_features=8
+    )
+    model = shunter.Llama(config, rngs=nnx.Rngs(0))
+    adapted = nnx.LoRALinear(8, 8, lora_rank=2, use_bias=False, rngs=nnx.Rngs(1))
+    setattr(getattr(model.layers[0], owner), name, adapted)
+    model, run = drawn(model), jax.jit(lambda model: model(jnp.arange(6)[None]))
+    assert_close(run(shunter.swap(model, rules=shunter.Llama.swap_rules())), run(model), 1e-5)
