@@ -67,6 +67,7 @@ class Module:
 
 
 Record = KernelCall | Region | Callback | Module
+HOST_MEMORY = "host memory"  # The `where` of an offload's `Region`.
 
 _MARK = re.compile(r"shunter\.(?:site(\d+)|([0-9a-f]{12})(?:\.(\w+)\.(\w+))?)")
 _records: dict[str, list[Record]] = {}

@@ -67,7 +67,7 @@ def test_jax_is_patched_only_by_the_features_that_need_it():
         "import sys\n"
         "from shunter.runtime.private_api import patching\n"
         "patching.setattr = lambda owner, name, _: sys.exit(f'{name} was patched')\n"
-        "from shunter import Checkpoints, init, kernel, linen, nnx, ops, shard, swap, tune, verify"
+        "from shunter import Checkpoints, explain, init, kernel, linen, nnx, ops, shard, swap, tune, verify"
     )
     assert "shunter.ops" in loaded_by(code)
 

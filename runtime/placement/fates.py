@@ -4,10 +4,12 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+import jax
+
 from shunter.runtime import records
 from shunter.runtime.explain.flow import Flow, Value, reach
 from shunter.runtime.explain.hlo import Computation, Instruction, Module, leaves
-from shunter.runtime.placement.memory import HOST_MEMORY
+from shunter.runtime.records import HOST_MEMORY
 
 _NO_WORK = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
 _MOVES = frozenset({"copy", "dynamic-slice", "dynamic-update-slice", "bitcast", "reshape", "convert"})
@@ -53,8 +55,9 @@ def region_fates(module: Module, platform: str) -> list[Fate]:
         reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
         return Fate(region.where, region.name, reason is None, reason)
 
-    # The TPU compiler writes these moves anew, without their marks.
-    if platform == "tpu" and _recomputes_from_host(Flow(module)):
+    # These compilers write the moves anew, without their marks.
+    unmarked = platform == "tpu" or (platform == "cuda" and jax.__version_info__ >= (0, 12))
+    if unmarked and _recomputes_from_host(Flow(module)):
         honoured[records.Region(HOST_MEMORY, "saved activations")] = True
     return list(map(fate, honoured))
 

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from shunter.runtime import private_api
-from shunter.runtime.records import Region, mark
+from shunter.runtime.records import HOST_MEMORY, Region, mark
 
 HOST = jax.memory.Space.Host
 DEVICE = jax.memory.Space.Device
-HOST_MEMORY = "host memory"  # The `where` of an offload, in a report.
 
 private_api.allow_ordered_effects_with_host_memory()
 private_api.donate_within_each_memory()

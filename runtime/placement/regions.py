@@ -85,7 +85,7 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
         )
 
     if where.startswith("stream:") and platform == "cuda" and not is_inline:
-        streams.prepare(ctx)
+        ctx = streams.prepared(ctx)
     is_split = partitioning.has_shards_to_decide(ctx)
 
     def marked(*args: Any) -> list[Any]:

@@ -8,6 +8,7 @@ schedule has nothing between a collective's start and its end, which a pass of o
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -22,13 +23,26 @@ from shunter.runtime.placement.fates import placed_instructions
 _GRAPH_ORDER = "xla_gpu_command_buffer_scheduling_mode"
 
 
-def prepare(ctx: Any) -> None:
-    """Call it while lowering a stream region for CUDA."""
+def prepared(ctx: Any) -> Any:
+    """Returns the context in which to lower a stream region for CUDA."""
     if _GRAPH_ORDER not in os.environ.get("XLA_FLAGS", ""):
         private_api.default_compiler_option(ctx, _GRAPH_ORDER, "CONCURRENT")
     # Without the plugin, a program can be lowered for CUDA and not compiled.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         _register()
+    return ctx if jax.__version_info__ < (0, 12) else _without_barriers(ctx)
+
+
+def _without_barriers(ctx: Any) -> Any:
+    """This XLA fails on an optimization barrier inside a stream. A barrier changes no result."""
+    given = ctx.module_context.lowering_parameters
+    rules = ((jax.lax.optimization_barrier_p, lambda _, *args: args), *(given.override_lowering_rules or ()))
+    parameters = dataclasses.replace(given, override_lowering_rules=rules)
+    # A function that was lowered outside the region still has its barriers.
+    fresh = ctx.module_context.replace(
+        lowering_parameters=parameters, cached_primitive_lowerings={}, lowering_cache={}
+    )
+    return ctx.replace(module_context=fresh)
 
 
 @functools.cache

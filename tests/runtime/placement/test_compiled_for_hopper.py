@@ -17,6 +17,7 @@ from tests.runtime.placement.test_on_card import awkward
 
 pytestmark = [pytest.mark.slow, needs_gpu_compiler]
 MIB = 1 << 20
+OLDER_XLA = jax.__version_info__ < (0, 12)
 
 
 def array(*shape, dtype=jnp.float32, sharding=None):
@@ -85,6 +86,8 @@ def test_the_inner_region_wins_even_in_a_loop():
 
 
 def test_our_kernels_run_on_a_stream_and_take_cpu_backends_on_the_host():
+    pytest.importorskip("cutlass", reason="needs the cutlass extra")
+
     def head(x, table, labels):
         return shunter.ops.linear_cross_entropy(shunter.ops.rms_norm(x), table, labels)
 
@@ -98,6 +101,15 @@ def test_our_kernels_run_on_a_stream_and_take_cpu_backends_on_the_host():
     assert "CuteDSLRT" not in on_host.as_text()
 
 
+def test_a_stream_region_may_hold_a_barrier_that_the_rest_of_the_step_uses_too():
+    @jax.jit
+    def held(x):
+        return jnp.cos(jax.lax.optimization_barrier(jnp.sin(x)))
+
+    compiled = compile_for_hopper(lambda x: shunter.place("stream:1")(held)(held(x)), array(256))
+    assert honoured(compiled) == [("stream:1", False)]
+
+
 def test_an_op_that_loops_needs_its_shards_named_on_an_auto_mesh():
     def losses(x, table, labels):
         return shunter.ops.linear_cross_entropy(x, table, labels, reduction="none", implementation="xla")
@@ -105,8 +117,11 @@ def test_an_op_that_loops_needs_its_shards_named_on_an_auto_mesh():
     rows = NamedSharding(mesh(4), jax.P("rows"))
     args = array(131072, 64, sharding=rows), array(65536, 64), array(131072, dtype=jnp.int32, sharding=rows)
     step = jax.jit(shunter.place("stream:1")(losses), compiler_options={"xla_gpu_enable_triton_gemm": False})
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"Name them with shunter\.options\(axes"):
-        compile_for_hopper(step, *args, cards=4)
+    if OLDER_XLA:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"Name them with shunter\.options\(axes"):
+            compile_for_hopper(step, *args, cards=4)
+    else:
+        assert honoured(compile_for_hopper(step, *args, cards=4)) == [("stream:1", False)]
     with shunter.options(axes={"batch": "rows"}):
         assert honoured(compile_for_hopper(step, *args, cards=4)) == [("stream:1", False)]
 
@@ -141,7 +156,9 @@ def test_a_stream_region_holds_collectives_beside_its_other_work(manual):
     x = array(8, 64, 64, sharding=NamedSharding(mesh(4), jax.P("rows")))
     compiled = compile_for_hopper(mapped if manual else region, x, cards=4)
     places = [
-        place for i, place, _ in placed_instructions(Module(compiled.as_text())) if i.opcode == "all-reduce"
+        place
+        for i, place, _ in placed_instructions(Module(compiled.as_text()))
+        if i.opcode in ("all-reduce", "all-reduce-start")
     ]
     assert places == ["stream:1"]
 
@@ -182,7 +199,7 @@ def test_offloaded_activations_leave_the_card(scan):
     assert parked.memory_analysis().host_temp_size_in_bytes >= 10 * 256 * MIB
     assert parked.memory_analysis().temp_size_in_bytes <= kept.temp_size_in_bytes - 5 * 256 * MIB
     on_card = region_fates(Module(parked.as_text().replace("S(5)", "")), "cuda")
-    assert [fate.honoured for fate in on_card] == [False]
+    assert [fate.honoured for fate in on_card] == ([False] if OLDER_XLA else [])
 
 
 def compiled_update(tx, params, cards=None):
