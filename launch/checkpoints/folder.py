@@ -20,6 +20,7 @@ import psutil
 
 from shunter.launch import ranks, storage
 from shunter.launch.checkpoints import leaves, manifest
+from shunter.launch.checkpoints.rebuilding import rebuilt
 from shunter.launch.errors import UsageError
 
 _BARRIER_MILLISECONDS = 4 * 3600 * 1000
@@ -114,12 +115,13 @@ class Checkpoints:
 
         Args:
             like: The tree to fill. Its arrays, or `jax.ShapeDtypeStruct`s, give each leaf its sharding and
-                memory. It is not changed.
+                memory. It is not changed, and what its NNX modules share stays shared.
             step: This checkpoint and no other.
             partial: Whether the checkpoint may hold leaves that `like` lacks.
 
         Raises:
-            ValueError: A name, shape or dtype differs, or `step` is missing or damaged.
+            ValueError: A name, shape or dtype differs, weights that `like` ties were saved with different
+                values, or `step` is missing or damaged.
         """
         self.wait()
         wanted, steps = leaves.named(like), ranks.on_first(self.steps)
@@ -134,9 +136,7 @@ class Checkpoints:
                 continue
             saved = manifest.read(folder)["leaves"]
             leaves.check(saved, wanted, partial, folder)
-            return candidate, jax.tree.unflatten(
-                jax.tree.structure(like), leaves.read(folder / "state", saved, wanted)
-            )
+            return candidate, rebuilt(like, leaves.read(folder / "state", saved, wanted), folder)
         return 0, like
 
     def __enter__(self) -> Self:

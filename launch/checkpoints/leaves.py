@@ -49,7 +49,8 @@ def _is_key(leaf: Any) -> bool:
 def describe(leaf: Any) -> dict[str, Any]:
     if not hasattr(leaf, "dtype"):
         return {"value": leaf}
-    return {"shape": list(leaf.shape), "dtype": str(leaf.dtype)}
+    weak = {"weak": True} if getattr(leaf, "weak_type", False) else {}
+    return {"shape": list(leaf.shape), "dtype": str(leaf.dtype), **weak}
 
 
 def require_values(leaves: dict[str, Any]) -> None:
@@ -78,7 +79,7 @@ def check(saved: dict[str, dict[str, Any]], wanted: dict[str, Any], partial: boo
     for name in (name for name in wanted if name in saved):
         there, here = saved[name], describe(wanted[name])
         # A counter that starts as a Python number is an array after the first step.
-        if there != here and not ("value" in here and not there.get("shape")):
+        if shown(there) != shown(here) and not ("value" in here and not there.get("shape")):
             problems.append(f"{name} is {shown(there)} there, and {shown(here)} here")
     if problems:
         more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
@@ -160,7 +161,7 @@ def _copy_of_shard(shard: Any) -> jax.Array:
     return jax.device_put(shard, may_alias=False)
 
 
-def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any]) -> list[Any]:
+def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any]) -> dict[str, Any]:
     """Returns the values of `wanted`'s leaves, each in the place and layout of the leaf that it replaces."""
     requests = {name: _request(like) for name, like in wanted.items() if _in_orbax(saved[name])}
     arrays: dict[str, Any] = {}
@@ -183,9 +184,22 @@ def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any])
             return array if isinstance(like, np.ndarray) else array[()]
         if isinstance(array, np.ndarray):
             array = jax.device_put(array, _sharding(like))
-        return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
+        if _is_key(like):
+            return jax.random.wrap_key_data(array, dtype=like.dtype)
+        return _weakly_typed(array) if saved[name].get("weak") else array
 
-    return [restored(name, like) for name, like in wanted.items()]
+    return {name: restored(name, like) for name, like in wanted.items()}
+
+
+def _weakly_typed(array: jax.Array) -> jax.Array:
+    """As `jnp.asarray(0.1)` is. Times bfloat16 that gives bfloat16, where a plain float32 gives float32."""
+    # JAX has no cast to a weak type: one comes only from a Python number.
+    if array.ndim or jnp.result_type(number := np.asarray(array).item()) != array.dtype:
+        return array
+    if array.is_fully_addressable:
+        return jax.device_put(number, _sharding(array))
+    # Across ranks, `device_put` would compare their numbers, which a NaN fails.
+    return jax.jit(lambda value: value, out_shardings=array.sharding)(number)
 
 
 def _sharding(like: Any) -> jax.sharding.Sharding | None:

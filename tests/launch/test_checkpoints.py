@@ -239,3 +239,41 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     with pytest.raises(ValueError, match=r"has format 2.* Upgrade"):
         restored(tmp_path)
     assert checkpoints.steps() == [1]
+
+
+def test_what_a_model_shares_is_still_shared_and_dicts_keep_their_order(tmp_path):
+    def start(seed, tie=True):
+        rngs = nnx.Rngs(seed)
+        first, second, dropout = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs), nnx.Dropout(0.5)
+        dropout.rngs = nnx.data(rngs)
+        if tie:
+            second.kernel = first.kernel
+        state = {"rngs": rngs, "model": nnx.Sequential(first, second, first, dropout)}
+        return dict(reversed(shunter.shard(state, shunter.mesh(fsdp=-1)).items()))
+
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, start(0))
+        rngs, model = checkpoints.restore(start(1))[1].values()
+        first, second, third, dropout = model.layers
+        assert first is third
+        assert first.kernel is second.kernel
+        assert dropout.rngs is rngs
+        assert_same(model, start(0)["model"])
+        checkpoints.save(2, start(0, tie=False))
+        with pytest.raises(ValueError, match=r"0\.kernel and model\.layers\.1\.kernel are tied here"):
+            checkpoints.restore(start(1))
+
+
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_weak_scalar_comes_back_so_that_a_step_stays_in_bfloat16(tmp_path, axes):
+    on_mesh = NamedSharding(shunter.mesh(axis_types=axes), P())
+    tree = [jnp.asarray(0.1), jnp.asarray(3), jax.device_put(0.1, on_mesh), jnp.float32(0.1)]
+    like = [*tree[:3], jnp.asarray(0.0)]
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tree)
+        _, back = checkpoints.restore(like)
+    assert_same(back, tree)
+    assert [(jnp.bfloat16(1) * leaf).dtype for leaf in back] == [jnp.bfloat16] * 3 + [jnp.float32]
+    for ours, theirs in zip(back, tree, strict=True):
+        assert (ours.weak_type, ours.committed) == (theirs.weak_type, theirs.committed)
+        assert ours.sharding == theirs.sharding
