@@ -92,7 +92,7 @@ def _own_blocks(mesh: Mesh) -> list[int]:
 def _join(array: np.ndarray, mesh: Mesh, axis: int) -> jax.Array:
     if array.ndim <= axis:
         return jax.make_array_from_callback(
-            array.shape, NamedSharding(mesh, PartitionSpec()), lambda _: array
+            array.shape, NamedSharding(mesh, PartitionSpec()), lambda _: np.array(array)
         )
     own = _own_blocks(mesh)
     rows, left_over = divmod(array.shape[axis], len(own))

@@ -71,9 +71,10 @@ def _split(tree: Any) -> tuple[Any, Any]:
     """Goes through NNX's graph where there is one, so that tied weights stay tied."""
 
     def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree)
+        return isinstance(value, nnx.Pytree | nnx.Variable)
 
-    if any(map(is_node, jax.tree.leaves(tree, is_leaf=is_node))):
+    nodes = list(filter(is_node, jax.tree.leaves(tree, is_leaf=is_node)))
+    if any(isinstance(node, nnx.Pytree) for node in nodes) or len(set(map(id, nodes))) < len(nodes):
         return nnx.split(tree, graph=True)
     return None, tree
 

@@ -111,3 +111,12 @@ def test_stock_linear_runs_on_explicit_axes():
 def test_bad_rule_is_named(mesh, rules, message):
     with pytest.raises(ValueError, match=message):
         shunter.shard({"weight": np.ones((6, 4))}, mesh, rules=rules)
+
+
+def test_variables_outside_a_module_stay_tied(mesh):
+    def make():
+        return dict.fromkeys(("head", "table"), nnx.Param(jnp.ones((8, 2))))
+
+    for tree in shunter.shard(make(), mesh), shunter.shard(make, mesh):
+        assert tree["head"] is tree["table"]
+        assert tree["head"].sharding.spec == P("fsdp", None)
