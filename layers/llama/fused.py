@@ -22,7 +22,14 @@ from shunter.layers.llama.model import (
 )
 
 
+def _overrides(module: Any, kind: type, *methods: str) -> bool:
+    """Whether a user's class has its own version of a method that the fused path would go around."""
+    return any(getattr(type(module), name, None) is not getattr(kind, name) for name in methods)
+
+
 def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
+    if _overrides(vocabulary, Vocabulary, "table"):
+        return Vocabulary.__call__(vocabulary, tokens)
     if is_split():
         return rows_on_mesh(vocabulary.table(), tokens)
     # Taking rows before the cast lets their gradient be added straight into the head's, in float32.
@@ -56,7 +63,7 @@ def _turned_heads(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     # Side by side, the three kernels would no longer be split by head.
-    if shards("tensor") > 1 or not _are_plain(*projections):
+    if shards("tensor") > 1 or not _are_plain(*projections) or _overrides(attention, Attention, "heads"):
         query, key, value = attention.heads(x)
         return ops.rotary(query, *rotation), ops.rotary(key, *rotation), value
     # One matmul each way, where three would need their gradients of x added up.
@@ -92,7 +99,7 @@ def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Arr
 
 
 def head_loss(
-    _: HeadLoss,
+    loss: HeadLoss,
     hidden: jax.Array,
     head: Vocabulary,
     labels: jax.Array,
@@ -100,6 +107,8 @@ def head_loss(
     *,
     quantize: str | None = None,
 ) -> Any:
+    if _overrides(head, Vocabulary, "table", "logits"):
+        return HeadLoss.__call__(loss, hidden, head, labels, reduction)
     with _layout():
         return ops.linear_cross_entropy(
             hidden,

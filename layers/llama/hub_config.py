@@ -133,7 +133,8 @@ def _rotary_settings(content: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(rope := content.get(name, {}), dict):
         raise BadKey(name, f"{name} must be a JSON object, and is {rope!r}.")
     _check_spelling(rope, (*_SCALING, "rope_type", "rope_theta"))
-    return _without_nulls(rope)
+    # As there, the first training length is overridden from outside the object.
+    return _without_nulls(rope) | {name: content[name] for name in _SCALING[3:] if name in content}
 
 
 def _rope_scaling(rope: dict[str, Any], max_length: int) -> tuple[float, ...] | None:

@@ -30,17 +30,46 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 
 class _Weight(NamedTuple):
     name: str  # In the checkpoint.
-    parameter: nnx.Param
+    parameter: nnx.Variable
     transposed: bool  # torch stores a kernel as [out, in].
 
 
 def _weights(model: Llama) -> Iterator[_Weight]:
     for path, parameter in nnx.iter_graph(model):
         if isinstance(parameter, nnx.Param):
-            *owner, leaf = map(str, path)
-            prefix = [] if owner == ["lm_head"] else ["model"]
-            name = ".".join([*prefix, *owner, "weight"])
-            yield _Weight(name, parameter, leaf == "kernel")
+            yield _named(".".join(map(str, path)), parameter)
+
+
+def _named(path: str, parameter: nnx.Variable) -> _Weight:
+    owner, _, leaf = path.rpartition(".")
+    return _Weight(f"{'model.' * (owner != 'lm_head')}{owner}.weight", parameter, leaf == "kernel")
+
+
+def _variables(model: Llama) -> dict[str, Any]:
+    """By every path that leads to one, so that a tied weight is there under each of its names."""
+    found = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): variable
+        for path, variable in found
+        if not isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache)
+    }
+
+
+def _weights_to_save(model: Llama, plain: Llama) -> list[_Weight]:
+    """`transformers` would drop a weight that it has no place for, and draw a missing one at random."""
+    held, wanted = _variables(model), _variables(plain)
+    problems = [f"it also has {path}" for path in held if path not in wanted]
+    for path, like in wanted.items():
+        if path not in held:
+            problems.append(f"it lacks {path}")
+        elif held[path].shape != like.shape:
+            problems.append(f"{path} is {list(held[path].shape)}, and not {list(like.shape)}")
+    if problems:
+        raise ValueError(
+            f"The model is not the Llama that its config describes: {problems[0]}. Merge added layers into "
+            "the kernels and set model.config to match, or save it with shunter.Checkpoints."
+        )
+    return [_named(path, held[path]) for path in wanted]
 
 
 def load(model: Llama, folder: Path, *, sharded: bool) -> None:
@@ -144,13 +173,16 @@ def _read(tensor: Any, shape: tuple[int, ...], transposed: bool, index: Any) -> 
     return np.ascontiguousarray(tensor[index[::-1]].T if transposed else tensor[index], np.float32)
 
 
-def save(model: Llama, folder: Path, tokenizer: Path | None) -> None:
-    """Writes the folder under another name and then renames it, so that it is whole or absent."""
+def save(model: Llama, plain: Llama, folder: Path, tokenizer: Path | None) -> None:
+    """Writes the folder under another name and then renames it, so that it is whole or absent.
+
+    `plain` is the model as its config makes it, and may be abstract.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} already exists, and is not an empty folder. Remove it, or name another.")
     if tokenizer is not None and not any((tokenizer / name).is_file() for name in hub.TOKENIZER):
         raise ValueError(f"{tokenizer} holds no tokenizer. Name a folder with a tokenizer.json.")
-    weights = list(_weights(model))
+    weights = _weights_to_save(model, plain)
     if not all(weight.parameter.get_value().is_fully_addressable for weight in weights):
         raise ValueError("The model is spread over several processes. Restore it in one, and save it there.")
     folder = folder.resolve()

@@ -101,8 +101,15 @@ def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:
     With `x` the input of the layer before, the gather runs during that layer, and so does the reduction of
     the gradients. Left to itself, XLA gathers many layers' weights first and waits for them.
     """
-    if shards("fsdp") == 1:
+    if shards("fsdp") == 1 or _holds_a_users_class(module):
         return x, module
-    graph, *states = nnx.split(module, lambda _, weight: weight.ndim > 1, ...)
+    # The copy shares every other variable with `module`, so that statistics and counters advance.
+    graph, *states = nnx.split(module, lambda _, held: isinstance(held, nnx.Param) and held.ndim > 1, ...)
     x, states[0] = jax.lax.optimization_barrier((x, states[0]))
     return x, nnx.merge(graph, *states)
+
+
+def _holds_a_users_class(module: nnx.Module) -> bool:
+    """Such a layer may change itself, as by `sow`, and on a copy that would be lost."""
+    classes = {type(node) for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)}
+    return any(not kind.__module__.startswith(("flax.", "shunter.")) for kind in classes)

@@ -171,6 +171,7 @@ class HeadLoss(nnx.Module):
     """The output head and its cross entropy, as one module so that one rule can fuse them."""
 
     def __call__(self, hidden: jax.Array, head: Vocabulary, labels: jax.Array, reduction: str) -> jax.Array:
+        labels = labels.astype(jnp.result_type(labels, jnp.int32))  # As a byte, -100 would be 156.
         counts = labels != IGNORED_LABEL
         logits = head.logits(hidden).astype(jnp.float32)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(counts, labels, 0))
@@ -236,6 +237,8 @@ class Llama(nnx.Module):
         """
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction is {reduction!r}. Choose 'mean', 'sum' or 'none'.")
+        if labels.shape != tokens.shape:
+            raise ValueError(f"labels must have the shape of tokens, {tokens.shape}, and has {labels.shape}.")
         return self.head_loss(*self._hidden_and_head(tokens, positions, segment_ids), labels, reduction)
 
     def wrap_blocks(self, wrap: Callable[[Any], Any]) -> None:
@@ -281,15 +284,22 @@ class Llama(nnx.Module):
         """Writes a folder that `transformers` loads, with the tokenizer files of the folder `tokenizer`.
 
         Raises:
-            ValueError: `folder` already holds something.
+            ValueError: `folder` already holds something, or the model's weights are no longer those that
+                its config describes, as with LoRA layers that are not merged.
         """
-        hub_weights.save(self, Path(folder), None if tokenizer is None else Path(tokenizer))
+        plain = nnx.eval_shape(lambda: Llama(self.config, rngs=nnx.Rngs(0)))
+        hub_weights.save(self, plain, Path(folder), None if tokenizer is None else Path(tokenizer))
 
     def _hidden_and_head(
         self, tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, Vocabulary]:
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [batch, length], and has shape {tokens.shape}.")
+        for name, given in ("positions", positions), ("segment_ids", segment_ids):
+            if given is not None and given.shape not in (tokens.shape, (1, tokens.shape[1])):
+                raise ValueError(
+                    f"{name} must have the shape of tokens, {tokens.shape}, and has {given.shape}."
+                )
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
         angles = positions[..., None].astype(jnp.float32) * _frequencies(self.config)

@@ -56,6 +56,14 @@ def test_they_load_our_checkpoint(transformers, tmp_path):
     np.testing.assert_allclose(our_logits(model, TOKENS), expected, atol=1e-4, rtol=0)
 
 
+def test_a_first_training_length_outside_the_rotary_settings_wins(transformers, tmp_path):
+    build(rope_theta=100.0, rope_scaling=(8.0, 1.0, 4.0, 32)).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"original_max_position_embeddings": 8}))
+    actual = our_logits(Llama.from_pretrained(tmp_path), TOKENS)
+    np.testing.assert_allclose(actual, their_logits(transformers, tmp_path, TOKENS), atol=1e-4, rtol=0)
+
+
 def test_smollm2_gives_their_logits(transformers):
     folder = Llama.locate(SMOLLM2, weights=True)
     text = "A shunter moves wagons from one track to another, so that each train leaves the yard in order."

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import shunter
 from shunter import Llama
@@ -83,3 +84,33 @@ def test_saving_overwrites_nothing(saved):
     with pytest.raises(ValueError, match="already exists"):
         build(layers=2).save_pretrained(saved)
     assert Llama.from_pretrained(saved).config.layers == 1
+
+
+def test_shared_and_frozen_weights_are_saved_under_each_name(tmp_path):
+    model = build(layers=2, tied=False)
+    model.lm_head.embedding = model.embed_tokens.embedding
+    model.layers[1] = model.layers[0]
+    model.norm.scale = nnx.Variable(model.norm.scale[...])
+    model.wrap_blocks(shunter.remat)
+    model.save_pretrained(tmp_path)
+    assert_close(jax.tree.leaves(Llama.from_pretrained(tmp_path)), jax.tree.leaves(model), 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.layers.pop(), "lacks layers.0"),
+        (lambda model: setattr(model.norm, "scale", nnx.Param(np.ones(3))), r"norm.scale is \[3\]"),
+        (
+            lambda model: setattr(
+                model.layers[0].mlp, "up_proj", nnx.LoRALinear(32, 48, lora_rank=2, rngs=nnx.Rngs(0))
+            ),
+            "also has layers.0.mlp.up_proj",
+        ),
+    ],
+)
+def test_a_model_that_its_config_no_longer_describes_is_not_saved(tmp_path, change, message):
+    change(model := build())
+    with pytest.raises(ValueError, match=message):
+        model.save_pretrained(tmp_path / "model")
+    assert not list(tmp_path.iterdir())

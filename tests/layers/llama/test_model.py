@@ -116,3 +116,51 @@ def test_the_rules_keep_an_adapter_that_was_put_in(owner, name):
     setattr(getattr(model.layers[0], owner), name, adapted)
     model, run = drawn(model), jax.jit(lambda model: model(jnp.arange(6)[None]))
     assert_close(run(shunter.swap(model, rules=shunter.Llama.swap_rules())), run(model), 1e-5)
+
+
+def test_labels_that_are_bytes_all_count():
+    model, text = build(vocab_size=256), np.array([[156, 200, 255, 3]], np.uint8)
+    losses = nnx.jit(lambda model, text: model.loss(text, text, reduction="none"))
+    assert_close(losses(model, text), losses(model, text.astype(np.int32)), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["labels", "positions", "segment_ids"])
+@pytest.mark.parametrize("shape", [(16,), (4, 1)])
+def test_an_argument_that_would_only_broadcast_is_refused(name, shape):
+    with pytest.raises(ValueError, match=f"{name} must have the shape of tokens"):
+        build().loss(TOKENS, **{"labels": LABELS, name: np.zeros(shape, np.int32)})
+
+
+def test_a_users_layer_keeps_its_state_under_fsdp():
+    class Counting(nnx.Module):
+        def __call__(self, x):
+            self.seen = nnx.Intermediate(jnp.ones(()))
+            return x
+
+    def state_after(mesh):
+        model = build(layers=3)
+        model.layers[1].mlp = Counting()
+        model.layers[2].mlp = nnx.BatchNorm(32, rngs=nnx.Rngs(0))
+        with jax.set_mesh(mesh):
+            nnx.jit(lambda model: model(TOKENS))(model)
+        return jax.device_get(nnx.state(model, nnx.Not(nnx.Param)))
+
+    split, whole = state_after(shunter.mesh(data=4, fsdp=2)), state_after(shunter.mesh(data=8))
+    assert len(jax.tree.leaves(split)) == 3
+    assert_close(split, whole, 1e-5)
+
+
+def test_the_rules_keep_the_methods_of_a_users_subclass():
+    model = build(tied=False)
+
+    def doubling(module, method):
+        def doubled(*arguments):
+            return jax.tree.map(lambda x: 2 * x, getattr(kind, method)(*arguments))
+
+        kind = type(module)
+        object.__setattr__(module, "__class__", type("Doubling", (kind,), {method: doubled}))
+
+    doubling(model.embed_tokens, "table")
+    doubling(model.layers[0].self_attn, "heads")
+    doubling(model.lm_head, "logits")
+    assert_close(nnx.jit(loss)(fused(model)), nnx.jit(loss)(model), 1e-5)
