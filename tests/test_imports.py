@@ -81,5 +81,9 @@ def test_no_public_name_starts_a_backend_or_needs_an_extra():
     assert loaded_by(code) & {"torch", "cutlass", "libtpu"} == set()
 
 
+def test_the_trainer_starts_without_the_readers_of_other_formats():
+    assert loaded_by("import shunter.launch.train.job") & {"zstandard", "pyarrow"} == set()
+
+
 def test_all_lists_every_lazy_name():
     assert sorted(shunter.__all__) == sorted([*shunter._HOMES, *shunter._MODULES])

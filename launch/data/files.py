@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from shunter.launch.errors import UsageError
 
 KINDS = {
@@ -95,9 +93,13 @@ class _Zstd(io.RawIOBase):
     """Reads zstd frames. The library's own reader takes a truncated file for a shorter one."""
 
     def __init__(self, source: IO[bytes]) -> None:
+        try:
+            import zstandard  # Here, so that the trainer starts in a GPU image that lacks it.
+        except ImportError:
+            raise UsageError(f"{source.name} is zstd, which needs: pip install zstandard.") from None
         self._source = source
         # The largest window takes the files of `zstd --long=31`, in which big corpora are published.
-        self._library = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        self._library, self._damage = zstandard.ZstdDecompressor(max_window_size=1 << 31), zstandard.ZstdError
         self._frame: Any = None
         self._input = b""
         self._output = memoryview(b"")
@@ -114,7 +116,10 @@ class _Zstd(io.RawIOBase):
                     raise EOFError("it ends in the middle of a frame")
                 return 0
             self._frame = self._frame or self._library.decompressobj()
-            self._output = memoryview(self._frame.decompress(compressed))
+            try:
+                self._output = memoryview(self._frame.decompress(compressed))
+            except self._damage as error:
+                raise zlib.error(error) from error
             if self._frame.eof:
                 self._input, self._frame = self._frame.unused_data, None
         count = min(len(buffer), len(self._output))
@@ -127,7 +132,7 @@ def naming_errors(path: Path) -> Iterator[None]:
     """Turns what goes wrong in reading `path` into a message that names it."""
     try:
         yield
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UsageError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
     except OSError as error:
         raise UsageError(

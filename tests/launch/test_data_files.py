@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 import pytest
-import zstandard
 
 from shunter.launch import decoding
 from shunter.launch.data.tokenizer import Tokenizer
@@ -18,6 +17,7 @@ from tests.launch.corpora import json_lines, load, random_text, texts, token_lis
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
 pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")
+zstandard = pytest.importorskip("zstandard", reason="needs zstandard")
 
 DOCUMENTS = [random_text(seed, 30) for seed in range(5)]
 COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".ZST": zstandard.compress}
