@@ -82,7 +82,8 @@ def test_no_public_name_starts_a_backend_or_needs_an_extra():
 
 
 def test_the_trainer_starts_without_the_readers_of_other_formats():
-    assert loaded_by("import shunter.launch.train.job") & {"zstandard", "pyarrow"} == set()
+    code = "import sys; sys.modules.update(zstandard=None, pyarrow=None); import shunter.launch.train.job"
+    assert "shunter.launch.data.files" in loaded_by(code)
 
 
 def test_all_lists_every_lazy_name():
