@@ -10,6 +10,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Til
 
 # The running maximum starts finite, so that a row whose first tiles are all hidden never sees inf - inf.
 _BELOW_ANY_LOGIT = -1e15
+_NARROWEST_WGMMA = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Tiling:
     keys: int
     stages: int
     cache_megabytes: int = 16
+    # These two are for scores that `are_bounded`.
     polynomial_share: float = 0.0  # See `scores.bounded_weights`.
+    totals_by_matmul: bool = False  # The tensor cores sum each row's weights, as their product with ones.
 
 
 def plan_by_query(
@@ -103,6 +107,8 @@ def attend(
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
     tracks_peak = not scores.are_bounded(settings, dtype)
+    by_matmul = tiling.totals_by_matmul and not tracks_peak
+    total_shape = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if by_matmul else (WARPGROUP_ROWS,)
 
     def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
         stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
@@ -118,9 +124,22 @@ def attend(
         buffers: Any,
         rings: Any,
     ) -> None:
-        mean_ref, (q_smem, k_smem, v_smem, out_smem), (q_ring, k_ring, v_ring) = inputs[3], buffers, rings
+        (q_smem, k_smem, v_smem, out_smem, ones_smem), (q_ring, k_ring, v_ring) = buffers, rings
+        mean_ref = inputs[3]
         my_queries = q_smem.at[0, pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)]
         staging = my_queries if output_replaces_query else out_smem.at[me.number]
+
+        running_sums = [plgpu.ACC(out_shape), *[plgpu.ACC(total_shape)] * by_matmul]
+
+        def resume(sums: tuple[Ref, ...], out: jax.Array, total: jax.Array) -> Callable[[jax.Array], Any]:
+            """Returns a function that awaits the output and the total, given the total in registers."""
+            read = [me.resume(*pair) for pair in zip(sums, (out, total), strict=False)]
+            return lambda in_registers: (read[0](), read[1]() if by_matmul else in_registers)
+
+        def add_values(sums: tuple[Ref, ...], weights: jax.Array, slot: jax.Array) -> None:
+            me.multiply(sums[0], weights, v_smem.at[slot])
+            if by_matmul:
+                me.multiply(sums[1], weights, ones_smem.at[me.number, :_NARROWEST_WGMMA].transpose((1, 0)))
 
         def run_task(task: Task, slot: jax.Array) -> jax.Array:
             row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
@@ -141,20 +160,17 @@ def attend(
 
             def rounded(weights: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
                 """With no peak taken off, the largest weight is rounded too, so the sum must follow it."""
-                if tracks_peak:
+                if tracks_peak or by_matmul:
                     return weights.astype(dtype), total
                 weights = lax.optimization_barrier(weights.astype(dtype))  # Or LLVM rounds them one by one.
                 return weights, total + weights.astype(jnp.float32).sum(1)
 
             def first_tile(products: Ref) -> Any:
-                visit = plan.visit(task, jnp.int32(0))
-                q_ring.wait(0)
-                k_ring.wait(slot)
                 plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
                 ready = products[...]
                 k_ring.release(slot)
-                start = (hopper.filled(out_shape[:1], x) for x in (_BELOW_ANY_LOGIT * tracks_peak, 0.0))
-                weights, _, peak, total = softmax(ready, visit, *start)
+                peak = hopper.filled(out_shape[:1], _BELOW_ANY_LOGIT * tracks_peak)
+                weights, _, peak, total = softmax(ready, first_visit, peak, hopper.filled(total_shape, 0.0))
                 v_ring.wait(slot)
                 return slot, *rounded(weights, total), hopper.filled(out_shape, 0.0), peak
 
@@ -162,37 +178,41 @@ def attend(
                 last_slot, last_weights, total, out, peak = carry
                 slot, visit = k_ring.after(last_slot), plan.visit(task, step)
 
-                def overlap(products: Ref, sums: Ref) -> Any:
-                    finish = me.resume(sums, out)
-                    k_ring.wait(slot)
+                def overlap(products: Ref, *sums: Ref) -> Any:
+                    finish = resume(sums, out, total)
                     plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
-                    me.multiply(sums, last_weights, v_smem.at[last_slot])
-                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    add_values(sums, last_weights, last_slot)
+                    ready = plgpu.wgmma_accumulator_load(products, wait_n=len(sums))
                     k_ring.release(slot)
                     weights, decay, top, sum_ = lax.optimization_barrier(softmax(ready, visit, peak, total))
                     # A step early: its branch stops ptxas from awaiting P V ahead of the softmax.
                     v_ring.wait(slot)
-                    summed = finish()
+                    summed, sum_ = finish(sum_)
                     v_ring.release(last_slot)
                     if tracks_peak:
                         summed *= along_rows(decay, out_shape)
                     return slot, *rounded(weights, sum_), summed, top
 
-                return pl.run_scoped(overlap, plgpu.ACC(tile_shape), plgpu.ACC(out_shape))
+                # Outside the scope: with no wait between, ptxas folds the zeroing into the WGMMA.
+                k_ring.wait(slot)
+                return pl.run_scoped(overlap, plgpu.ACC(tile_shape), *running_sums)
 
+            first_visit = plan.visit(task, jnp.int32(0))
+            q_ring.wait(0)
+            k_ring.wait(slot)
             carry = pl.run_scoped(first_tile, plgpu.ACC(tile_shape))
             slot, weights, total, out, peak = lax.fori_loop(jnp.int32(1), task.steps, next_tile, carry)
             if not output_replaces_query:
                 q_ring.release(0)
 
-            def last_values(sums: Ref) -> jax.Array:
-                finish = me.resume(sums, out)
-                me.multiply(sums, weights, v_smem.at[slot])
-                return finish()
+            def last_values(*sums: Ref) -> Any:
+                finish = resume(sums, out, total)
+                add_values(sums, weights, slot)
+                return finish(total)
 
-            out = pl.run_scoped(last_values, plgpu.ACC(out_shape))
+            out, total = pl.run_scoped(last_values, *running_sums)
             v_ring.release(slot)
-            store(task, row, out, peak, total)
+            store(task, row, out, peak, total.max(1) if by_matmul else total)
             return k_ring.after(slot)
 
         def store(task: Task, row: jax.Array, out: jax.Array, peak: jax.Array, total: jax.Array) -> None:
@@ -218,6 +238,9 @@ def attend(
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 q_ring.release(0)
 
+        if by_matmul:
+            ones_smem[me.number] = hopper.filled(tile_shape, 1.0).astype(dtype)
+            plgpu.commit_smem()
         for ring in rings:
             ring.release_all()
         plan.for_each_task(run_task, jnp.int32(0))
@@ -241,6 +264,7 @@ def attend(
                 key_tiles,
                 key_tiles,
                 None if output_replaces_query else hopper.swizzled((consumers, *out_shape), dtype),
+                hopper.swizzled((consumers, *tile_shape), dtype) if by_matmul else None,
             ),
             "rings": tuple(
                 Ring.of(n, copies=1, consumers=consumers) for n in (1, tiling.stages, tiling.stages)
