@@ -108,7 +108,7 @@ def attend(
     output_replaces_query = size > 128
     tracks_peak = not scores.are_bounded(settings, dtype)
     by_matmul = tiling.totals_by_matmul and not tracks_peak
-    total_shape = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if by_matmul else (WARPGROUP_ROWS,)
+    total_shape: Any = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if by_matmul else (WARPGROUP_ROWS,)
 
     def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
         stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
