@@ -1,6 +1,7 @@
 """`to_torch`, against `as_torch_kernel`, the same ops from JAX, and torch's own. Needs about 20 GiB."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,15 @@ def _from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(both)
 
 
+def _milliseconds_to_queue(call: Callable[[], Any], count: int = 8) -> float:
+    """The count is too low to meet XLA's limit on programs in flight."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) * 1e3 / count
+
+
 def _attention() -> Iterator[Row]:
     made = (torch.randn(4, 4096, heads, 64, device="cuda", dtype=torch.bfloat16) for heads in (32, 32, 8, 8))
     cotangent, *moving = made
@@ -64,10 +74,12 @@ def _attention() -> Iterator[Row]:
     ours = functools.partial(_both_passes, to_torch(attend), [x.requires_grad_() for x in moving], cotangent)
     peer = functools.partial(_from_jax(attend), *_arrays(cotangent, *moving))
     check(_arrays(*ours()), peer(), 1e-2)
-    times = race({"ours": lambda: _Queued(ours()), "peer": peer}, milliseconds=60)
+    # The two run the same kernels, so the turns must be long enough for the card's clock to settle.
+    times = race({"ours": lambda: _Queued(ours()), "peer": peer}, rounds=7, milliseconds=500)
     yield Row(
-        "Attention from torch, both passes", times["ours"], times["peer"], "JAX", target=1.05, at_most=True
-    )
+        "Attention from torch, both passes", times["ours"], times["peer"], "JAX", target=1.05, at_most=True,
+        note=f"the host takes {_milliseconds_to_queue(ours):.2f} ms to queue a call",
+    )  # fmt: skip
 
 
 def _peak_gib(step: Callable[[], Any]) -> float:

@@ -30,7 +30,8 @@ def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
         for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the card.
             step(A_SECOND // 10)
         torch.cuda.synchronize()
-        y, gradient = step(A_SECOND)
+        step(A_SECOND)
+        y, gradient = step(0)  # Into the memory that the step before has yet to use.
         assert not side.query()
         assert (y.unique().tolist(), gradient.unique().tolist()) == ([7], [12])
 
