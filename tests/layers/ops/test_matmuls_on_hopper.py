@@ -137,14 +137,3 @@ def test_200_runs_are_bit_equal(quantize):
     same = jax.jit(lambda a, b: jnp.all(jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b)))))
     first = run(*args)
     assert all(same(run(*args), first) for _ in range(200))
-
-
-def linear_in_fp8(x, kernel, *_):
-    return ops.linear(x, kernel, quantize="fp8")
-
-
-@pytest.mark.parametrize(("op", "features", "hidden"), [(ops.gated_mlp, 64, 8192), (linear_in_fp8, 8192, 64)])
-def test_the_last_rows_of_over_2_to_the_31_elements_are_right(op, features, hidden):
-    x, *weights = stock.mlp_operands((272,), features, hidden, BF16)
-    last = jax.jit(lambda x, *weights: op(jnp.pad(x, ((2**18, 0), (0, 0))), *weights)[2**18 :])(x, *weights)
-    assert_close(last, jax.jit(op)(x, *weights), 5e-3)

@@ -147,33 +147,3 @@ def test_200_runs_are_bit_equal(name):
     equal = jax.jit(lambda a, b: jnp.all(jnp.array(list(map(jnp.array_equal, a, b)))))
     first = run(*args)
     assert all(equal(run(*args), first) for _ in range(200))
-
-
-@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "rotary"])
-def test_the_last_rows_of_over_2_to_the_31_elements(name):
-    """Needs 9 GiB of the card's memory."""
-    tail, scale = normal(0, (16, 2048), BF16), normal(1, (2048,))
-
-    def rotary(x):
-        angles = jnp.full((len(x), 32), 0.7)
-        return ops.rotary(x.reshape(-1, 32, 64), angles, -angles).reshape(x.shape)
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def last_rows(tail, padding):
-        x = jnp.pad(tail, ((padding, 0), (0, 0)))
-        fn = rotary if name == "rotary" else functools.partial(getattr(ops, name), scale=scale)
-        out, pull_back = jax.vjp(fn, x)
-        out, cotangent = jax.lax.optimization_barrier((out[-16:], x))  # So that two such arrays are enough.
-        return out, pull_back(cotangent)[0][-16:]
-
-    np.testing.assert_equal(*(stock.widened(last_rows(tail, padding)) for padding in (2**20 - 8, 0)))
-
-
-def test_the_last_tokens_of_over_2_to_the_31_logits():
-    hidden, table, labels = stock.loss_inputs((16400,), 64, 2**17, BF16)
-
-    def last_rows(hidden, labels):
-        loss = functools.partial(ops.linear_cross_entropy, reduction="sum", chunk_size=len(labels))
-        return jax.jit(jax.grad(loss))(hidden, table, labels)[-16:]
-
-    assert_close(last_rows(hidden, labels), last_rows(hidden[-16:], labels[-16:]), 1e-2)

@@ -19,7 +19,7 @@ from tests.layers.ops.attention.cases import (
     random_case,
     stock,
 )
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.numerics import assert_as_accurate, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -95,22 +95,6 @@ def test_200_runs_are_bit_equal(size, deterministic):
     equal = jax.jit(lambda a, b: jnp.array([jnp.array_equal(*pair) for pair in zip(a, b, strict=True)]).all())
     first = run(*arrays)
     assert all(equal(run(*arrays), first) for _ in range(200))
-
-
-def test_the_last_rows_of_over_2_to_the_31_elements():
-    case = Case(128, 128, CAUSAL, heads=(32, 1))
-    batch = 2**31 // (128 * 32 * 128) + 1
-
-    @jax.jit
-    def last_of_many(*arrays):
-        many = (jnp.pad(x, ((batch - 1, 0), (0, 0), (0, 0), (0, 0))) for x in arrays)
-        return case.function("mosaic_gpu")(*many)[-1:]
-
-    assert_close(
-        with_gradients(last_of_many, *case.arrays()),
-        with_gradients(jax.jit(case.function("xla")), *case.arrays()),
-        1e-2,
-    )
 
 
 def test_float32_falls_back_and_says_why():

@@ -1,0 +1,23 @@
+"""Runs huge_arrays.py in a process of its own.
+
+JAX's pool never shrinks, so a few workers that had each run one of those tests would fill the card.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.gpu
+def test_the_last_rows_of_over_2_to_the_31_elements(pytestconfig):
+    ended = subprocess.run(
+        [sys.executable, "-m", "pytest", "--gpu", "-q", Path(__file__).with_name("huge_arrays.py")],
+        env={**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stdout + ended.stderr
