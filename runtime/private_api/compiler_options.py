@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import jax
+
 from shunter.runtime.private_api.patching import patch
 
 
@@ -18,12 +20,12 @@ def default_compiler_option(ctx: Any, name: str, value: str) -> None:
 def _read_default_options() -> None:
     from jax._src import compiler
 
-    @patch(compiler, "compile_or_get_cached", reads=("backend", "computation", "devices", "compile_options"))
-    def with_defaults(
-        compile_module: Any, backend: Any, module: Any, devices: Any, options: Any, *rest: Any, **more: Any
-    ) -> Any:
-        attributes = module.operation.attributes
+    between = ("devices",) if jax.__version_info__ < (0, 12, 2) else ()
+
+    @patch(compiler, "compile_or_get_cached", reads=("backend", "computation", *between, "compile_options"))
+    def with_defaults(compile_module: Any, backend: Any, module: Any, *rest: Any, **more: Any) -> Any:
+        attributes, options = module.operation.attributes, rest[len(between)]
         if marked := [name for name in attributes if name.startswith("shunter.xla_")]:
             defaults = {name.removeprefix("shunter."): attributes[name].value for name in marked}
             options.env_option_overrides = list((defaults | dict(options.env_option_overrides)).items())
-        return compile_module(backend, module, devices, options, *rest, **more)
+        return compile_module(backend, module, *rest, **more)

@@ -38,7 +38,10 @@ def never_recompute(primitive: Any) -> None:
 
 
 def is_hoisting_from_scan() -> bool:
-    """Whether the partial evaluation under way is the one that lifts what is constant out of a loop."""
+    """Whether the partial evaluation under way is the one that lifts what is constant out of a loop.
+
+    From jax 0.12.2 there is none.
+    """
     names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     return any(
         caller == "_scan_known_hoisting"
@@ -61,7 +64,7 @@ def order_by_device(effect: Any) -> None:
     @patch(RuntimeTokenSet, "get_token_input", reads=("self", "eff", "devices"))
     def token_input(after_waiting: Any, self: Any, eff: Any, devices: Any) -> Any:
         last = self.current_tokens.get(eff) if eff is effect else None
-        if last is not None and last._buf.sharding._device_assignment == tuple(devices):
+        if last is not None and tuple(last._buf.sharding._device_assignment) == tuple(devices):
             return ready(tuple(devices))
         return after_waiting(self, eff, devices)
 

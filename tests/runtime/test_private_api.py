@@ -106,8 +106,10 @@ def test_is_hoisting_from_scan():
     partial_eval.custom_partial_eval_rules[probe] = lambda trace, x: (
         seen.append(private_api.is_hoisting_from_scan()) or trace.default_process_primitive(probe, [x], {})
     )
-    jax.make_jaxpr(jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x)))(1.0)
-    assert (any(seen), private_api.is_hoisting_from_scan()) == (True, False)
+    gradient = jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x))
+    hoisted = any(equation.primitive is probe for equation in jax.make_jaxpr(gradient)(1.0).eqns)
+    assert any(seen) == hoisted == (jax.__version_info__ < (0, 12, 2))
+    assert not private_api.is_hoisting_from_scan()
 
 
 def test_separate_cpu_device():
