@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import shunter
 from shunter import ops
 from tests.layers.ops import stock_matmuls, stock_passes
 from tests.layers.ops.attention.cases import CAUSAL, Case
@@ -16,12 +15,6 @@ from tests.numerics import assert_close, normal, with_gradients
 pytestmark = pytest.mark.gpu
 
 BF16 = jnp.bfloat16
-
-
-@pytest.fixture
-def cutlass_and_true_float32():
-    with shunter.options(implementation="cutlass", strict=True), jax.default_matmul_precision("highest"):
-        yield
 
 
 def test_attention():

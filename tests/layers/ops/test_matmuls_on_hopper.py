@@ -7,21 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import shunter
 from shunter import ops
 from shunter.layers.ops.fp8 import cutlass, reference
 from tests.layers.ops import stock_matmuls as stock
 from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-
-
-@pytest.fixture(autouse=True)
-def cutlass_and_true_float32():
-    with shunter.options(implementation="cutlass", strict=True), jax.default_matmul_precision("highest"):
-        yield
 
 
 def assert_right(op, plain, quantize, *args):

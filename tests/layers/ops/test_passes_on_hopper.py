@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import shunter
 from shunter import ops
 from shunter.layers.ops.linear_cross_entropy import cutlass, xla
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.layers.ops import stock_passes as stock
 from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 EVERYTHING = {"soft_cap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}
@@ -28,12 +27,6 @@ NORM_CASES = [
     ((300, 16384), BF16),
     ((1, 578), BF16),
 ]
-
-
-@pytest.fixture(autouse=True)
-def cutlass_and_true_float32():
-    with shunter.options(implementation="cutlass", strict=True), jax.default_matmul_precision("highest"):
-        yield
 
 
 def rms_norm(x, scale, residual):

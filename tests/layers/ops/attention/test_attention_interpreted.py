@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import shunter
 from shunter.layers.ops.attention.mosaic_gpu.scores import exp2_by_polynomial
@@ -16,13 +15,7 @@ from tests.layers.ops.attention.cases import (
 
 QUICK = ("causal", "packed")
 
-
-@pytest.fixture(autouse=True)
-def interpreter_finds_no_race(capfd):
-    detecting = plgpu.InterpretGPUParams(detect_races=True)
-    with shunter.options(interpret=True), plgpu.force_gpu_interpret_mode(detecting):
-        yield
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+pytestmark = pytest.mark.usefixtures("interpreter_finds_no_race")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-import shunter
 from shunter.layers.ops.attention.mosaic_gpu import backend
 from shunter.layers.ops.attention.mosaic_gpu.tilings import candidates
 from tests.hopper import both_passes, compile_for_hopper, needs_gpu_compiler
@@ -36,11 +34,9 @@ def only_this_tiling(tiling, monkeypatch):
 
 
 @pytest.mark.slow
-def test_in_the_interpreter(case, capfd):
-    detecting = plgpu.InterpretGPUParams(detect_races=True)
-    with shunter.options(interpret=True), plgpu.force_gpu_interpret_mode(detecting):
-        case.assert_right("mosaic_gpu")
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+@pytest.mark.usefixtures("interpreter_finds_no_race")
+def test_in_the_interpreter(case):
+    case.assert_right("mosaic_gpu")
 
 
 @pytest.mark.slow
