@@ -36,9 +36,7 @@ class Tiling:
     keys: int
     stages: int
     cache_megabytes: int = 16
-    # These two are for scores that `are_bounded`.
     polynomial_share: float = 0.0  # See `scores.bounded_weights`.
-    totals_by_matmul: bool = False  # The tensor cores sum each row's weights, as their product with ones.
 
 
 def plan_by_query(
@@ -106,9 +104,10 @@ def attend(
     tile_shape, out_shape = (WARPGROUP_ROWS, tiling.keys), (WARPGROUP_ROWS, size)
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
-    tracks_peak = not scores.are_bounded(settings, dtype)
-    by_matmul = tiling.totals_by_matmul and not tracks_peak
-    total_shape: Any = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if by_matmul else (WARPGROUP_ROWS,)
+    # With no peak taken off, the largest weight is rounded too, so a row's total must be of rounded weights.
+    # The tensor cores form it, as their product with ones. Beside a peak, adding measured as fast.
+    bounded = scores.are_bounded(settings, dtype)
+    total_shape: Any = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if bounded else (WARPGROUP_ROWS,)
 
     def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
         stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
@@ -129,16 +128,16 @@ def attend(
         my_queries = q_smem.at[0, pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)]
         staging = my_queries if output_replaces_query else out_smem.at[me.number]
 
-        running_sums = [plgpu.ACC(out_shape), *[plgpu.ACC(total_shape)] * by_matmul]
+        running_sums = [plgpu.ACC(out_shape), *[plgpu.ACC(total_shape)] * bounded]
 
         def resume(sums: tuple[Ref, ...], out: jax.Array, total: jax.Array) -> Callable[[jax.Array], Any]:
             """Returns a function that awaits the output and the total, given the total in registers."""
             read = [me.resume(*pair) for pair in zip(sums, (out, total), strict=False)]
-            return lambda in_registers: (read[0](), read[1]() if by_matmul else in_registers)
+            return lambda in_registers: (read[0](), read[1]() if bounded else in_registers)
 
         def add_values(sums: tuple[Ref, ...], weights: jax.Array, slot: jax.Array) -> None:
             me.multiply(sums[0], weights, v_smem.at[slot])
-            if by_matmul:
+            if bounded:
                 me.multiply(sums[1], weights, ones_smem.at[me.number, :_NARROWEST_WGMMA].transpose((1, 0)))
 
         def run_task(task: Task, slot: jax.Array) -> jax.Array:
@@ -146,7 +145,7 @@ def attend(
 
             def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
-                if not tracks_peak:
+                if bounded:
                     # Hidden last, so that no branch keeps ptxas from mixing the tanhs and the polynomials.
                     weights = scores.bounded_weights(products, settings, tiling.polynomial_share)
                     return tile_masks.hide(weights, visit[1], masks, grid, at, 0.0), None, peak, total
@@ -158,21 +157,14 @@ def attend(
                 kept = scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
                 return kept, decay, new_peak, total * decay + weights.sum(1)
 
-            def rounded(weights: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
-                """With no peak taken off, the largest weight is rounded too, so the sum must follow it."""
-                if tracks_peak or by_matmul:
-                    return weights.astype(dtype), total
-                weights = lax.optimization_barrier(weights.astype(dtype))  # Or LLVM rounds them one by one.
-                return weights, total + weights.astype(jnp.float32).sum(1)
-
             def first_tile(products: Ref) -> Any:
                 plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
                 ready = products[...]
                 k_ring.release(slot)
-                peak = hopper.filled(out_shape[:1], _BELOW_ANY_LOGIT * tracks_peak)
+                peak = hopper.filled(out_shape[:1], 0.0 if bounded else _BELOW_ANY_LOGIT)
                 weights, _, peak, total = softmax(ready, first_visit, peak, hopper.filled(total_shape, 0.0))
                 v_ring.wait(slot)
-                return slot, *rounded(weights, total), hopper.filled(out_shape, 0.0), peak
+                return slot, weights.astype(dtype), total, hopper.filled(out_shape, 0.0), peak
 
             def next_tile(step: jax.Array, carry: Any) -> Any:
                 last_slot, last_weights, total, out, peak = carry
@@ -189,9 +181,9 @@ def attend(
                     v_ring.wait(slot)
                     summed, sum_ = finish(sum_)
                     v_ring.release(last_slot)
-                    if tracks_peak:
+                    if not bounded:
                         summed *= along_rows(decay, out_shape)
-                    return slot, *rounded(weights, sum_), summed, top
+                    return slot, weights.astype(dtype), sum_, summed, top
 
                 # Outside the scope: with no wait between, ptxas folds the zeroing into the WGMMA.
                 k_ring.wait(slot)
@@ -212,7 +204,7 @@ def attend(
 
             out, total = pl.run_scoped(last_values, *running_sums)
             v_ring.release(slot)
-            store(task, row, out, peak, total.max(1) if by_matmul else total)
+            store(task, row, out, peak, total.max(1) if bounded else total)
             return k_ring.after(slot)
 
         def store(task: Task, row: jax.Array, out: jax.Array, peak: jax.Array, total: jax.Array) -> None:
@@ -238,7 +230,7 @@ def attend(
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 q_ring.release(0)
 
-        if by_matmul:
+        if bounded:
             ones_smem[me.number] = hopper.filled(tile_shape, 1.0).astype(dtype)
             plgpu.commit_smem()
         for ring in rings:
@@ -264,7 +256,7 @@ def attend(
                 key_tiles,
                 key_tiles,
                 None if output_replaces_query else hopper.swizzled((consumers, *out_shape), dtype),
-                hopper.swizzled((consumers, *tile_shape), dtype) if by_matmul else None,
+                hopper.swizzled((consumers, *tile_shape), dtype) if bounded else None,
             ),
             "rings": tuple(
                 Ring.of(n, copies=1, consumers=consumers) for n in (1, tiling.stages, tiling.stages)

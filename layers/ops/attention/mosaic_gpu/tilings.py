@@ -24,12 +24,6 @@ def candidates(size: int, *, short_tasks: bool, capped: bool, bounded: bool) -> 
         pairs = pairs[::-1] if short_tasks else pairs
         if capped and not bounded and not short_tasks:
             pairs.insert(0, (ByQuery(2, 128, 3), ByKey(2, 128, 2, 1)))
-    share = 32 / size if bounded else 0.0
-    pairs = [(dataclasses.replace(forward, polynomial_share=share), backward) for forward, backward in pairs]
-    if bounded and size == 64:  # Wider heads leave the tensor cores no time to spare.
-        forward, backward = pairs[0]
-        pairs += [
-            (dataclasses.replace(forward, polynomial_share=share, totals_by_matmul=True), backward)
-            for share in (0.5, 0.75)
-        ]
+        if bounded:  # Wider heads have matmul enough to hide every exponential behind.
+            pairs = [(dataclasses.replace(first, polynomial_share=0.5), second) for first, second in pairs]
     return [Tiling(forward, backward, ByQuery(2, 64, 3)) for forward, backward in pairs]

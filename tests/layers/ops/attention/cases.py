@@ -99,6 +99,7 @@ CASES = {
     "dropout": Case(140, options={**CAUSAL, "dropout_rate": 0.2, "dropout_rng": np.uint32([0, 7])}),
     "deterministic": Case(200, options={**CAUSAL, "deterministic_gradient": True}),
     "size 256": Case(140, 256, CAUSAL, heads=(1, 1)),
+    "size 256, soft cap": Case(140, 256, {**CAUSAL, "soft_cap": 5.0}, heads=(1, 1)),
 }
 
 

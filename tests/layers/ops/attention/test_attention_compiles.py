@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.slow, needs_gpu_compiler]
         (128, {"soft_cap": 30.0, "local_window_size": 512}, ["forward", "backward"]),
         (128, {"deterministic_gradient": True}, ["forward", "backward", "query_gradient"]),
         (256, {"is_causal": True}, ["forward", "backward", "query_gradient"]),
+        (256, {"soft_cap": 30.0}, ["forward", "backward", "query_gradient"]),
     ],
 )
 def test_compiles_with_every_kind_of_mask(size, options, kernels):

@@ -33,6 +33,7 @@ NOT_IN_CUDNN = {
     "dropout",
     "deterministic",
     "size 256",
+    "size 256, soft cap",
 }
 
 
@@ -52,7 +53,9 @@ def test_mosaic_with_random_options(seed):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("options", [CAUSAL, {**CAUSAL, "segment_ids": documents(2048, 7, 2)}])
+@pytest.mark.parametrize(
+    "options", [CAUSAL, {**CAUSAL, "segment_ids": documents(2048, 7, 2)}, {**CAUSAL, "soft_cap": 5.0}]
+)
 def test_mosaic_with_many_tasks_for_each_block(size, options):
     Case(2048, size, options, batch=2, heads=(24, 12)).assert_right("mosaic_gpu")
 
