@@ -279,14 +279,18 @@ def test_100000_calls_leave_memory_flat(platform):
         for _ in range(count):
             state = jax.block_until_ready(thousand(*state))
             host.flush()
-        return state, psutil.Process().memory_info().rss, sum(_native.memory().values())
+        return state, psutil.Process().memory_info().rss, _native.memory()
 
     state, resident, pooled = run(5, (jnp.zeros(()), jnp.zeros(LARGE)))
     state, resident_after, pooled_after = run(100, state)
     assert (state[0], state[1][-1]) == (105 * 980, 105 * 20)
-    # The pool grows to the most that was ever queued at once: at most one run's taps.
-    assert pooled_after - pooled <= 980 * 4096 + 20 * 4 * LARGE
-    assert resident_after - resident - (pooled_after - pooled) < 4 << 20
+    # A pool grows to the most that was ever queued at once: at most one run's taps. On a card, each large
+    # one also waits for the link in device memory.
+    on_host = sum(pooled_after[pool] - pooled[pool] for pool in ("pageable", "pinned"))
+    assert on_host <= 980 * 4096 + 20 * 4 * LARGE
+    assert pooled_after["device"] - pooled["device"] <= 20 * 4 * LARGE
+    assert pooled_after["queued"] == 0
+    assert resident_after - resident - on_host < 4 << 20
 
 
 def test_a_program_keeps_its_function_and_then_lets_it_go():
