@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
+from jax.extend.core.primitives import convert_element_type_p
 
 from shunter.launch.errors import UsageError
 from shunter.launch.gpus import HOST_POOL_GIB, HOST_POOL_VARIABLE
+from shunter.runtime import private_api
 
 _TIMEOUT_SECONDS = 4 * 3600
 _GIGABYTES_AT_ONCE = 4
@@ -193,13 +195,13 @@ def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any])
 
 def _weakly_typed(array: jax.Array) -> jax.Array:
     """As `jnp.asarray(0.1)` is. Times bfloat16 that gives bfloat16, where a plain float32 gives float32."""
-    # JAX has no cast to a weak type: one comes only from a Python number.
-    if array.ndim or jnp.result_type(number := np.asarray(array).item()) != array.dtype:
-        return array
-    if array.is_fully_addressable:
-        return jax.device_put(number, _sharding(array))
-    # Across ranks, `device_put` would compare their numbers, which a NaN fails.
-    return jax.jit(lambda value: value, out_shardings=array.sharding)(number)
+    with private_api.no_mesh():
+        return jax.jit(_weaken, out_shardings=_sharding(array))(array)
+
+
+def _weaken(array: jax.Array) -> jax.Array:
+    # Of JAX's casts, only the primitive offers a weak type.
+    return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def _sharding(like: Any) -> jax.sharding.Sharding | None:

@@ -265,15 +265,16 @@ def test_what_a_model_shares_is_still_shared_and_dicts_keep_their_order(tmp_path
 
 
 @pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_weak_scalar_comes_back_so_that_a_step_stays_in_bfloat16(tmp_path, axes):
-    on_mesh = NamedSharding(shunter.mesh(axis_types=axes), P())
-    tree = [jnp.asarray(0.1), jnp.asarray(3), jax.device_put(0.1, on_mesh), jnp.float32(0.1)]
-    like = [*tree[:3], jnp.asarray(0.0)]
+def test_a_weak_array_comes_back_so_that_a_step_stays_in_bfloat16(tmp_path, axes):
+    mesh = shunter.mesh(data=-1, axis_types=axes)
+    tree = [jnp.asarray(0.1), jnp.asarray(3), jax.device_put(0.1, NamedSharding(mesh, P())), jnp.full(8, 0.1)]
+    tree += [jax.device_put(tree[-1], NamedSharding(mesh, P("data"))), jnp.float32(0.1)]
+    like = [*tree[:-1], jnp.asarray(0.0)]
     with shunter.Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(1, tree)
         _, back = checkpoints.restore(like)
     assert_same(back, tree)
-    assert [(jnp.bfloat16(1) * leaf).dtype for leaf in back] == [jnp.bfloat16] * 3 + [jnp.float32]
+    assert [(jnp.bfloat16(1) * leaf).dtype for leaf in back] == [jnp.bfloat16] * 5 + [jnp.float32]
     for ours, theirs in zip(back, tree, strict=True):
         assert (ours.weak_type, ours.committed) == (theirs.weak_type, theirs.committed)
         assert ours.sharding == theirs.sharding
