@@ -41,6 +41,8 @@ class LlamaConfig:
         rope_scaling: Llama 3's rotary scaling: the factor, the low and high frequency factors, and the
             length that the model was first trained at.
         max_length: Recorded in exported checkpoints. It does not limit the model.
+        other_eos_token_ids: What follows `eos_token_id` where a checkpoint lists several. They are only
+            recorded, so that text generated from an export stops where it did before.
     """
 
     PRESETS: ClassVar[tuple[str, ...]] = tuple(_PRESETS)
@@ -59,6 +61,7 @@ class LlamaConfig:
     max_length: int = 2048
     bos_token_id: int | None = None
     eos_token_id: int | None = None
+    other_eos_token_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -69,8 +72,11 @@ class LlamaConfig:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads}).")
         if self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}, and the rotary embedding needs an even size.")
+        if self.other_eos_token_ids and self.eos_token_id is None:
+            raise ValueError("There are other_eos_token_ids and no eos_token_id. Move the first one there.")
+        # JSON gives lists back, and the config has to be hashable.
+        object.__setattr__(self, "other_eos_token_ids", tuple(self.other_eos_token_ids))
         if self.rope_scaling is not None:
-            # JSON gives a list back, and the config has to be hashable.
             object.__setattr__(self, "rope_scaling", tuple(self.rope_scaling))
 
     @classmethod

@@ -65,6 +65,7 @@ def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
     scaling = config.rope_scaling and dict(
         zip(_SCALING, config.rope_scaling, strict=True), rope_type="llama3"
     )
+    ends = [config.eos_token_id, *config.other_eos_token_ids]
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -76,7 +77,7 @@ def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
         "rope_theta": config.rope_theta,
         "rope_scaling": scaling,
         "bos_token_id": config.bos_token_id,
-        "eos_token_id": config.eos_token_id,
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
         "torch_dtype": dtype,
     }
 
@@ -96,14 +97,16 @@ def _fields(written: dict[str, Any]) -> dict[str, Any]:
         raise BadKey("tie_word_embeddings", f"tie_word_embeddings must be true or false, and is {tied!r}.")
 
     fields = {ours: _number(content, theirs, default) for ours, theirs, default in _NUMBERS}
+    starts, ends = _token_ids(content, "bos_token_id"), _token_ids(content, "eos_token_id")
     return fields | {
         "kv_heads": _number(content, "num_key_value_heads", fields["heads"]),
         "head_dim": _number(content, "head_dim", fields["features"] // fields["heads"]),
         "tied": tied,
         "rope_theta": _number(content | rope, "rope_theta", 10000.0),
         "rope_scaling": _rope_scaling(rope, fields["max_length"]),
-        "bos_token_id": _token_id(content, "bos_token_id"),
-        "eos_token_id": _token_id(content, "eos_token_id"),
+        "bos_token_id": next(iter(starts), None),
+        "eos_token_id": next(iter(ends), None),
+        "other_eos_token_ids": ends[1:],
     }
 
 
@@ -160,14 +163,12 @@ def _number(content: dict[str, Any], name: str, default: float) -> Any:
     return kind(value)
 
 
-def _token_id(content: dict[str, Any], name: str) -> int | None:
-    given = content.get(name)
-    first = next(iter(given), None) if isinstance(given, list) else given
-    if isinstance(first, float) and first.is_integer():
-        return int(first)
-    if first is not None and type(first) is not int:
+def _token_ids(content: dict[str, Any], name: str) -> list[int]:
+    given = content.get(name, [])
+    ids = given if isinstance(given, list) else [given]
+    if not all(type(one) in (int, float) and one.is_integer() for one in ids):
         raise BadKey(name, f"{name} must be an integer or a list of them, and is {given!r}.")
-    return first
+    return [int(one) for one in ids]
 
 
 def _without_nulls(content: dict[str, Any]) -> dict[str, Any]:

@@ -76,6 +76,7 @@ def test_transformers_loads_a_fine_tuned_model_with_its_tokenizer_and_gives_our_
     torch = pytest.importorskip("torch", reason="needs torch")
     transformers = pytest.importorskip("transformers", reason="needs transformers")
     unlike = {"vocab_size": 400, "tied": False, "rope_scaling": (8.0, 1.0, 4.0, 16), "eos_token_id": END}
+    unlike["other_eos_token_ids"] = (7, 9)
     config, base, run = dataclasses.replace(SMALL.config, **unlike), tmp_path / "base", tmp_path / "run"
     shunter.Llama(config, rngs=nnx.Rngs(0)).save_pretrained(base)
     library = trained_tokenizer(base)
@@ -91,6 +92,7 @@ def test_transformers_loads_a_fine_tuned_model_with_its_tokenizer_and_gives_our_
         tmp_path / "model", output_loading_info=True
     )
     assert not any(loading.values())
+    assert model.generation_config.eos_token_id == [END, 7, 9]
     with torch.no_grad():
         theirs = model(torch.tensor([tokens])).logits.numpy()
     ours = nnx.jit(lambda model: model(np.array([tokens])))(trained(run, config, step=5))

@@ -26,7 +26,7 @@ SETTINGS = {
 }
 EXPECTED = LlamaConfig(
     vocab_size=100, features=64, layers=2, heads=4, kv_heads=2, head_dim=16, hidden_features=96,
-    tied=False, epsilon=1e-6, rope_theta=500000.0, eos_token_id=7,
+    tied=False, epsilon=1e-6, rope_theta=500000.0, eos_token_id=7, other_eos_token_ids=(8,),
 )  # fmt: skip
 TEXT = json.dumps(SETTINGS, indent=1, ensure_ascii=False)
 LLAMA_3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
