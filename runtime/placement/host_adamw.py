@@ -86,7 +86,7 @@ def host_adamw(
             )  # fmt: skip
             if master is None:
                 change, mu, nu = _on_host(numbers, gradient, mu, nu)
-                return (change - rate * decay * param).astype(gradient.dtype), mu, nu, None
+                return (change - rate * decay * param).astype(jnp.result_type(gradient, param)), mu, nu, None
             new, mu, nu, master = _on_host(numbers, gradient, mu, nu, master)
             return new.astype(jnp.float32) - param.astype(jnp.float32), mu, nu, master
 

@@ -202,6 +202,15 @@ def test_host_adamw_equals_optax(arguments):
     assert kinds(found[1]) == {"pinned_host"}
 
 
+def test_host_adamw_gives_float32_updates_for_float32_parameters():
+    params, gradients = normal(0, (8, 8)), normal(1, (8, 8), jnp.bfloat16)
+    found, expected = (
+        tx.update(gradients, tx.init(params), params)[0] for tx in (shunter.host_adamw(0.1), optax.adamw(0.1))
+    )
+    assert found.dtype == expected.dtype == jnp.float32
+    assert_close(found, expected, 1e-2)
+
+
 def test_host_adamw_updates_donated_state_in_place():
     tx, params = shunter.host_adamw(0.1), {"w": normal(0, (64, 64))}
     state = tx.init(params)
