@@ -17,7 +17,9 @@ _LIBRARY_CALLS = frozenset(
     """cholesky eig eigh ffi_call geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
-_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host"})
+_CALLBACKS = frozenset(
+    {"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host", "shunter_host_effect"}
+)
 
 
 def is_callback(equation: JaxprEqn) -> bool:

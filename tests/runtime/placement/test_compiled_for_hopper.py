@@ -133,6 +133,14 @@ def test_lapack_in_a_host_region_goes_through_a_callback():
     assert "cusolver" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_tap_is_cut_out_of_a_host_region(ordered):
+    placed = shunter.place("host")(lambda x: jnp.sin(shunter.host.tap(print, x @ x, ordered=ordered)))
+    compiled = compile_for_hopper(placed, array(64, 64))
+    assert honoured(compiled) == [("host", False)]
+    assert "shunter_tap" in compiled.as_text()
+
+
 def test_an_all_gather_on_one_stream_overlaps_a_matmul_on_another():
     @jax.shard_map(mesh=mesh(4), in_specs=jax.P("rows"), out_specs=jax.P("rows"))
     def step(x, w):
