@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -119,22 +120,40 @@ class _Server:
         outputs = self._results.empty()
         if site.on_device:
             kwargs["stream"] = None
-        returned = site.function.call(site.structure.unflatten(outputs), *args, **kwargs)
-        fresh = isinstance(returned, np.ndarray) and returned.size and outputs
-        if fresh and not any(np.may_share_memory(returned, output) for output in outputs):
-            raise TypeError(f"{site} returned a new array. Write into its first argument, or use host.call.")
+        returned = self._fill(outputs, args, kwargs)
+        if outputs and any(_is_fresh(leaf, outputs) for leaf in returned):
+            raise TypeError(f"{site} returned a new value. Write into its first argument, or use host.call.")
         return outputs
+
+    def _fill(self, outputs: list[Any], args: Any, kwargs: Any) -> list[Any]:
+        """Returns the leaves of what the function returned."""
+        tree = self._site.structure.unflatten(outputs)
+        returned = self._site.function.call(tree, *args, **kwargs)
+        if list(map(id, jax.tree.leaves(tree))) != list(map(id, outputs)):
+            raise TypeError(
+                f"{self._site} replaced one of its outputs. Write into it, as in outputs[key][...] = value."
+            )
+        return jax.tree.leaves(returned)
 
     def _on_card(self, lease: Lease, places: list[Any], outputs: list[Any]) -> list[Any]:
         site = self._site
         try:
             args, kwargs = site.arguments.join(lease.buffers(places, self._dtypes))
             buffers = lease.buffers(outputs, [wire.dtype for wire in self._results.wires])
-            site.function.call(site.structure.unflatten(buffers), *args, **kwargs, stream=lease.stream)
+            self._fill(buffers, args, {**kwargs, "stream": lease.stream})
         finally:
             lease.ended = True
         lease.check_nothing_is_kept()
         return [None] * len(outputs)
+
+
+def _is_fresh(returned: Any, outputs: list[np.ndarray]) -> bool:
+    """Whether it looks like a result that was never written. An integer may be a count or a status."""
+    if isinstance(returned, np.generic | float):  # As `np.dot(x, y, out=scalar)` gives.
+        return not any(x.shape == () and np.array_equal(x, returned, equal_nan=True) for x in outputs)
+    if isinstance(returned, np.ndarray):
+        return returned.size > 0 and not any(np.may_share_memory(returned, x) for x in outputs)
+    return isinstance(returned, jax.Array)
 
 
 def _run(

@@ -24,6 +24,17 @@ def promised(result_shapes: Any, who: str) -> tuple[Any, tuple[Shape, ...]]:
     return structure, tuple(Shape(leaf.shape, leaf.dtype) for leaf in leaves)
 
 
+def check_structure(who: str, found: Any, wanted: Any) -> None:
+    """Raises unless the leaves pair up. A list or a tuple may stand for anything whose order is declared."""
+    if found == wanted:
+        return
+    names = [[path for path in _paths(s) if path.strip("[]0123456789")] for s in (found, wanted)]
+    # JAX sorts a dict's keys, so their order is not the one in which they were written.
+    has_keys = any("['" in name for side in names for name in side) and wanted.num_leaves > 1
+    if found.num_leaves != wanted.num_leaves or ((all(names) or has_keys) and names[0] != names[1]):
+        raise ValueError(f"{who} returned {found}, and result_shapes is {wanted}. Make them alike.")
+
+
 @dataclasses.dataclass
 class Results:
     who: str
@@ -49,19 +60,12 @@ class Results:
     def checked(self, returned: Any) -> list[np.ndarray]:
         """C-contiguous wires."""
         leaves, structure = jax.tree.flatten(returned)
-        if structure != self.structure:
-            self._check_structure(structure)
+        check_structure(self.who, structure, self.structure)
         for i, (leaf, (shape, dtype)) in enumerate(zip(leaves, self._on_host, strict=True)):
             if not (type(leaf) is np.ndarray and leaf.shape == shape and leaf.dtype == dtype):
                 leaf = self._converted(i, leaf)
             leaves[i] = leaf if leaf.flags.c_contiguous else np.ascontiguousarray(leaf)
         return leaves
-
-    def _check_structure(self, found: Any) -> None:
-        """As in `jax.pure_callback`, a list may stand for a tuple. Names must agree, if both have them."""
-        names = [[path for path in _paths(s) if path.strip("[]0123456789")] for s in (found, self.structure)]
-        if found.num_leaves != self.structure.num_leaves or (all(names) and names[0] != names[1]):
-            raise ValueError(f"{self.who} returned {found}, and result_shapes is {self.structure}.")
 
     def _converted(self, number: int, leaf: Any) -> np.ndarray:
         wanted = self.shapes[number]

@@ -190,11 +190,31 @@ def test_flush_raises_for_a_call_with_no_result_to_wait_for():
         ({"a": np.ones(2), "b": 2**40}, OverflowError, r"result\['b'\] that int32 cannot hold"),
         ({"a": np.ones(2), "c": 1}, ValueError, r"returned .*'c'.*result_shapes is .*'b'"),
         (None, ValueError, "returned PyTreeDef"),
+        ((np.ones(2), 1), ValueError, "Make them alike"),
     ],
 )
 def test_a_wrong_result_is_named(returned, error, message):
     with pytest.raises(error, match=message):
         jax.block_until_ready(host.call(lambda: returned, {"a": jnp.ones(2), "b": jnp.int32(0)}))
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda out, x: out.update(y=x + 1), "replaced one of its outputs"),
+        (lambda out, x: {"y": x + 1}, "returned a new value"),
+        (lambda out, x: x.sum() + 0.12345, "returned a new value"),
+        (lambda out, x: jnp.sin(x), "returned a new value"),
+    ],
+)
+def test_fill_does_not_hand_back_outputs_that_were_never_written(fn, message):
+    with pytest.raises(TypeError, match=message):
+        jax.block_until_ready(host.fill(fn, {"y": jnp.ones(())}, jnp.ones(())))
+
+
+def test_fill_may_return_what_it_wrote():
+    x = jnp.arange(3.0)
+    assert host.fill(lambda out, x: np.dot(x, x, out=out), x[0], x) == 5
 
 
 def test_bad_arguments():
@@ -209,7 +229,7 @@ def test_bad_arguments():
         (ValueError, "'sequential'", lambda: host.call(abs, x, x, vmap_method="loop")),
         (ValueError, "rule= too", lambda: host.call(abs, x, x, split="n")),
         (ValueError, "does not fit its rule", lambda: host.call(abs, x, x, rule="m n -> m n")),
-        (TypeError, "returned a new array", lambda: host.fill(lambda _, x: x + 1, x, x).block_until_ready()),
+        (TypeError, "returned a new value", lambda: host.fill(lambda _, x: x + 1, x, x).block_until_ready()),
     ):
         with pytest.raises(error, match=message):
             run()
