@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching
 
 from shunter.runtime import private_api
 from shunter.runtime.host.values import Arguments, Shape, host_dtype
@@ -181,23 +181,6 @@ def _batch(arrays: Arrays, dims: Sequence[int | None], *, site: Site) -> tuple[A
     return site.vmap(moved, tuple(dim is not None for dim in dims), size), [0] * len(site.results)
 
 
-# Under `grad`, `scan` would run an effect whose arguments never change just once, before the loop.
-def _stay_in_loop(trace: Any, *tracers: Any, site: Site) -> Arrays:
-    if private_api.is_hoisting_from_scan():
-        tracers = tuple(map(trace.instantiate_const, tracers))
-    return trace.default_process_primitive(effect_p, tracers, {"site": site})
-
-
-def _split_for_remat(_: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> tuple[Any, ...]:
-    """Runs it in the first pass alone, unless it has to wait for the second."""
-    later = any(unknown) or private_api.is_hoisting_from_scan()
-    flags = [later] * len(eqn.outvars)
-    if not later:
-        return eqn, None, flags, flags, []
-    saved = [x for x, has in zip(eqn.invars, at_hand, strict=True) if isinstance(x, core.Var) and not has]
-    return None, eqn, flags, flags, saved
-
-
 @functools.lru_cache(maxsize=256)
 def _compiled(site: Site) -> Callable[..., Arrays]:
     def host(*arrays: jax.Array) -> Arrays:
@@ -224,6 +207,3 @@ def _primitive(name: str) -> core.Primitive:
 
 
 pure_p, effect_p = _primitive("shunter_host"), _primitive("shunter_host_effect")
-partial_eval.custom_partial_eval_rules[effect_p] = _stay_in_loop
-partial_eval.partial_eval_jaxpr_custom_rules[effect_p] = _split_for_remat
-private_api.never_recompute(effect_p)

@@ -22,7 +22,7 @@ from shunter.runtime.private_api.compiling import (
 from shunter.runtime.private_api.effects import (
     allow_effect,
     forget_effect_order,
-    is_hoisting_from_scan,
+    has_mapped_condition,
     never_recompute,
     order_by_device,
     take_effect_tokens,
@@ -47,6 +47,7 @@ from shunter.runtime.private_api.meshes import (
     varying_axes_unchecked,
     vmapped_mesh_axes,
 )
+from shunter.runtime.private_api.scan_hoisting import keep_in_loops
 from shunter.runtime.private_api.tracing import (
     cache_by_trace_context,
     eager_trace_that_maps,
@@ -72,10 +73,11 @@ __all__ = [
     "donate_within_each_memory",
     "eager_trace_that_maps",
     "forget_effect_order",
+    "has_mapped_condition",
     "hlo_module_from",
     "is_eager",
-    "is_hoisting_from_scan",
     "jax_stage_of",
+    "keep_in_loops",
     "later_interceptors",
     "legacy_mesh",
     "load_cuda_compiler",

@@ -1,8 +1,8 @@
 """Effects of our own: where they may appear, how often they run, and in what order."""
 
 import functools
-import itertools
-import traceback
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,17 +37,18 @@ def never_recompute(primitive: Any) -> None:
     remat.rules[primitive] = save
 
 
-def is_hoisting_from_scan() -> bool:
-    """Whether the partial evaluation under way is the one that lifts what is constant out of a loop.
+def has_mapped_condition(
+    axis: Any, dims: Sequence[int | None], *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, **_: Any
+) -> bool:
+    """Whether the entries of a `vmap` may leave a `while` at different times, given its operands' `dims`."""
+    from jax._src.interpreters.batching import batch_jaxpr
 
-    From jax 0.12.2 there is none.
-    """
-    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    return any(
-        caller == "_scan_known_hoisting"
-        or (caller, callee) == ("_scan_partial_eval_custom", "partial_eval_jaxpr_nounits")
-        for callee, caller in itertools.pairwise(names)
-    )
+    mapped, start = [dim is not None for dim in dims], len(dims) - len(body_jaxpr.out_avals)
+    carry, before = mapped[start:], None
+    while carry != before:
+        before, after = carry, batch_jaxpr(body_jaxpr, axis, mapped[cond_nconsts:start] + carry, False)[1]
+        carry = list(map(operator.or_, before, after))
+    return batch_jaxpr(cond_jaxpr, axis, mapped[:cond_nconsts] + carry, False)[1][0]
 
 
 def order_by_device(effect: Any) -> None:

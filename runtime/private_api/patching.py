@@ -1,7 +1,7 @@
 """The one way in which a function of JAX's is replaced.
 
-`host_memory`, `compiler_options` and `effects.order_by_device` use it, when their feature is first used. A
-patch lasts as long as the process, so each must pass on untouched every call that is not its own.
+`host_memory`, `compiler_options`, `scan_hoisting` and `effects.order_by_device` use it, when their feature is
+first used. A patch lasts as long as the process, so each must pass on untouched what is not its own.
 """
 
 import functools

@@ -98,18 +98,31 @@ def test_allow_effect():
     assert effects.shardable_ordered_effects.contains(kind())
 
 
-def test_is_hoisting_from_scan():
-    from jax.interpreters import partial_eval
+def test_keep_in_loops():
+    kind = type("Effect", (jax.extend.core.Effect,), {})
+    effect, probe = kind(), jax.extend.core.Primitive("probe")
+    private_api.allow_effect(kind, ordered=False)
+    probe.def_effectful_abstract_eval(lambda x: (x, {effect}))
 
-    seen, probe = [], jax.extend.core.Primitive("probe")
-    probe.def_abstract_eval(lambda x: x)
-    partial_eval.custom_partial_eval_rules[probe] = lambda trace, x: (
-        seen.append(private_api.is_hoisting_from_scan()) or trace.default_process_primitive(probe, [x], {})
+    def is_hoisted():
+        gradient = jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x))
+        return any(equation.primitive is probe for equation in jax.make_jaxpr(gradient)(1.0).eqns)
+
+    assert is_hoisted() == (jax.__version_info__ < (0, 12, 2))
+    private_api.keep_in_loops(effect)
+    assert not is_hoisted()
+
+
+def test_has_mapped_condition():
+    from jax._src.interpreters.batching import AxisData
+
+    loop = jax.make_jaxpr(
+        lambda *c: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[1], c[1] + 1, c[2] + 1), c)
     )
-    gradient = jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x))
-    hoisted = any(equation.primitive is probe for equation in jax.make_jaxpr(gradient)(1.0).eqns)
-    assert any(seen) == hoisted == (jax.__version_info__ < (0, 12, 2))
-    assert not private_api.is_hoisting_from_scan()
+    axis = AxisData("i", 2, None, None)
+    params = loop(0.0, 0.0, 0.0).eqns[-1].params
+    assert private_api.has_mapped_condition(axis, (None, 0, None), **params)
+    assert not private_api.has_mapped_condition(axis, (None, None, 0), **params)
 
 
 def test_separate_cpu_device():
