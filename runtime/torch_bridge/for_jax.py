@@ -12,10 +12,10 @@ import torch
 
 from shunter.runtime import dlpack
 from shunter.runtime.host.calls import fill
-from shunter.runtime.host.results import promised
+from shunter.runtime.host.results import check_structure, promised
 from shunter.runtime.host.values import Shape, as_array
 from shunter.runtime.kernel.stage import is_float, vary_alike
-from shunter.runtime.torch_bridge import narrowing
+from shunter.runtime.torch_bridge import narrowing, randomness, trees
 from shunter.runtime.torch_bridge.tensors import torch_dtype
 
 Arrays = Sequence[jax.Array]
@@ -51,8 +51,9 @@ def _as_if_on_a_new_thread(buffer: Any, stream: int | None) -> Iterator[None]:
             theirs.wait_stream(ours)
 
 
-def _random_state(device: Any) -> Any:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+def _as_tuple(leaf: Any) -> Any:
+    """To JAX, the named results of an op such as `torch.topk` are one leaf."""
+    return tuple(leaf) if isinstance(leaf, tuple) else leaf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ class _Passes:
     def _run(self, tensors: Sequence[Any]) -> list[Any]:
         versions = [tensor._version for tensor in tensors]
         args, kwargs = self.tree(tensors)
-        leaves, structure = jax.tree.flatten(self.fn(*args, **kwargs))
+        leaves, structure = jax.tree.flatten(jax.tree.map(_as_tuple, self.fn(*args, **kwargs)))
         if versions != [tensor._version for tensor in tensors]:
             raise RuntimeError(
                 f"{self.name} changed an argument in place, and XLA may still need it. Clone it first."
@@ -83,6 +84,7 @@ class _Passes:
             raise TypeError(
                 f"{self.name} must return tensors as in {self.results}, and returned {structure}."
             )
+        check_structure(self.name, structure, self.results)
         return leaves
 
     def _store(self, number: int, tensor: Any, output: Any) -> None:
@@ -108,10 +110,13 @@ class _Passes:
         with _as_if_on_a_new_thread(outputs[0], stream), torch.autograd.set_multithreading_enabled(False):
             tensors = [_as_tensor(buffer) for buffer in buffers]
             moving = [x.requires_grad_() for x in tensors[:count] if x.is_floating_point() or x.is_complex()]
-            before = _random_state(moving[0].device)
+            before = randomness.state(device := moving[0].device)
             with torch.enable_grad():
                 results = [x for x in self._run(tensors[:count]) if x.is_floating_point() or x.is_complex()]
-            if not torch.equal(before, _random_state(moving[0].device)):
+            # Another thread, such as a data loader's, may have been the one to draw.
+            if randomness.state(device) != before and randomness.draws(
+                lambda: self._run(tensors[:count]), device
+            ):
                 raise RuntimeError(
                     f"{self.name} draws random numbers, and the backward pass runs it again with others. "
                     "Pass the noise as an argument, or a seed for a torch.Generator of its own."
@@ -170,7 +175,7 @@ def wrap(fn: Callable[..., Any], result_shapes: Any, rule: str | None, split: st
         return function
 
     def bridged(*args: Any, **kwargs: Any) -> Any:
-        leaves, arguments = jax.tree.flatten((args, kwargs))
+        leaves, arguments = trees.flatten((args, kwargs))
         is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
         arrays = [as_array(leaf, who) for leaf, array in zip(leaves, is_array, strict=True) if array]
         static: Any = tuple((i, leaf, type(leaf)) for i, leaf in enumerate(leaves) if not is_array[i])

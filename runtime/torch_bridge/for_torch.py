@@ -4,7 +4,7 @@ import itertools
 import re
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree as pytree
 
 from shunter.runtime import private_api
-from shunter.runtime.torch_bridge import autograd
+from shunter.runtime.torch_bridge import autograd, trees
 from shunter.runtime.torch_bridge.plan import Input, Plan
 
 _numbers = itertools.count()
-_bridges: weakref.WeakValueDictionary[int, "_Bridge"] = weakref.WeakValueDictionary()
+_bridges: weakref.WeakValueDictionary[str, "_Bridge"] = weakref.WeakValueDictionary()
 
 # The structure of each plan's results, by key. Dynamo can guard an attribute, and not a returned object.
 _structures = types.SimpleNamespace()
@@ -28,8 +28,8 @@ class _Bridge:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
         self.name = re.sub(r"\W", "", getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
-        self.number = next(_numbers)
-        _bridges[self.number] = self
+        self.label = f"bridge{next(_numbers)}"  # Dynamo would make a number symbolic.
+        _bridges[self.label] = self
         self._cached_plan = private_api.cache_by_trace_context(self._new_plan)
 
     def plan(self, structure: Any, leaves: tuple[Any, ...]) -> Plan:
@@ -70,7 +70,7 @@ class _Bridge:
 
 def _names(structure: Any) -> list[str]:
     """What a message calls each leaf of `(args, kwargs)`."""
-    paths = (path for path, _ in jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves))))
+    paths = trees.paths(structure)
     return [
         f"argument {jax.tree_util.keystr(p[1:2], simple=True)}{jax.tree_util.keystr(p[2:])}" for p in paths
     ]
@@ -78,12 +78,16 @@ def _names(structure: Any) -> list[str]:
 
 def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     bridge = _Bridge(fn)
-    number = bridge.number
+    label = bridge.label
 
     def bridged(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return _call_while_compiling(number, args, kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
+            return _call_while_compiling(label, args, kwargs)
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                f"torch.jit.trace would take the results of {bridge.name} for constants. Use torch.compile."
+            )
+        leaves, structure = trees.flatten((args, kwargs))
         recording = torch.is_grad_enabled()
         tensors = []
         for i, leaf in enumerate(leaves):
@@ -93,17 +97,26 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
             else:
                 leaves[i] = leaf, type(leaf)  # With the type, since 1 == 1.0 == True.
         plan = bridge.plan(structure, tuple(leaves))
-        # In forward mode the function raises, where the short way would drop the tangents.
-        if plan.moving or forward_ad._current_level >= 0:
-            return plan.structure.unflatten(autograd.JaxFunction.apply(plan, *tensors))
-        return plan.structure.unflatten(plan.forward(tensors)[: plan.result_count])
+        return plan.structure.unflatten(_call_eagerly(plan, tensors)[: plan.result_count])
 
+    bridged.__code__ = bridged.__code__.replace()  # Dynamo limits the compiles of each code object.
     bridged.__name__ = bridged.__qualname__ = bridge.name
     bridged.__doc__ = getattr(fn, "__doc__", None)
     return bridged
 
 
-def _call_while_compiling(number: int, args: Any, kwargs: Any) -> Any:
+def _call_eagerly(plan: Plan, tensors: list[Any]) -> Sequence[Any]:
+    in_forward_mode = forward_ad._current_level >= 0  # The function raises, where the others drop tangents.
+    if (
+        torch._C._len_torch_dispatch_stack() and not in_forward_mode
+    ):  # A mode, such as `make_fx`, sees only ops.
+        return autograd.forward(tensors, autograd.key_of(plan))
+    if plan.moving or in_forward_mode:
+        return autograd.JaxFunction.apply(plan, *tensors)
+    return plan.forward(tensors)
+
+
+def _call_while_compiling(label: str, args: Any, kwargs: Any) -> Any:
     """Dynamo traces this. JAX compiles for exact shapes and values, so each is made a constant."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     recording = torch.is_grad_enabled()
@@ -118,7 +131,7 @@ def _call_while_compiling(number: int, args: Any, kwargs: Any) -> Any:
             )
         else:
             described.append((guard_scalar(leaf) if isinstance(leaf, int | float) else leaf,))
-    key, order, places = _plan_while_compiling(number, structure, tuple(described))
+    key, order, places = _plan_while_compiling(label, structure, tuple(described))
     outputs = autograd.forward([tensors[i] for i in order], key)
     return pytree.tree_unflatten(
         [None if i is None else outputs[i] for i in places], getattr(_structures, key)
@@ -131,12 +144,12 @@ class _Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _plan_while_compiling(number: int, theirs: Any, described: tuple[Any, ...]) -> tuple[Any, ...]:
+def _plan_while_compiling(label: str, theirs: Any, described: tuple[Any, ...]) -> tuple[Any, ...]:
     """The plan's key, and the order of its inputs and of its results among torch's leaves."""
     tree = pytree.tree_unflatten([_Tensor(*leaf) if len(leaf) > 1 else leaf[0] for leaf in described], theirs)
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = trees.flatten(tree)
     ours = tuple(leaf.description if isinstance(leaf, _Tensor) else (leaf, type(leaf)) for leaf in leaves)
-    plan = _bridges[number].plan(structure, ours)
+    plan = _bridges[label].plan(structure, ours)
     places, results = pytree.tree_flatten(plan.structure.unflatten(range(plan.result_count)))
     order = tuple(leaf.number for leaf in leaves if isinstance(leaf, _Tensor))
     setattr(_structures, key := autograd.key_of(plan), results)

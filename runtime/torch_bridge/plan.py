@@ -15,7 +15,7 @@ from shunter.runtime.host import values
 from shunter.runtime.host.site import UNORDERED
 from shunter.runtime.host.values import Shape
 from shunter.runtime.kernel.stage import is_float
-from shunter.runtime.torch_bridge import devices, narrowing
+from shunter.runtime.torch_bridge import devices, narrowing, trees
 from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, jax_dtype, torch_dtype
 
 Arrays = Sequence[jax.Array]
@@ -102,7 +102,7 @@ class Plan:
 
     def _trace(self, function: Callable[..., Any], shapes: list[Shape]) -> None:
         def flat(*arrays: jax.Array) -> Arrays:
-            leaves, self.structure = jax.tree.flatten(function(*arrays))
+            leaves, self.structure = trees.flatten(function(*arrays))
             return [jnp.asarray(leaf) for leaf in leaves]
 
         def with_pull_back(*arrays: jax.Array) -> tuple[Arrays, Any]:

@@ -1,5 +1,8 @@
 """torch functions inside `jit`, against the same mathematics in JAX."""
 
+import collections
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,3 +125,26 @@ def test_faults_reach_the_caller(torch, device, fn, error, message):
     with pytest.raises(error, match=message):
         jax.block_until_ready(with_gradients(from_torch(fn, x), x))
     np.testing.assert_array_equal(from_torch(torch.neg, x)(jnp.ones(3)), -np.ones(3))
+
+
+def test_results_pair_up_by_name_and_arguments_keep_their_order(torch, device):
+    x = jnp.arange(1.0, 5)
+    named = collections.namedtuple("Named", "mean dev")
+    for build in (named, lambda *results: results):
+        with pytest.raises(ValueError, match="Make them alike"):
+            ours = from_torch(lambda x, build=build: build(x.mean(), x.std()), {"mean": x[0], "dev": x[0]})
+            jax.block_until_ready(ours(x))
+    best = from_torch(lambda x: torch.topk(x, 2), (x[:2], jnp.zeros(2, int)))(x)
+    assert [part.tolist() for part in best] == [[4, 3], [3, 2]]
+    joined = from_torch(lambda parts: torch.cat(list(parts.values())), x)({"z": x[:1], "a": x[1:]})
+    assert joined.tolist() == [1, 2, 3, 4]
+
+
+def test_another_thread_may_draw_random_numbers_meanwhile(torch, device):
+    def square(x):
+        loader = threading.Thread(target=lambda: torch.rand(4, device=device))
+        loader.start()
+        loader.join()
+        return x * x
+
+    assert jax.grad(from_torch(square, jnp.ones(())))(jnp.float32(3)) == 6

@@ -297,3 +297,29 @@ def test_without_torch_it_says_what_to_install(monkeypatch, call):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'shunter\[torch\]'"):
         call()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dicts_keep_their_order(torch, device, compiled):
+    ours = to_torch(lambda parts: {"z": jnp.concatenate(list(parts.values())), "a": parts["a"]})
+    ours = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
+    parts = {"z": torch.ones(1, device=device), "a": torch.zeros(1, device=device)}
+    assert [x.tolist() for x in ours(parts).values()] == [[1, 0], [0]]
+    assert ours(dict(reversed(parts.items())))["z"].tolist() == [0, 1]
+
+
+def test_many_functions_are_compiled_with_dynamic_shapes_on(torch, device):
+    x = torch.ones(3, device=device)
+    for i in range(torch._dynamo.config.recompile_limit + 1):
+        ours = to_torch(lambda x, i=i: x + i)
+        assert torch.compile(ours, backend="eager", fullgraph=True, dynamic=True)(x).tolist() == [1 + i] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
+def test_a_tracer_does_not_take_the_result_for_a_constant(torch, device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ours, x = to_torch(jnp.sin), torch.ones(3, device=device)
+    torch.testing.assert_close(make_fx(lambda x: ours(x) + 1)(x)(2 * x), (2 * x).sin() + 1)
+    with pytest.raises(RuntimeError, match="for constants"):
+        torch.jit.trace(lambda x: ours(x), x)
