@@ -99,13 +99,13 @@ def linear_cross_entropy(
     labels, weights = _weigh(labels, weights, ignore_index, len(table), jnp.promote_types(dtype, jnp.float32))
     if reduction == "none":
         return _each(hidden, table, labels, **static) * weights
-    if reduction == "sum":
-        return _summed(hidden, table, labels, weights, **static)
     count = jnp.sum(weights)
-    share = jnp.where(count == 0, 0, 1 / jnp.where(count == 0, 1, count))
+    share = 1 if reduction == "sum" else jnp.where(count == 0, 0, 1 / jnp.where(count == 0, 1, count))
     if dtype == jnp.float16:
-        # The logits' gradient is formed before a loss scale can reach it, and 1 / count would underflow it.
-        return _summed(hidden, table, labels, weights, **static) * share
+        # The logits' gradient is formed before a loss scale can reach it, so it needs weights near 1.
+        largest = jax.lax.stop_gradient(jnp.max(jnp.abs(weights), initial=0))
+        unit = jnp.where(largest > 0, largest, 1)
+        return _summed(hidden, table, labels, weights / unit, **static) * (unit * share)
     # This way the usual cotangent is the constant 1, and scaling the table's gradient compiles to nothing.
     return _summed(hidden, table, labels, weights * share, **static)
 
