@@ -19,7 +19,7 @@ from shunter.launch.data.documents import Document, Reader
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError
 
-_VERSION = 1  # Raise it when the same files would give other tokens.
+_VERSION = 2  # Raise it when the same files would give other tokens.
 _START = np.dtype("<i8")
 _WAIT_SECONDS = 1.0
 

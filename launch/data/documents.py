@@ -117,7 +117,7 @@ class Reader:
                 )
                 columns = list(table.schema_arrow)
                 nested = any(pyarrow.types.is_nested(column.type) for column in columns)
-                strings = [c.name for c in columns if "string" in str(c.type) and not nested]
+                strings = [c.name for c in columns if re.search("string|binary", str(c.type)) and not nested]
                 field = self._choose_field(str(path), [column.name for column in columns], strings)
                 for batch in table.iter_batches(batch_size=128, columns=[field], use_threads=False):
                     for value in batch.column(0):

@@ -19,6 +19,7 @@ KINDS = {
     ".npy": "npy",
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_ERROR_PAGES = (b"<!doctype html", b"<html", b"<?xml")
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
@@ -53,6 +54,10 @@ def _matches(pattern: str) -> list[Path]:
     if os.path.lexists(expanded):
         return [Path(expanded)]
     if matches := sorted(glob.glob(expanded, recursive=True)):
+        # Such a glob has matched the files in each folder too.
+        reaches_every_file = Path(expanded).name == "**" or Path(expanded).parts[-2:] == ("**", "*")
+        if reaches_every_file and not expanded.endswith("/"):
+            matches = [match for match in matches if not os.path.isdir(match)] or matches
         return [Path(match) for match in matches]
     problem = "matches no file" if set(pattern) & set("*?[") else "does not exist"
     raise UsageError(
@@ -147,4 +152,9 @@ def decompressed(file: io.BufferedReader) -> Any:
         return gzip.GzipFile(fileobj=file)
     if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):  # pzstd starts with a skippable frame.
         return io.BufferedReader(_Zstd(file))
+    # Otherwise it may be good: a browser unpacks some files, and keeps their names.
+    start = file.peek(64).lstrip().lower()
+    if Path(file.name).suffix.lower() in _COMPRESSED and (not magic or start.startswith(_ERROR_PAGES)):
+        found = "a web page" if magic else "empty"
+        raise UsageError(f"{file.name} should be compressed, and is {found}. Download it again.")
     return file

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from shunter.launch.errors import UsageError
 _PIECE = 1 << 14  # Characters. The library takes some hundred bytes for each, and is slower on longer texts.
 _BATCH = 1 << 20
 _CONTEXT = 32
-# Where a token ends in the tokenizers in use: before a space between two words, or else after a line end.
-_SEAMS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+_TRIES = 64
+# Where a token is likely to end, best first: between words, before other white space, and after a line end.
+_SEAMS = [re.compile(f".*{seam}", re.DOTALL) for seam in (r"\S(?= \S)", r"\S(?=\s)", r"\n(?=\S)")]
 
 
 class _Piece(NamedTuple):
@@ -72,7 +73,7 @@ class Tokenizer:
         size = 0
         for document in documents:
             empty = True
-            for piece in _pieces(document):
+            for piece in _pieces(document, self._may_cut):
                 empty = False
                 batch.append(piece)
                 size += len(piece.content) + 100  # Short documents take memory too.
@@ -81,6 +82,18 @@ class Tokenizer:
                     batch, size = [], 0
             self.empty_documents += empty
         yield from self._encode_batch(batch)
+
+    def _may_cut(self, text: str, at: int) -> bool:
+        """Whether the tokens just before `at` are the same with the text after it, and without."""
+        if self._file is None:
+            return True
+        if self._library is None:
+            self._load()
+        start = max(0, at - _CONTEXT)
+        before, across = (
+            self._library.encode(text[start:end], add_special_tokens=False).ids for end in (at, at + _CONTEXT)
+        )
+        return across[: len(before)] == before
 
     def _encode_batch(self, pieces: list[_Piece]) -> Iterator[tuple[np.ndarray, bool]]:
         texts = [piece.context + piece.content for piece in pieces if isinstance(piece.content, str)]
@@ -101,7 +114,7 @@ class Tokenizer:
             known = self._library.encode(piece.context, add_special_tokens=False).ids
             if ids[: len(known)] == known:
                 ids = ids[len(known) :]
-            else:  # A token spans the cut, in a long text with no seam.
+            else:  # No cut could be found that a token does not span.
                 ids = self._library.encode(piece.content, add_special_tokens=False).ids
         if piece.first and ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
@@ -124,9 +137,9 @@ class Tokenizer:
             yield run, first or index > 0
 
 
-def _pieces(document: Document) -> Iterator[_Piece]:
+def _pieces(document: Document, may_cut: Callable[[str, int], bool]) -> Iterator[_Piece]:
     previous = None
-    for content in _cut(document):
+    for content in _cut(document, may_cut):
         if previous is None:
             previous = _Piece(content, first=True, last=False)
             continue
@@ -137,7 +150,7 @@ def _pieces(document: Document) -> Iterator[_Piece]:
         yield previous._replace(last=True)
 
 
-def _cut(document: Document) -> Iterator[str | np.ndarray]:
+def _cut(document: Document, may_cut: Callable[[str, int], bool]) -> Iterator[str | np.ndarray]:
     """Cuts text at seams. The cuts depend on the text alone, and not on the parts that it came in."""
     text = ""
     for part in document:
@@ -145,11 +158,16 @@ def _cut(document: Document) -> Iterator[str | np.ndarray]:
             yield part
             continue
         text, start = text + part, 0
-        while len(text) - start > _PIECE:
-            matches = (seam.match(text, start, start + _PIECE) for seam in _SEAMS)
-            end = next((match.end() for match in matches if match), start + _PIECE)
-            yield text[start:end]
-            start = end
+        while len(text) - start > _PIECE + _CONTEXT:
+            window = text[start : start + _PIECE + _CONTEXT]
+            end = next((at for at in _likely_cuts(window) if may_cut(window, at)), _PIECE)
+            yield window[:end]
+            start += end
         text = text[start:]
     if text:
         yield text
+
+
+def _likely_cuts(text: str) -> Iterator[int]:
+    yield from (match.end() for seam in _SEAMS if (match := seam.match(text, 0, _PIECE)))
+    yield from range(_PIECE, _PIECE - _TRIES, -1)

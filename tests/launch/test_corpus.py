@@ -40,6 +40,8 @@ def test_a_text_in_pieces_gets_the_tokens_that_the_library_gives_it_whole(tmp_pa
     monkeypatch.setattr(tokenizer, "_PIECE", 300)
     monkeypatch.setattr(tokenizer, "_BATCH", 2000)
     documents = [topics["specialnames"][:20000], "a", *(random_text(seed, 400) for seed in range(5))]
+    words = topics["specialnames"].split()[:600]
+    documents += [separator.join(["list", *words]) for separator in ("\n    ", "\t", ".\n\n", "")]
     (tmp_path / "a.jsonl").write_text(json_lines(documents))
     loaded = load(tmp_path / "a.jsonl", tokenizer=Tokenizer(400, tmp_path, END))
     assert token_lists(loaded) == [[*library.encode(document).ids, END] for document in documents]

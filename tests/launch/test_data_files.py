@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import re
 import sys
 
 import numpy as np
@@ -203,3 +204,27 @@ def test_ready_made_tokens_are_split_after_each_end_token(saved):
         saved("a.npy", npy(np.array([5, 70000, 2, 6, 2, 7]))), tokenizer=Tokenizer(70001, end_token=2)
     )
     assert token_lists(loaded) == [[5, 70000, 2], [6, 2], [7]]
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"\n<!DOCTYPE html><p>404", "a web page")])
+def test_a_failed_download_is_refused_among_good_files(tmp_path, content, cause):
+    (tmp_path / "a.txt.gz").write_bytes(b"unpacked by a browser")
+    assert texts(tmp_path) == ["unpacked by a browser"]
+    (tmp_path / "b.txt.gz").write_bytes(content)
+    with pytest.raises(UsageError, match=f"b.txt.gz should be compressed, and is {cause}"):
+        texts(tmp_path)
+
+
+def test_a_glob_over_everything_says_nothing_was_left_out(tmp_path, capsys):
+    (tmp_path / "data/inner").mkdir(parents=True)
+    for name in ("inner/a.txt", "notes.log"):
+        (tmp_path / "data" / name).write_text(name)
+    assert texts(tmp_path / "data/**") == ["inner/a.txt", "notes.log"]
+    assert not re.search("left out|more than once", "".join(capsys.readouterr()))
+
+
+def test_a_parquet_id_is_not_taken_for_text_that_is_stored_as_bytes(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"id": ["7"], "story": [b"Once"]}), tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match="--text-field"):
+        texts(tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet", field="story") == ["Once"]
