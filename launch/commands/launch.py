@@ -54,7 +54,7 @@ def launch(
         raise UsageError(f"--nodes {nodes} needs --node-rank and --coordinator HOST:PORT on every node.")
     if not 0 <= (node_rank or 0) < nodes:
         raise UsageError(f"--node-rank {node_rank} is not one of --nodes {nodes}. Number the nodes from 0.")
-    if not module and not os.path.exists(command[0]):
+    if not module and not os.path.isfile(command[0]):
         raise UsageError(f"There is no script {command[0]!r}. Give a Python file, or -m and a module.")
 
     cards = gpus.visible_gpus(os.environ)

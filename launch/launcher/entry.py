@@ -4,15 +4,18 @@ The program runs inside this process so that the launcher hears of a failure whe
 after JAX's exit handler has waited for the other ranks.
 """
 
+import builtins
 import contextlib
 import faulthandler
+import importlib.util
 import json
 import os
-import runpy
 import signal
 import sys
 import traceback
-from typing import TextIO
+import types
+from pathlib import Path
+from typing import Any, TextIO
 
 from shunter.launch import lifeline
 from shunter.launch.errors import UsageError
@@ -42,6 +45,25 @@ def main() -> None:
     sys.exit(status)
 
 
+def _execute(target: str, is_module: bool) -> None:
+    """As Python does. `runpy` would put `__main__` back before threads and exit handlers end."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if is_module:
+        spec: Any = importlib.util.find_spec(target)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(target := f"{target}.__main__")
+        if spec is None:
+            raise ImportError(f"No module named {target}")
+        vars(main).update(__spec__=spec, __package__=spec.parent, __loader__=spec.loader)
+        sys.argv[0] = path = spec.origin
+        code = spec.loader.get_code(target)
+    else:
+        path = os.path.abspath(target)
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+    vars(main).update(__file__=path, __builtins__=builtins)
+    exec(code, vars(main))
+
+
 def _run(command: list[str], is_module: bool, traces: TextIO) -> int:
     sys.argv = command
     if not sys.flags.safe_path:
@@ -49,10 +71,7 @@ def _run(command: list[str], is_module: bool, traces: TextIO) -> int:
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0])))
     try:
-        if is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(command[0], run_name="__main__")
+        _execute(command[0], is_module)
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return (request.code or 0) % 256
@@ -63,7 +82,7 @@ def _run(command: list[str], is_module: bool, traces: TextIO) -> int:
         return 2
     except BaseException as error:
         frames = error.__traceback__
-        while frames and any(frames.tb_frame.f_globals is ours for ours in (globals(), vars(runpy))):
+        while frames and any(frames.tb_frame.f_globals is ours for ours in (globals(), vars(importlib.util))):
             frames = frames.tb_next
         if frames is None and isinstance(error, ImportError):
             print(f"shunter: {error}. Check the name after -m.", file=sys.stderr)

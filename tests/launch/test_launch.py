@@ -42,6 +42,21 @@ def test_program_runs_as_under_python(tmp_path, target):
     assert printed_by_rank(launcher) == dict.fromkeys([0, 1], json.loads(plain.out))
 
 
+@pytest.mark.parametrize("target", [["script.py"], ["-m", "script"]])
+def test_the_program_stays_main_until_the_process_ends(tmp_path, target):
+    source = """
+        import atexit, pickle
+        class State: pass
+        log = open("log", "w")
+        def note(): print("never closed", file=log)
+        note()
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State()))).__name__, __file__))
+        """
+    script = write_script(tmp_path, source)
+    assert launch(tmp_path, *target).succeeds().out == f"[rank 0] State {script}\n"
+    assert (tmp_path / "log").read_text() == "never closed\n"
+
+
 def test_ranks_import_the_launchers_shunter_and_not_one_in_the_working_directory(tmp_path):
     (tmp_path / "shunter").mkdir()
     (tmp_path / "shunter/__init__.py").write_text("raise ImportError('a clone, with no native library')")
