@@ -91,7 +91,7 @@ class RollCall:
 
     def _all_settings(self) -> dict[str, str]:
         settings = {f"number of {self.noun}s": self.count, **self.settings}
-        return {name: json.dumps(value, sort_keys=True, default=str) for name, value in settings.items()}
+        return {name: json.dumps(_comparable(value)) for name, value in settings.items()}
 
     def _connect(self) -> Link:
         deadline = time.monotonic() + self.seconds
@@ -168,3 +168,16 @@ class RollCall:
             f"The settings of {self.noun} {number} differ from those of {self.noun} 0: {listed}. "
             f"Start every {self.noun} with the same."
         )
+
+
+def _comparable(value: Any) -> Any:
+    """As JSON that does not depend on the process, as a set's order and a function's address do."""
+    if isinstance(value, Mapping):
+        return {str(key): _comparable(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_comparable, value), key=str)
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return getattr(value, "__qualname__", None) or str(value)

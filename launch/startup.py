@@ -18,14 +18,15 @@ from shunter.runtime import private_api
 
 # Ranks that differ in one of these compile different programs, and hang or go wrong in a collective.
 _SHARED_JAX_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
+_JOINED = "SHUNTER_JOINED"
 
 
 def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = None) -> None:
     """Joins the job that `shunter launch`, `srun`, `mpirun` or `torchrun` started, or this TPU slice.
 
     Call it before anything that starts a JAX backend. Outside a job it contacts nothing and changes nothing,
-    and a second call does nothing. In a job, SIGTERM keeps its usual meaning, and an uncaught exception ends
-    the rank without waiting for the others.
+    and so does a second call, or one in a rank's child process. In a job, SIGTERM keeps its usual meaning,
+    and an uncaught exception ends the rank without waiting for the others.
 
     Args:
         settings: Values that must be the same on every rank, such as a run's options. They are compared as
@@ -40,7 +41,12 @@ def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = N
         return
     member = cluster.detect(os.environ)
     if member is not None and member.ranks > 1:
+        place = f"{member.rank}@{member.coordinator}"
+        taken, _, process = os.environ.get(_JOINED, "").rpartition(" ")
+        if taken == place and process != str(os.getpid()):
+            return  # A rank's child, such as a loader's worker that imports the script again.
         _require_no_backend()
+        os.environ[_JOINED] = f"{place} {os.getpid()}"
         _join(member, settings or {}, timeout or join_seconds())
     elif private_api.on_tpu_machine() and not _wants_cpu():
         _join_tpu_slice(timeout or join_seconds())

@@ -1,7 +1,6 @@
 """Says which rows of a batch a rank reads, and joins the ranks' rows into global arrays."""
 
 import functools
-import itertools
 import math
 import zlib
 from collections.abc import Mapping
@@ -11,13 +10,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shunter.runtime import private_api
+from shunter.runtime import agreement
 
 _BATCH_AXES = ("data", "fsdp")
-_COMPARISON_SECONDS = 600
 
 _compared_meshes: set[Mesh] = set()
-_comparisons = itertools.count()
 
 
 def local_rows(batch_size: int, mesh: Mesh) -> np.ndarray:
@@ -49,15 +46,22 @@ def shard_batch(local_rows: Any, mesh: Mesh, *, axis: int = 0) -> Any:
         axis: The dimension that counts rows: 1 for `[microbatch, row, ...]`.
 
     Raises:
-        ValueError: The rows or the sequence do not divide, or, on the first call with a mesh, ranks that
-            must hold the same rows do not.
+        ValueError: The rows or the sequence do not divide; another rank never passes these shapes; or, on the
+            first call with a mesh, ranks that must hold the same rows do not.
     """
     if axis < 0:
         raise ValueError(f"axis={axis} is negative. Count the dimensions from the first.")
     arrays = jax.tree.map(np.asarray, local_rows)
     batch = jax.tree.map(lambda array: _join(array, mesh, axis), arrays)
-    if mesh.is_multi_process and mesh not in _compared_meshes:
-        _compare_shared_rows([array for array in jax.tree.leaves(arrays) if array.ndim > axis], mesh, axis)
+    with_rows = [array for array in jax.tree.leaves(arrays) if array.ndim > axis]
+    if not (mesh.is_multi_process and with_rows):
+        return batch
+    shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in jax.tree.leaves(batch))
+    agreement.wait_for_the_same(
+        f"rows for a batch of {shapes}", mesh, "Pad or drop rows, so that all ranks pass the same shapes."
+    )
+    if mesh not in _compared_meshes:
+        _compare_shared_rows(with_rows, mesh, axis)
         _compared_meshes.add(mesh)
     return batch
 
@@ -120,23 +124,16 @@ def _join(array: np.ndarray, mesh: Mesh, axis: int) -> jax.Array:
 
 
 def _compare_shared_rows(arrays: list[np.ndarray], mesh: Mesh, axis: int) -> None:
-    """JAX trusts that replicas are equal, and a loader that splits by rank would train on a mixture.
-
-    The checksums go through the coordinator: a collective from a loader's thread could cross the step's.
-    """
-    own, rank, comparison = _own_blocks(mesh), jax.process_index(), next(_comparisons)
-    store = private_api.coordinator_client()
+    """A loader that splits by rank would train on a mixture."""
+    own, replicas = _own_blocks(mesh), {}
     for position, block in enumerate(own):
         first, *others = _readers(mesh)[block]
-        if not others:
-            continue
-        pieces = (np.split(array, len(own), axis)[position] for array in arrays)
-        checksum = str([zlib.crc32(piece.tobytes()) for piece in pieces])
-        key = f"shunter/rows/{comparison}/{block}"
-        if rank == first:
-            store.key_value_set(key, checksum)
-        elif store.blocking_key_value_get(key, _COMPARISON_SECONDS * 1000) != checksum:
-            raise ValueError(
-                f"Ranks {first} and {rank} hold the same rows of the batch, but passed different data. "
-                "Read the rows that shunter.local_rows(batch_size, mesh) names, not a slice by rank."
-            )
+        if others:
+            pieces = b"".join(np.split(array, len(own), axis)[position].tobytes() for array in arrays)
+            replicas[str(block)] = agreement.Replica(first, zlib.crc32(pieces))
+    if name := agreement.first_difference(replicas):
+        raise ValueError(
+            f"Ranks {replicas[name].first_rank} and {jax.process_index()} hold the same rows of the batch, "
+            "but passed different data. Read the rows that shunter.local_rows(batch_size, mesh) names, not a "
+            "slice by rank."
+        )

@@ -10,19 +10,22 @@ import numpy as np
 from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shunter.runtime import agreement
 from shunter.runtime.module_paths import Globs
 
 type Rules = Mapping[str, PartitionSpec]
 
 # Gathering a shorter vector, such as a bias or a norm's scale, costs more time than its memory is worth.
 _SHORTEST_SPLIT_VECTOR = 2**16
+_VECTORS = ("bias", "scale")  # Attention gives these a dimension for the heads.
 
 
 def shard(model_or_tree: Any, mesh: Mesh, *, rules: Rules | None = None) -> Any:
-    """Returns a copy of a model, or of any tree of arrays, with each array laid out on `mesh`.
+    """Returns a model, or any tree of arrays, with each array laid out on `mesh`.
 
     An array takes the first rule that matches its path; failing that, its Flax partitioning metadata;
-    failing that, it is split along its largest dimension that the `fsdp` axis divides.
+    failing that, it is split along its largest dimension that the `fsdp` axis divides. As with
+    `jax.device_put`, the result may share buffers with the original, so donating it can delete those.
 
     Args:
         model_or_tree: An NNX model, Linen variables or any pytree, the same on every rank. Of a NumPy
@@ -33,19 +36,27 @@ def shard(model_or_tree: Any, mesh: Mesh, *, rules: Rules | None = None) -> Any:
             slashes, and Linen's leading `params` may be left out.
 
     Raises:
-        ValueError: A rule matches nothing, or a layout does not fit its array or the mesh.
+        ValueError: A rule matches nothing, a layout does not fit its array or the mesh, or two ranks hold
+            different copies of an array.
     """
     if isinstance(model_or_tree, linen.Module):
         raise TypeError(
             "A Linen module holds no arrays. Shard its variables: "
             "shunter.shard(lambda: module.init(key, x), mesh)."
         )
+    for glob, spec in (rules or {}).items():
+        if isinstance(spec, str):
+            raise TypeError(f"The sharding rule {glob!r} is a string. Write jax.P({spec!r}).")
     if _is_factory(model_or_tree):
-        return _make_sharded(model_or_tree, mesh, rules or {})
-    graph, arrays = _split(model_or_tree)
-    leaves, structure = jax.tree.flatten(arrays)
-    shardings = _choose_shardings(arrays, mesh, rules or {})
-    return _merge(graph, jax.tree.unflatten(structure, map(_put, leaves, shardings)))
+        graph, arrays = _make_sharded(model_or_tree, mesh, rules or {})
+    else:
+        graph, arrays = _split(model_or_tree)
+        leaves, structure = jax.tree.flatten(arrays)
+        arrays = jax.tree.unflatten(
+            structure, map(_put, leaves, _choose_shardings(arrays, mesh, rules or {}))
+        )
+    agreement.require_one_model(arrays)
+    return arrays if graph is None else nnx.merge(graph, arrays)
 
 
 def _is_factory(value: Any) -> bool:
@@ -54,7 +65,7 @@ def _is_factory(value: Any) -> bool:
     )
 
 
-def _make_sharded(factory: Callable[[], Any], mesh: Mesh, rules: Rules) -> Any:
+def _make_sharded(factory: Callable[[], Any], mesh: Mesh, rules: Rules) -> tuple[Any, Any]:
     @jax.jit
     def make() -> tuple[Any, Any]:
         # NNX refuses to make an annotated variable with no mesh in sight.
@@ -64,7 +75,7 @@ def _make_sharded(factory: Callable[[], Any], mesh: Mesh, rules: Rules) -> Any:
     graph, shapes = make.eval_shape()
     shardings = _choose_shardings(shapes, mesh, rules)
     leaves = jax.jit(lambda: jax.tree.leaves(make()[1]), out_shardings=shardings)()
-    return _merge(graph, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
+    return graph, jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _split(tree: Any) -> tuple[Any, Any]:
@@ -77,10 +88,6 @@ def _split(tree: Any) -> tuple[Any, Any]:
     if any(isinstance(node, nnx.Pytree) for node in nodes) or len(set(map(id, nodes))) < len(nodes):
         return nnx.split(tree, graph=True)
     return None, tree
-
-
-def _merge(graph: Any, arrays: Any) -> Any:
-    return arrays if graph is None else nnx.merge(graph, arrays)
 
 
 def _choose_shardings(tree: Any, mesh: Mesh, rules: Rules) -> list[NamedSharding | None]:
@@ -103,7 +110,7 @@ def _choose_shardings(tree: Any, mesh: Mesh, rules: Rules) -> list[NamedSharding
             if not hasattr(leaf, "shape"):
                 shardings.append(None)
             elif spec is None:
-                shardings.append(NamedSharding(mesh, _fsdp_spec(leaf.shape, mesh)))
+                shardings.append(NamedSharding(mesh, _fsdp_spec(path, leaf.shape, mesh)))
             else:
                 _check(spec, leaf.shape, mesh, f"Cannot shard {path} {list(leaf.shape)} by {source}, {spec}")
                 shardings.append(NamedSharding(mesh, spec))
@@ -131,10 +138,11 @@ def _annotation(box: Any) -> PartitionSpec | None:
     return None
 
 
-def _fsdp_spec(shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
+def _fsdp_spec(path: str, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
     shards = mesh.shape.get("fsdp", 1)
     dimensions = [index for index, size in enumerate(shape) if size % shards == 0]
-    if shards == 1 or not dimensions or (len(shape) == 1 and shape[0] < _SHORTEST_SPLIT_VECTOR):
+    is_vector = len(shape) == 1 or path.rpartition("/")[2] in _VECTORS
+    if shards == 1 or not dimensions or (is_vector and math.prod(shape) < _SHORTEST_SPLIT_VECTOR):
         return PartitionSpec()
     # With Explicit axes, `x @ kernel` is ill-typed if the batch and the outputs are split over the same axis.
     chosen = dimensions[0] if "fsdp" in mesh.explicit_axes else max(dimensions, key=shape.__getitem__)

@@ -121,6 +121,20 @@ def test_own_loop_gives_the_same_losses_on_one_and_four_ranks(tmp_path, example)
             "; time.sleep(1000)",
             "Ranks 0 and 1 hold the same rows of the batch, but passed different data",
         ),
+        (
+            "shunter.init(); import numpy; from shunter.runtime import agreement; mesh = shunter.mesh(data=2)"
+            "; shunter.shard_batch(numpy.ones(4), mesh); agreement._PATIENCE_SECONDS = 1"
+            "; shunter.shard_batch(numpy.ones(4 - 2 * rank), mesh); time.sleep(1000)",
+            "Rank 1 has rows for a batch of float32[4], and another rank has not",
+        ),
+        *(
+            (
+                "shunter.init(); from flax import nnx; make = lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(rank))"
+                f"; shunter.shard({given}, shunter.mesh(data=2)); time.sleep(1000)",
+                "Ranks 0 and 1 hold different values of kernel.",
+            )
+            for given in ("make", "make()")
+        ),
     ],
 )
 def test_ranks_that_disagree_are_named(tmp_path, source, message):
@@ -129,6 +143,19 @@ def test_ranks_that_disagree_are_named(tmp_path, source, message):
     )
     assert launcher.wait() != 0
     assert message in launcher.err.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_equal_settings_of_any_type_and_a_worker_that_imports_the_script_again(tmp_path):
+    source = """
+        import multiprocessing
+        def double(x): return 2 * x
+        shunter.init(settings={"set": set("abcdefgh"), "function": double, "keys": {1: 0, "a": 0}})
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(double, [1, 2]))
+        """
+    assert launch(tmp_path, "-n", 2, write_script(tmp_path, source)).succeeds().out.count("[2, 4]") == 2
 
 
 @pytest.mark.slow

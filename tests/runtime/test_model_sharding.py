@@ -120,3 +120,20 @@ def test_variables_outside_a_module_stay_tied(mesh):
     for tree in shunter.shard(make(), mesh), shunter.shard(make, mesh):
         assert tree["head"] is tree["table"]
         assert tree["head"].sharding.spec == P("fsdp", None)
+
+
+def test_stock_attention_with_biases_runs_on_explicit_axes():
+    explicit = shunter.mesh(fsdp=2, devices=jax.devices()[:2], axis_types=jax.sharding.AxisType.Explicit)
+    model = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).standard_normal((4, 8, 32), np.float32)
+    expected = model(x)
+    with jax.set_mesh(explicit):
+        found = nnx.jit(lambda model, x: model(x))(
+            shunter.shard(model, explicit), shunter.shard_batch(x, explicit)
+        )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_rule_that_is_a_string_is_refused(mesh):
+    with pytest.raises(TypeError, match=r"Write jax.P\('tensor'\)"):
+        shunter.shard({"bias": np.ones(4)}, mesh, rules={"bias": "tensor"})
