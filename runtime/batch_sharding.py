@@ -35,7 +35,7 @@ def local_rows(batch_size: int, mesh: Mesh) -> np.ndarray:
 
 
 def shard_batch(local_rows: Any, mesh: Mesh, *, axis: int = 0) -> Any:
-    """Joins each rank's rows into one global batch.
+    """Joins each rank's rows into one global batch. Every rank of the mesh calls it.
 
     Rows are split over `data` and `fsdp`, and the next dimension, the sequence, over `context`.
 
@@ -58,7 +58,9 @@ def shard_batch(local_rows: Any, mesh: Mesh, *, axis: int = 0) -> Any:
         return batch
     shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in jax.tree.leaves(batch))
     agreement.wait_for_the_same(
-        f"rows for a batch of {shapes}", mesh, "Pad or drop rows, so that all ranks pass the same shapes."
+        f"rows for a batch of {shapes}",
+        mesh,
+        "Call shard_batch on every rank, and pad or drop rows to the same shapes.",
     )
     if mesh not in _compared_meshes:
         _compare_shared_rows(with_rows, mesh, axis)
@@ -131,7 +133,7 @@ def _compare_shared_rows(arrays: list[np.ndarray], mesh: Mesh, axis: int) -> Non
         if others:
             pieces = b"".join(np.split(array, len(own), axis)[position].tobytes() for array in arrays)
             replicas[str(block)] = agreement.Replica(first, zlib.crc32(pieces))
-    if name := agreement.first_difference(replicas):
+    if name := agreement.first_difference("shard_batch", mesh, replicas):
         raise ValueError(
             f"Ranks {replicas[name].first_rank} and {jax.process_index()} hold the same rows of the batch, "
             "but passed different data. Read the rows that shunter.local_rows(batch_size, mesh) names, not a "

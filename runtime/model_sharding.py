@@ -55,7 +55,7 @@ def shard(model_or_tree: Any, mesh: Mesh, *, rules: Rules | None = None) -> Any:
         arrays = jax.tree.unflatten(
             structure, map(_put, leaves, _choose_shardings(arrays, mesh, rules or {}))
         )
-    agreement.require_one_model(arrays)
+    agreement.require_one_model(arrays, mesh)
     return arrays if graph is None else nnx.merge(graph, arrays)
 
 

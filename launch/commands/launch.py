@@ -56,6 +56,10 @@ def launch(
         raise UsageError(f"--node-rank {node_rank} is not one of --nodes {nodes}. Number the nodes from 0.")
     if not module and not os.path.isfile(command[0]):
         raise UsageError(f"There is no script {command[0]!r}. Give a Python file, or -m and a module.")
+    if not module and command[0].endswith((".pyc", ".pyz", ".zip")):
+        raise UsageError(
+            f"{command[0]!r} is not source code. Put it on PYTHONPATH, and give -m and a module."
+        )
 
     cards = gpus.visible_gpus(os.environ)
     ranks = ranks or len(cards) or 1

@@ -149,6 +149,8 @@ class _Server:
 
 def _is_fresh(returned: Any, outputs: list[np.ndarray]) -> bool:
     """Whether it looks like a result that was never written. An integer may be a count or a status."""
+    if isinstance(returned, np.integer | np.bool_) and all(x.shape or x.dtype.kind == "f" for x in outputs):
+        return False
     if isinstance(returned, np.generic | float):  # As `np.dot(x, y, out=scalar)` gives.
         return not any(x.shape == () and np.array_equal(x, returned, equal_nan=True) for x in outputs)
     if isinstance(returned, np.ndarray):

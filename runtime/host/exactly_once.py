@@ -7,6 +7,7 @@ Left alone, `remat` would repeat one, `vmap` would run one in a branch that was 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.extend.core.primitives import cond_p, while_p
 from jax.interpreters import batching, partial_eval
@@ -39,6 +40,11 @@ def _in_one_pass(_: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: 
 def _loop_in_one_pass(otherwise: Rule) -> Rule:
     def rule(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> Any:
         is_ours = UNORDERED in eqn.effects and not any(unknown)
+        if is_ours and any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars):
+            raise ValueError(
+                "Under remat, a while_loop that uses a Ref has to run twice, and this one holds a tap or a "
+                "host call with effects, which may run only once. Move that out, or use a scan."
+            )
         return (_in_one_pass if is_ours else otherwise)(policy, unknown, at_hand, eqn)
 
     return rule

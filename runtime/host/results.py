@@ -1,5 +1,6 @@
 """What a call promises to return, and the check of what it did return."""
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -30,7 +31,7 @@ def check_structure(who: str, found: Any, wanted: Any) -> None:
         return
     names = [[path for path in _paths(s) if path.strip("[]0123456789")] for s in (found, wanted)]
     # JAX sorts a dict's keys, so their order is not the one in which they were written.
-    has_keys = any("['" in name for side in names for name in side) and wanted.num_leaves > 1
+    has_keys = (_has_a_dict(found) or _has_a_dict(wanted)) and wanted.num_leaves > 1
     if found.num_leaves != wanted.num_leaves or ((all(names) or has_keys) and names[0] != names[1]):
         raise ValueError(f"{who} returned {found}, and result_shapes is {wanted}. Make them alike.")
 
@@ -92,6 +93,11 @@ _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in (("f8", "f4"), ("i8", "i4"), ("u8", "u4"), ("c16", "c8"))
 }
+
+
+def _has_a_dict(structure: Any) -> bool:
+    kind, _ = structure.node_data() or (None, None)
+    return kind in (dict, collections.defaultdict) or any(map(_has_a_dict, structure.children()))
 
 
 def _paths(structure: Any) -> list[str]:

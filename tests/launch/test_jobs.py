@@ -159,6 +159,26 @@ def test_equal_settings_of_any_type_and_a_worker_that_imports_the_script_again(t
 
 
 @pytest.mark.slow
+def test_the_checks_between_ranks_allow_threads_part_meshes_and_outer_traces(tmp_path):
+    source = """
+        import jax, numpy as np, threading
+        shunter.init()
+        rank, weights, mesh = jax.process_index(), {"w": np.ones(4)}, shunter.mesh(tensor=3)
+        if rank < 2:
+            shunter.shard({"w": np.zeros(4)}, shunter.mesh(data=2, devices=jax.devices()[:2]))
+        loader = threading.Thread(target=shunter.shard_batch, args=(np.ones(4), mesh))
+        if rank:
+            loader.start()
+        shunter.shard(weights, mesh)
+        if not rank:
+            loader.start()
+        loader.join()
+        print(jax.eval_shape(lambda: shunter.shard(weights, mesh))["w"].shape)
+        """
+    assert launch(tmp_path, "-n", 3, write_script(tmp_path, source)).succeeds().out.count("(4,)") == 3
+
+
+@pytest.mark.slow
 def test_sigterm_is_not_swallowed(tmp_path):
     launcher = launch(
         tmp_path, "-n", 2, write_script(tmp_path, "shunter.init(); print('in'); time.sleep(1000)")

@@ -215,6 +215,7 @@ def test_fill_does_not_hand_back_outputs_that_were_never_written(fn, message):
 def test_fill_may_return_what_it_wrote():
     x = jnp.arange(3.0)
     assert host.fill(lambda out, x: np.dot(x, x, out=out), x[0], x) == 5
+    assert host.fill(lambda out, x: np.sign(x, out=out).astype(int).sum(), x, x).tolist() == [0, 1, 1]
 
 
 def test_bad_arguments():

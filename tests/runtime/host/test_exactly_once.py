@@ -92,3 +92,14 @@ def test_a_condition_that_comes_to_differ_through_the_carry_is_refused():
 
     with pytest.raises(ValueError, match="a while_loop whose condition differs"):
         jax.vmap(f)(jnp.arange(1.0, 3))
+
+
+def test_a_loop_that_remat_must_repeat_for_its_ref_is_refused():
+    @jax.checkpoint
+    def f(x, n):
+        total = jax.new_ref(0.0)
+        lax.fori_loop(0, n, lambda i, _: jax.ref.set(total, (), total[...] + host.tap(print, i)), None)
+        return x * total[...]
+
+    with pytest.raises(ValueError, match="has to run twice"):
+        jax.jit(jax.grad(f))(1.0, 3)
