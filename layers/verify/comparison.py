@@ -33,6 +33,7 @@ _PRECISIONS = {
 _FLOAT32_MATMULS = {"gpu": "tensorfloat32", "tpu": "bfloat16"}
 _FP8_TOLERANCE = 0.2  # Gradients pass through two mantissa bits.
 _NOISE_MARGIN = 4.0
+_LEAST_MASK = 9984.0  # What bfloat16 makes of 1e4.
 _STATE = "the variable "
 
 # True while a comparison runs a layer, whose parts must then start none of their own. A part of jit's key.
@@ -75,8 +76,7 @@ def compare(
             arrays = _named("result", result)
             for name, value in state.items():
                 for at, x in _named(_STATE + name, value).items():
-                    # NaN may mark a value as unset, and an additive mask would swamp the scale.
-                    arrays[at] = jnp.where(x > -1e4, x, 0) if _is_float(x) else x
+                    arrays[at] = jnp.where(jnp.isnan(x), 0, x) if _is_float(x) else x  # NaN may mean unset.
             return arrays
 
         return run
@@ -220,11 +220,23 @@ def _errors(actual: Any, expected: Any, nudged: Any, tolerance: float) -> dict[s
     def distance(x: jax.Array, y: jax.Array) -> jax.Array:
         return size(jnp.where(x == y, 0, x - y))  # Infinities may be equal. NaN never is.
 
-    actual, expected, nudged = jax.tree.map(lambda x: x * jnp.float32(1), (actual, expected, nudged))
-    # Masked logits are left out of the scale, which they would swamp.
-    sizes = {name: size(jnp.where(jnp.abs(x) < 1e18, x, 0)) for name, x in expected.items()}
-    largest = functools.reduce(jnp.maximum, sizes.values(), jnp.float32(np.finfo(np.float32).tiny))
+    def unmasked(name: str) -> jax.Array:
+        """Masked logits would swamp the scale."""
+        x = expected[name]
+        is_constant = (x == actual[name]) & (x == nudged[name])
+        return jnp.where(jnp.abs(x) < jnp.where(is_constant, _LEAST_MASK, 1e18), x, 0)
+
     errors = {}
+    for name, wanted in expected.items():
+        if not jnp.issubdtype(wanted.dtype, jnp.inexact):  # An index that is near the right one is no better.
+            wrong, noise = (jnp.sum(run[name] != wanted) / max(wanted.size, 1) for run in (actual, nudged))
+            errors[name] = jnp.stack([wrong, jnp.fmax(tolerance, _NOISE_MARGIN * noise)])
+    actual, expected, nudged = (
+        {name: x * jnp.float32(1) for name, x in run.items() if name not in errors}
+        for run in (actual, expected, nudged)
+    )
+    sizes = {name: size(unmasked(name)) for name in expected}
+    largest = functools.reduce(jnp.maximum, sizes.values(), jnp.float32(np.finfo(np.float32).tiny))
     for name, wanted in expected.items():
         noise = distance(nudged[name], wanted)
         # An array that is zero but for rounding, such as a key bias's gradient, has no scale of its own.

@@ -41,7 +41,7 @@ class _Probe:
                 given = {path: state[path].replace(parameters[name]) for name, path in trained.items()}
                 merged = nnx.merge(graph, nnx.from_flat_state(state | given), copy=True)
                 result = getattr(merged, method)(*inputs[0], **inputs[1])
-                kept = {path: x for path, x in _variables(merged).items() if path in state and _is_state(x)}
+                kept = {path: x for path, x in _variables(merged).items() if _is_state(x)}
                 return WithState(result, {joined(path): x.get_value() for path, x in kept.items()})
 
             return run

@@ -204,3 +204,42 @@ def test_a_statistic_that_is_zero_but_for_rounding_does_not_differ():
         nnx.BatchNorm(8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
     )
     assert shunter.verify(model, shunter.swap(model, quantize="fp8"), X).ok
+
+
+def _sowing(module, x):
+    module.sow(nnx.Intermediate, "balance", (x**2).mean())
+    return x
+
+
+def _storing(module, x):
+    module.kept[...] = -2e4 - x.sum()
+    return x
+
+
+def _masked(x):
+    return jnp.where(jnp.arange(x.shape[-1]) < 2, x, -1e9)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (_sowing, lambda _, x: x),
+        (_storing, lambda _, x: x),
+        (lambda _, x: _masked(x + 1), lambda _, x: _masked(x)),
+        (lambda _, x: (x + 1, jnp.full(2, 1e9)), lambda _, x: (x, jnp.full(2, 1e9))),
+        (lambda _, x: (x, x.argmax(-1) + 500_000), lambda _, x: (x, x.argmin(-1) + 500_000)),
+    ],
+    ids=["sown", "very negative state", "masked logits", "beside a large result", "large ids"],
+)
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
+def test_a_mistake_is_not_lost_among_large_numbers_or_new_variables(right, wrong):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.kept = nnx.Variable(jnp.zeros(()))
+
+        __call__ = right
+
+    def passes(rule):
+        return shunter.verify(Layer(), shunter.swap(Layer(), rules={Layer: rule}), X, quiet=True).ok
+
+    assert (passes(right), passes(wrong)) == (True, False)
