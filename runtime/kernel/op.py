@@ -159,7 +159,9 @@ class Kernel:
             self._backends,
             self._result_shapes,
             tuple(spread([shape_of(array) for array in arrays], operands)),
-            tuple((name, self._hashable(name, static[name]), type(static[name])) for name in sorted(static)),
+            tuple(
+                (name, self._hashable(name, static[name]), _types(static[name])) for name in sorted(static)
+            ),
             implementation,
             active,
             HOST if active.on_host else active.target or _hardware(arrays),
@@ -206,7 +208,16 @@ class Kernel:
                 f"The keyword argument {name!r} of {self.name} is static, so it must be hashable, and a "
                 f"{type(value).__name__} is not. Pass an array as an operand, with a term in the rule."
             ) from None
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+            raise TypeError(
+                f"The keyword argument {name!r} of {self.name} is static, and holds arrays, whose first "
+                "values would be kept for ever. Pass them as operands, with terms in the rule."
+            )
         return value
+
+
+def _types(value: Any) -> Any:
+    return tuple(map(_types, value)) if type(value) in (tuple, list) else type(value)
 
 
 def _hardware(arrays: Sequence[jax.Array]) -> Hardware:

@@ -82,7 +82,15 @@ class Call:
         """The jaxpr, and the shapes of the results."""
         with self.context(choice):
             jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-            return private_api.without_refs(jaxpr), results
+            return self._checked(jaxpr), results
+
+    def _checked(self, jaxpr: Any) -> Any:
+        if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
+            raise TypeError(
+                f"A function given to {self.request.op} closes over a traced array, such as a parameter, and "
+                "no gradient could reach it. Pass it as an operand, or apply it outside the op."
+            )
+        return private_api.without_refs(jaxpr)
 
     @functools.cached_property
     def traced_saving(self) -> tuple[Any, Any]:
@@ -101,9 +109,7 @@ class Call:
 
         shards = [shard for shard in choice.shards if shard is not None]
         with self.context(choice), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            jaxpr = private_api.without_refs(
-                jax.make_jaxpr(passes, axis_env=list(choice.layout.mesh))(*shards)
-            )
+            jaxpr = self._checked(jax.make_jaxpr(passes, axis_env=list(choice.layout.mesh))(*shards))
         return private_api.without_named_axes(jaxpr)
 
     @functools.cached_property
@@ -221,7 +227,7 @@ def sum_results(choice: Choice, results: Arrays) -> list[jax.Array]:
     layout, summed = choice.layout, []
     for dims, result in zip(choice.request.results, results, strict=True):
         axes = tuple(axis for axis in layout.absent(dims) if axis not in layout.used(choice.own))
-        summed.append(jax.lax.psum(result, axes) if axes else result)
+        summed.append(jax.lax.psum(result, axes).astype(result.dtype) if axes else result)
     return summed
 
 

@@ -40,7 +40,7 @@ class Request:
     backends: tuple[Backend, ...]  # In the order of registration: the reference, if any, is first.
     result_shapes: Callable[..., Any]
     shapes: tuple[Shape | None, ...]
-    static: tuple[tuple[str, Any, type], ...]  # With the type, since 1 == 1.0 == True.
+    static: tuple[tuple[str, Any, Any], ...]  # With the type, since 1 == 1.0 == True.
     implementation: str | None
     options: options.Options
     hardware: Hardware

@@ -81,6 +81,11 @@ class Rule:
                 f"{argument}= of {self.op} names dimension {unknown[0]!r}, which no operand has in the rule "
                 f"{self.text!r}."
             )
+        if shared := sorted(name for name in names if any(f"{name}?" in term for term in self.results)):
+            raise RuleError(
+                f"A result of {self.op} has '{shared[0]}?', so {argument}= cannot name {shared[0]!r}: "
+                "several devices might make one entry. Drop the '?' from the result, or do not split it."
+            )
         return names
 
 

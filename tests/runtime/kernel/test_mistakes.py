@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import shunter
 from tests.numerics import normal
@@ -145,3 +146,22 @@ def test_check_backend_names_a_dimension_that_must_not_be_split(devices, monkeyp
         AssertionError, match=r"dimension 'classes' split.*must not let that dimension be split"
     ):
         shunter.check_backend(op, "again", X)
+
+
+def test_an_array_that_is_no_operand_is_refused_and_not_frozen():
+    op, x = shunter.kernel(lambda x, f: f(x), "... -> ...", name="apply"), jnp.ones(4)
+    op.register("mine", lambda x, f: f(x))
+    with pytest.raises(TypeError, match="closes over a traced array"):
+        jax.jit(jax.grad(lambda w: op(x, f=lambda x: x * w).sum()))(2.0)
+    with pytest.raises(TypeError, match="holds arrays"):
+        op(x, f=nnx.PReLU())
+
+
+def test_equal_tuples_of_other_types_are_other_calls():
+    op = shunter.kernel(lambda x, by: x * jnp.asarray(by), "n -> n", name="scale")
+    assert [op(jnp.arange(2), by=by).dtype for by in ((1, 2), (1.0, 2.0))] == [jnp.int32, jnp.float32]
+
+
+def test_a_result_that_groups_share_cannot_be_split():
+    with pytest.raises(ValueError, match=r"has 'h\?', so split= cannot name 'h'"):
+        shunter.kernel(lambda q, k: (q, k), "h d, h? d -> h d, h? d", "h")
