@@ -1,6 +1,7 @@
 """`shunter.tune`."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from shunter.runtime.tuning.measure import Timing
 
 # What would serve untuned stays unless another is faster by more than timing's own noise.
 _MARGIN = 1.02
+_NO_NAMES = ("<lambda>", "kernel")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +66,20 @@ def tune(
         chosen = _fastest(timed) if timed else None
         results.append(Tuned(choice.request.op, key, tuple(timings), chosen))
         on_result(results[-1])
-        if chosen:
+        if choice.request.op in _NO_NAMES:
+            warnings.warn(
+                f"The timings of {key} are not kept, since any unnamed op would share them. Give name= to "
+                "shunter.kernel.",
+                stacklevel=2,
+            )
+        elif chosen:
             best = {t.backend: _fastest([u for u in timed if u.backend == t.backend]) for t in timed}
             best[chosen.backend] = chosen
             entries.setdefault(choice.request.hardware, {})[key] = cache.Entry(
                 chosen.backend,
                 {name: timing.tiling for name, timing in best.items() if timing.tiling is not None},
                 {name: timing.milliseconds or 0.0 for name, timing in best.items()},
+                backward,
             )
     cache.store(entries)
     jax.clear_caches()  # A step that has been traced holds the old choices.

@@ -41,6 +41,7 @@ class Entry:
     backend: str
     tilings: dict[str, str]  # The `repr` of each backend's fastest tiling.
     milliseconds: dict[str, float]
+    backward: bool = False  # Whether gradients were checked and timed too.
 
 
 _loaded: dict[Path, dict[str, Entry]] = {}
@@ -86,8 +87,16 @@ def store(measured: Mapping[Hardware, Mapping[str, Entry]]) -> None:
         devices = {platform: jax.local_devices(backend=platform)[0] for platform in shared}
         measured = {hardware_of(devices[platform]): _parsed(text) for platform, text in shared.items()}
     for hardware, entries in measured.items():
-        _entries(hardware).update(entries)
+        _loaded[path_for(hardware)] = _merged(_entries(hardware), entries)
         _save(path_for(hardware), entries)
+
+
+def _merged(old: Mapping[str, Entry], new: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Tuning an evaluation step must not bring back a backend whose gradient was found wrong or slow."""
+    kept = {
+        key: entry for key, entry in old.items() if entry.backward and key in new and not new[key].backward
+    }
+    return {**old, **new, **kept}
 
 
 def _save(path: Path, entries: Mapping[str, Entry]) -> None:
@@ -97,7 +106,7 @@ def _save(path: Path, entries: Mapping[str, Entry]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
             partial = path.with_suffix(".partial")
-            partial.write_text(_written({**_read(path, quietly=True), **entries}), encoding="utf-8")
+            partial.write_text(_written(_merged(_read(path, quietly=True), entries)), encoding="utf-8")
             partial.replace(path)
     except OSError as error:
         warnings.warn(
@@ -145,6 +154,7 @@ def _parsed(text: str | bytes) -> dict[str, Entry]:
             str(entry["backend"]),
             dict(entry["tilings"]),
             {name: float(taken) for name, taken in entry["milliseconds"].items()},
+            bool(entry.get("backward")),
         )
         for key, entry in json.loads(text)["calls"].items()
     }

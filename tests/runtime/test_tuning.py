@@ -136,7 +136,9 @@ def test_a_backend_that_is_wrong_or_fails_is_never_chosen(clock):
 
 def test_an_op_gives_the_values_that_it_is_timed_on(clock):
     seen = set()
-    op = shunter.kernel(lambda x, n: x * n, "..., ... -> ...", example=lambda x, n: {1: x.shape[0]})
+    op = shunter.kernel(
+        lambda x, n: x * n, "..., ... -> ...", name="times", example=lambda x, n: {1: x.shape[0]}
+    )
     op.register("spy", lambda x, n: x * in_numpy(lambda n: seen.update(np.ravel(n)) or n, n, n))
     shunter.tune(op, X, jax.ShapeDtypeStruct(X.shape, jnp.int32))
     assert seen == {8}
@@ -225,3 +227,24 @@ def test_the_command(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["tune", "--batch", "3"])
     assert "--batch 3 does not divide" in capsys.readouterr().err
+
+
+def test_an_evaluation_step_does_not_bring_back_a_backend_whose_gradient_is_wrong(clock):
+    op = shunter.kernel(
+        lambda x: jnp.sin(x) + 0 * clock.taking(0.9, jax.lax.stop_gradient(x)), "... -> ...", name="sine"
+    )
+    wrong = (lambda x: (jnp.sin(x), x), lambda x, cotangent: (-jnp.cos(x) * cotangent,))
+    op.register("fast", jnp.sin, priority=0, vjp=wrong)
+    step = jax.value_and_grad(lambda x: (op(x) ** 2).sum())
+    assert [shunter.tune(fn, X)[0].chosen.backend for fn in (step, op)] == ["xla", "fast"]
+    (entry,) = cache._read(cache.path_for(HOST)).values()
+    assert entry.backend == "xla"
+    assert list(cache._entries(HOST).values()) == [entry]
+
+
+def test_the_timings_of_an_op_with_no_name_are_not_kept():
+    op = shunter.kernel(lambda x: jnp.sin(x), "... -> ...")
+    op.register("other", jnp.sin)
+    with pytest.warns(UserWarning, match="Give name="):
+        shunter.tune(lambda x: op(x) + 1, X)
+    assert not cache._entries(HOST)
