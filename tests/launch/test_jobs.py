@@ -65,7 +65,8 @@ def test_open_mpi(tmp_path):
     # With JAX's own exit handler, rank 1 would wait for rank 0 until it aborted.
     failing = mpirun(FAILS_ON_RANK_ONE)
     assert failing.wait() == 1
-    assert "AssertionError: planted" in failing.err
+    # mpirun tags each write that it reads, and Python prints that line in several.
+    assert "AssertionError: planted" in failing.err.replace("[1,1]<stderr>:", "")
 
 
 @pytest.mark.slow
