@@ -82,7 +82,7 @@ def test_rotary(shape, dtype, settings):
         (128256, BF16, {}),
         (50257, BF16, EVERYTHING | {"reduction": "none"}),
         (50257, F32, EVERYTHING | {"reduction": "sum"}),
-        (77, F16, {}),
+        (77, F16, {"reduction": "none"}),
     ],
 )
 def test_loss(vocabulary, dtype, settings):
@@ -90,6 +90,22 @@ def test_loss(vocabulary, dtype, settings):
     ours = functools.partial(ops.linear_cross_entropy, labels=labels, chunk_size=48, **settings)
     plain = functools.partial(stock.cross_entropy, labels=labels, **settings)
     with jax.enable_x64(True):  # A float32 sum over a whole vocabulary is too rough to be the truth.
+        exact = with_gradients(plain, *(np.asarray(arg, np.float64) for arg in args))
+    assert_as_accurate(with_gradients(ours, *args), with_gradients(plain, *args), exact)
+
+
+def test_the_mean_loss_in_float16():
+    """Over 256 batches, since the error of one mean is a single draw, which may be near 0 by chance."""
+    *args, labels = stock.loss_inputs((256, 129), 64, 77, F16)
+
+    def means(loss):
+        return lambda hidden, table: jax.lax.map(lambda one: loss(one[0], table, one[1]), (hidden, labels))
+
+    ours, plain = (
+        means(functools.partial(ops.linear_cross_entropy, chunk_size=48)),
+        means(stock.cross_entropy),
+    )
+    with jax.enable_x64(True):
         exact = with_gradients(plain, *(np.asarray(arg, np.float64) for arg in args))
     assert_as_accurate(with_gradients(ours, *args), with_gradients(plain, *args), exact)
 
