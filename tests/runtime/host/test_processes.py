@@ -1,5 +1,6 @@
 """Exit, Ctrl-C, callbacks that would hang, the persistent compile cache and several ranks."""
 
+import re
 import signal
 import sys
 from pathlib import Path
@@ -125,9 +126,8 @@ assert [int(step(x)) for _ in range(2)] == [11, 11]
         "1 rule [6] ()",
         "1 shard [6] (1,)",
     ]
-    assert sorted(line.split("<")[1].rstrip(">") for line in output.splitlines() if "<" in line) == sorted(
-        expected * 2
-    )
+    # Taps and calls run on different threads, so two of them may print on one line.
+    assert sorted(re.findall(r"<(.*?)>", output)) == sorted(expected * 2)
 
 
 @pytest.mark.slow
