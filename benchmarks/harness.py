@@ -1,6 +1,7 @@
 """What every benchmark shares: interleaved timing, the check before it, and the row that it reports."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -43,7 +44,8 @@ def race(
     """Returns each contender's median time for a call, in ms.
 
     Contenders take turns, so that a card that warms up or throttles treats them alike. A turn is as many
-    back-to-back calls as fill `milliseconds`, and ends by waiting for the last one's result.
+    back-to-back calls as fill `milliseconds`, and ends by waiting for the last one's result. Each round has
+    an order of its own, since a short turn runs faster after one that draws little power.
     """
     for call in contenders.values():
         jax.block_until_ready(call())
@@ -54,7 +56,9 @@ def _take_turns(
     contenders: Mapping[str, Callable[[], Any]], rounds: int, milliseconds: float
 ) -> dict[str, float]:
     calls = {name: max(1, round(milliseconds / _time(call, 1))) for name, call in contenders.items()}
-    turns = [{name: _time(call, calls[name]) for name, call in contenders.items()} for _ in range(rounds)]
+    shuffler = random.Random(0)
+    orders = [shuffler.sample(list(contenders), len(contenders)) for _ in range(rounds)]
+    turns = [{name: _time(contenders[name], calls[name]) for name in order} for order in orders]
     return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
