@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.fp8 import reference as fp8
-from shunter.layers.ops.linear_cross_entropy import fp8_cutlass
+from shunter.layers.ops.linear_cross_entropy import exponentials, fp8_cutlass
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 from shunter.layers.ops.linear_cross_entropy.products import FP8Products, Products
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
@@ -45,7 +45,7 @@ class Chunked:
     softmax_pass: SoftmaxPass
     chunk_bytes: int
     arithmetic: fp8.Arithmetic = fp8.ARITHMETIC
-    fuses_fp8: bool = False  # Whether `fp8_cutlass` may stand in for the softmax pass.
+    fuses: bool = False  # Whether `exponentials` and `fp8_cutlass` may stand in for the softmax pass.
 
     def each(self, *operands: jax.Array, **static: Any) -> jax.Array:
         return self.each_and_save(*operands, **static)[0]
@@ -147,6 +147,17 @@ class _Shard:
         d_hidden, d_table = products.of_rounded(hidden, *d_logits, d_table)
         return d_table, (d_hidden, statistics)
 
+    def _fused_bf16(self, products: Products, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
+        hidden, labels, weights, _ = operands
+        d_logits, sums, statistics = exponentials.unscaled_gradient(
+            hidden, products.table, labels, self.columns
+        )
+        factors = (weights / sums)[:, None]
+        # The barrier keeps the scaling out of the matmul, which would repeat it for every tile of words.
+        scaled = jax.lax.optimization_barrier((hidden * factors).astype(hidden.dtype))
+        d_hidden, d_table = products.gradients(scaled, d_logits, None, d_table)
+        return d_table, (d_hidden * factors, statistics)
+
     def losses(self, statistics: Statistics) -> jax.Array:
         return self.part.losses(self.objective, statistics)
 
@@ -159,11 +170,18 @@ class _Shard:
     def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
         """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
 
-        fused = self.backend.fuses_fp8 and log_sums is None and fp8_cutlass.serves(self.objective)
+        fuses, products = self.backend.fuses and log_sums is None, self.products
 
         def chunk(d_table: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
-            if isinstance(self.products, FP8Products) and fused:
-                return self._fused_fp8(self.products, d_table, operands)
+            if isinstance(products, FP8Products):
+                if fuses and fp8_cutlass.serves(self.objective):
+                    return self._fused_fp8(products, d_table, operands)
+            elif (
+                fuses
+                and not self.part.axes
+                and exponentials.serves(self.objective, self.chunk_size, products.table)
+            ):
+                return self._fused_bf16(products, d_table, operands)
             hidden, labels, weights, log_sums = operands
             logits = self.products.logits(hidden)
             if self.part.axes and log_sums is None:

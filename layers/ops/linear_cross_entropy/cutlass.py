@@ -1,4 +1,4 @@
-"""The pass over a chunk's logits as one CuTe kernel. The matmuls around it stay with cuBLAS."""
+"""The pass over a chunk's logits as one CuTe kernel. It serves where no matmul's epilogue does its work."""
 
 from typing import Any
 
@@ -54,4 +54,4 @@ def softmax_pass(
     return gradient, None if statistics is None else Statistics(*statistics)
 
 
-backend = Chunked(softmax_pass, chunk_bytes=1 << 30, arithmetic=fp8.ARITHMETIC, fuses_fp8=True)
+backend = Chunked(softmax_pass, chunk_bytes=1 << 30, arithmetic=fp8.ARITHMETIC, fuses=True)

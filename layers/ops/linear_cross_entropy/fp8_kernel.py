@@ -6,7 +6,6 @@
 #           fp8/cast_kernel.py.
 # Limits:   Rows are a multiple of 16, and columns of 128. Only `columns` count.
 
-import dataclasses
 import math
 from typing import Any
 
@@ -15,48 +14,31 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 
 from shunter.layers.ops import cute_words as words
 from shunter.layers.ops.fp8 import cast_kernel
+from shunter.layers.ops.linear_cross_entropy import panel_rows
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Epilogue, Half
-from shunter.layers.ops.matmul.schedule import PANEL, ROWS, Schedule
+from shunter.layers.ops.matmul.kernel import Half
+from shunter.layers.ops.matmul.schedule import PANEL, Schedule
 
 _LOG2_E = math.log2(math.e)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Logits(Epilogue):
-    columns: int
+class _Logits(panel_rows.ByRows):
+    def begin(self, tensors: Any, attempt: Int32) -> tuple[Any, Any]:
+        return True, (tensors[0][0] * tensors[1][0], *tensors[2:])
 
-    @cute.jit
-    def finish(self, tensors: Any, half: Half) -> None:
-        factor, lane = tensors[0][0] * tensors[1][0], half.thread % 32
-        # The two rows that eight neighbouring lanes read lie four apart, and so in different banks.
-        first = half.thread // 32 * 8 + lane // 4 % 2 * 4 + lane // 8
-        for line in cutlass.range(first, ROWS, 8 * EPILOGUE_WARPS, unroll=1):
-            self._row(tensors[2], tensors[3], factor, half, line)
-
-    def _row(self, logits: Any, log_sums: Any, factor: Float32, half: Half, line: Int32) -> None:
-        row, right = half.row + line, half.thread % 4 * 8
-        exists = words.inside(logits.shape, row, half.column, (2 * ROWS, 2 * PANEL))
-        values = []
-        for start in range(0, PANEL, 32):
-            raw = words.load_shared(half.address + line * HALF_ROW_BYTES + 2 * (right + start))
-            vector, column = [x * factor for x in words.unpack(raw, BFloat16)], half.column + right + start
+    def finish_row(self, tensors: Any, half: Half, line: Int32) -> None:
+        factor, logits, log_sums = tensors
+        row, exists, values = half.row + line, self.exists(logits, half, line), []
+        for column, raw in self.read(half, line):
+            vector = [x * factor for x in raw]
             words.store(words.address(logits, row, column), words.pack(vector, BFloat16), exists)
-            if self.columns % PANEL:
-                vector = [
-                    Float32(cutlass.select_(column + i < self.columns, x, Float32(-math.inf)))
-                    for i, x in enumerate(vector)
-                ]
-            values += vector
-        peak = values[0]
-        for value in values[1:]:
-            peak = cute.arch.fmax(peak, value)
-        peak = cute.arch.warp_reduction_max(peak, threads_in_group=4) * _LOG2_E
+            values += self.counted(column, vector)
+        peak = panel_rows.largest(values) * _LOG2_E
         mass = sum(words.exp2(value * _LOG2_E - peak) for value in values)
-        mass = cute.arch.warp_reduction_sum(mass, threads_in_group=4)
+        mass = cute.arch.warp_reduction_sum(mass, threads_in_group=panel_rows.LANES)
         log_sum = (peak + cute.math.log2(mass, fastmath=True)) * math.log(2)
         target = words.address(log_sums, half.column // PANEL, row)
-        words.store(target, words.pack([log_sum], Float32), exists & (right == 0))
+        words.store(target, words.pack([log_sum], Float32), exists & (half.thread % panel_rows.LANES == 0))
 
 
 def logits(
