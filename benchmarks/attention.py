@@ -52,7 +52,7 @@ def _rows(batch: int, length: int, heads: int, key_heads: int, size: int) -> Ite
             calls["cudnn, masked" if name in ("packed", "masked", "cudnn, masked") else "cudnn"](),
             1e-2,
         )
-    times = race(calls)
+    times = race(calls, rounds=15)
     # Two matmuls forward and five backward, over half of the scores.
     flops = 7 * batch * heads * length**2 * size
 

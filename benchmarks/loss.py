@@ -30,7 +30,7 @@ def run() -> Iterator[Row]:
         for loss in (functools.partial(ops.linear_cross_entropy, implementation="cutlass"), _stock)
     )
     check(ours(*args), peer(*args), 1e-2)
-    times = race({"ours": lambda: ours(*args), "peer": lambda: peer(*args)}, milliseconds=120)
+    times = race({"ours": lambda: ours(*args), "peer": lambda: peer(*args)}, rounds=9, milliseconds=120)
     name, flops = "Head and loss with gradients", 6 * TOKENS * FEATURES * VOCABULARY
     yield Row(name, times["ours"], times["peer"], "XLA", target=1.15, flops=flops)
 

@@ -44,7 +44,7 @@ def run() -> Iterator[Row]:
     }
     check(contenders["bf16"](), contenders["peer"](), 1e-2)
     check(contenders["fp8"](), contenders["peer"](), 0.12)
-    times, size = race(contenders, milliseconds=80), f"{TOKENS} × {FEATURES} × {HIDDEN}"
+    times, size = race(contenders, rounds=15, milliseconds=80), f"{TOKENS} × {FEATURES} × {HIDDEN}"
     flops = 18 * TOKENS * FEATURES * HIDDEN
     yield Row(f"Gated MLP, {size}", times["bf16"], times["peer"], "XLA", target=1.05, flops=flops)
     yield Row(f"Gated MLP in FP8, {size}", times["fp8"], times["peer"], "XLA, bf16")
