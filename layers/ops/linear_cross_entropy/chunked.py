@@ -1,12 +1,14 @@
 """Walks one device's tokens in chunks, so that only one chunk's logits exist at a time.
 
 A chunk takes three matmuls: its logits, then from their gradient those of `hidden` and `table`. Between them
-lies the softmax pass, which is all that the backends differ in. A summed loss does all this in the forward
+lies the softmax pass, which a backend supplies, or fuses into the first. A summed loss does all this in the forward
 pass, and its backward pass only scales the results. A loss for each token cannot know its cotangents yet,
 so it keeps the log-sums and makes the logits again.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -138,6 +140,17 @@ class _Shard:
     def _chunk_statistics(self, logits: jax.Array, labels: jax.Array) -> Statistics:
         return self.part.with_whole_log_sum(self._pass(logits, labels, None, None)[1])
 
+    def _fused_chunk(self) -> Callable[..., tuple[Any, Any]] | None:
+        """What takes a chunk with no softmax pass, if anything serves this loss."""
+        products = self.products
+        if isinstance(products, FP8Products):
+            return (
+                functools.partial(self._fused_fp8, products) if fp8_cutlass.serves(self.objective) else None
+            )
+        if not self.part.axes and exponentials.serves(self.objective, self.chunk_size, products.table):
+            return functools.partial(self._fused_bf16, products)
+        return None
+
     def _fused_fp8(self, products: FP8Products, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
         hidden, labels, weights, _ = operands
         rows = products.quantize(hidden, fp8.VALUES)[0]
@@ -169,19 +182,11 @@ class _Shard:
 
     def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
         """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
-
-        fuses, products = self.backend.fuses and log_sums is None, self.products
+        fused = self._fused_chunk() if self.backend.fuses and log_sums is None else None
 
         def chunk(d_table: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
-            if isinstance(products, FP8Products):
-                if fuses and fp8_cutlass.serves(self.objective):
-                    return self._fused_fp8(products, d_table, operands)
-            elif (
-                fuses
-                and not self.part.axes
-                and exponentials.serves(self.objective, self.chunk_size, products.table)
-            ):
-                return self._fused_bf16(products, d_table, operands)
+            if fused:
+                return fused(d_table, operands)
             hidden, labels, weights, log_sums = operands
             logits = self.products.logits(hidden)
             if self.part.axes and log_sums is None:

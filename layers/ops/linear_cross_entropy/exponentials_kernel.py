@@ -29,6 +29,11 @@ def _exp(x: Float32) -> Float32:
     return words.exp2(x * _LOG2_E)
 
 
+def _logit_at(half: Half, line: Int32, column: Int32) -> Float32:
+    source = half.address + line * HALF_ROW_BYTES + 2 * column
+    return words.unpack(words.ptx("ld.shared.u16 $0, [$1];", [Int32], source, effects=True), BFloat16)[0]
+
+
 class _Exponentials(panel_rows.ByRows):
     def finish_row(self, tensors: Any, half: Half, line: Int32) -> None:
         tokens, exponentials, shifts, masses, picked = tensors
@@ -41,24 +46,15 @@ class _Exponentials(panel_rows.ByRows):
         mass = Float32(0)
         for column, vector in vectors:
             values = [_exp(x - shift) for x in vector]
-            words.store(
-                words.address(exponentials, row, column),
-                words.pack(values, BFloat16),
-                exists,
-                words.STREAMING,
-            )
+            target = words.address(exponentials, row, column)
+            words.store(target, words.pack(values, BFloat16), exists, words.STREAMING)
             mass += sum(values[1:], values[0])
         mass = cute.arch.warp_reduction_sum(mass, threads_in_group=panel_rows.LANES)
         leads, panel = exists & (half.thread % panel_rows.LANES == 0), half.column // PANEL
         for tensor, value in ((shifts, shift), (masses, mass)):
             words.store(words.address(tensor, panel, row), words.pack([value], Float32), leads)
-        source = half.address + line * HALF_ROW_BYTES + 2 * (label & (PANEL - 1))
-        logit = words.unpack(words.ptx("ld.shared.u16 $0, [$1];", [Int32], source, effects=True), BFloat16)[
-            :1
-        ]
-        words.store(
-            words.address(picked, 0, row), words.pack(logit, Float32), leads & (label // PANEL == panel)
-        )
+        logit = words.pack([_logit_at(half, line, label & (PANEL - 1))], Float32)
+        words.store(words.address(picked, 0, row), logit, leads & (label // PANEL == panel))
 
 
 def exponentials(
