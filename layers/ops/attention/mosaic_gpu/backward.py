@@ -191,6 +191,8 @@ def differentiate(
 
                     def finish(dq: Ref | None) -> None:
                         if fused:
+                            # Inside the scope, unlike the other waits: outside, head size 128 is 4% slower.
+                            plgpu.barrier_wait(ds_ready)
                             start_dq(dq, key_slot, (step + 1) & 1)
                         accumulate(pieces[0], *first)
                         for piece in pieces[1:]:
@@ -200,7 +202,6 @@ def differentiate(
                             send_dq(formed, task, last_head, last_tile)
 
                     if fused:
-                        plgpu.barrier_wait(ds_ready)  # Outside the scope, as in forward.py.
                         pl.run_scoped(finish, plgpu.ACC(_DQ_SHAPE))
                     else:
                         finish(None)
