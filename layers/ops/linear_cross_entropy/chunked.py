@@ -1,9 +1,9 @@
 """Walks one device's tokens in chunks, so that only one chunk's logits exist at a time.
 
 A chunk takes three matmuls: its logits, then from their gradient those of `hidden` and `table`. Between them
-lies the softmax pass, which a backend supplies, or fuses into the first. A summed loss does all this in the forward
-pass, and its backward pass only scales the results. A loss for each token cannot know its cotangents yet,
-so it keeps the log-sums and makes the logits again.
+lies the softmax pass, which a backend supplies, or fuses into the first. A summed loss does all this in the
+forward pass, and its backward pass only scales the results. A loss for each token cannot know its cotangents
+yet, so it keeps the log-sums and makes the logits again.
 """
 
 import dataclasses
