@@ -9,14 +9,17 @@ import pytest
 
 import shunter
 from shunter.launch.train.model_source import ModelSource
+from shunter.layers.ops.linear_cross_entropy import exponentials
+from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.launch.runs import column, rows, train
 
 pytestmark = pytest.mark.gpu
 
+# More words than there are bytes, so that the loss is large enough for its fused kernels.
 MODEL = ModelSource(
     "small",
     shunter.LlamaConfig(
-        vocab_size=256, features=256, layers=2, heads=4, kv_heads=2, head_dim=64, hidden_features=1024
+        vocab_size=1024, features=256, layers=2, heads=4, kv_heads=2, head_dim=64, hidden_features=1024
     ),
 )
 ON_REAL_TEXT = {
@@ -40,6 +43,7 @@ def stock(tmp_path_factory):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.01), ("fp8", 0.02)])
 def test_after_300_steps_the_held_out_loss_is_stocks(tmp_path, stock, precision, tolerance):
+    assert exponentials.serves(Objective(1024), 16 * 256, jax.ShapeDtypeStruct((1024, 256), jnp.bfloat16))
     folder = tmp_path / "run"
     assert train(folder, precision=precision, implementation=OUR_KERNELS, **ON_REAL_TEXT) == 0
     np.testing.assert_allclose(column(folder)[:10], column(stock)[:10], rtol=0.01)
