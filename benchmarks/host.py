@@ -94,7 +94,8 @@ def _taps() -> Iterator[Row]:
                 y = y @ a
                 if i % 4 == 3:
                     tap(y[:1024])
-            return y
+            # XLA fails on a program whose only result is a product that `io_callback` also reads.
+            return jax.lax.optimization_barrier(y)
 
         return lambda: step(a)
 
