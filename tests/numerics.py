@@ -46,3 +46,13 @@ def assert_as_accurate(actual, plain, exact):
         # The floor is f32 rounding, for results that plain JAX happens to get exactly.
         error, allowed = relative_error(leaf, wanted), max(2 * relative_error(stock, wanted), 1e-6)
         assert error <= allowed, f"{jax.tree_util.keystr(path)}: error {error:.3g} > {allowed:.3g}"
+
+
+@jax.jit
+def _all_equal(a, b):
+    return jnp.all(jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))))
+
+
+def assert_200_runs_are_bit_equal(run, *args):
+    first = run(*args)
+    assert all(_all_equal(run(*args), first) for _ in range(200))

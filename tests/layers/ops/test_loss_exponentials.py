@@ -12,7 +12,13 @@ from shunter.layers.ops.linear_cross_entropy import exponentials
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.hopper import cute_kernels, lower_for_hopper
 from tests.layers.ops import stock_passes as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.numerics import (
+    assert_200_runs_are_bit_equal,
+    assert_as_accurate,
+    assert_close,
+    normal,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("cutlass_and_true_float32")
 
@@ -129,6 +135,4 @@ def test_an_impossible_label_or_a_nan_shows(inputs, fault):
 @pytest.mark.gpu
 def test_200_runs_are_bit_equal(inputs):
     hidden, *rest = inputs
-    run = functools.partial(gradients, ours, *jax.device_put((2.5 * hidden, *rest)))
-    first, equal = run(), jax.jit(lambda a, b: jnp.all(jnp.array(list(map(jnp.array_equal, a, b)))))
-    assert all(equal(run(), first) for _ in range(200))
+    assert_200_runs_are_bit_equal(gradients, ours, *jax.device_put((2.5 * hidden, *rest)))

@@ -10,7 +10,13 @@ import pytest
 from shunter import ops
 from shunter.layers.ops.fp8 import cutlass, reference
 from tests.layers.ops import stock_matmuls as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.numerics import (
+    assert_200_runs_are_bit_equal,
+    assert_as_accurate,
+    assert_close,
+    normal,
+    with_gradients,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
 
@@ -127,6 +133,4 @@ def test_200_runs_are_bit_equal(quantize):
         stock.mlp_operands((4096,), 1024, 4096, BF16),
         jax.jit(functools.partial(with_gradients, layers)),
     )
-    same = jax.jit(lambda a, b: jnp.all(jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b)))))
-    first = run(*args)
-    assert all(same(run(*args), first) for _ in range(200))
+    assert_200_runs_are_bit_equal(run, *args)

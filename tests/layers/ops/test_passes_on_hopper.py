@@ -11,7 +11,13 @@ from shunter import ops
 from shunter.layers.ops.linear_cross_entropy import cutlass, xla
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.layers.ops import stock_passes as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.numerics import (
+    assert_200_runs_are_bit_equal,
+    assert_as_accurate,
+    assert_close,
+    normal,
+    with_gradients,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
 
@@ -153,6 +159,4 @@ def test_200_runs_are_bit_equal(name):
         out, pull_back = jax.vjp(fn, *args)
         return jax.tree.leaves((out, pull_back(out)))
 
-    equal = jax.jit(lambda a, b: jnp.all(jnp.array(list(map(jnp.array_equal, a, b)))))
-    first = run(*args)
-    assert all(equal(run(*args), first) for _ in range(200))
+    assert_200_runs_are_bit_equal(run, *args)

@@ -19,7 +19,7 @@ from tests.layers.ops.attention.cases import (
     random_case,
     stock,
 )
-from tests.numerics import assert_as_accurate, normal, with_gradients
+from tests.numerics import assert_200_runs_are_bit_equal, assert_as_accurate, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -95,9 +95,7 @@ def test_200_runs_are_bit_equal(size, deterministic):
         dq, dk, dv = pull_back(arrays[0])
         return (out, dq, dk, dv) if deterministic else (out, dk, dv)
 
-    equal = jax.jit(lambda a, b: jnp.array([jnp.array_equal(*pair) for pair in zip(a, b, strict=True)]).all())
-    first = run(*arrays)
-    assert all(equal(run(*arrays), first) for _ in range(200))
+    assert_200_runs_are_bit_equal(run, *arrays)
 
 
 def test_float32_falls_back_and_says_why():
