@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from shunter.layers.ops import cute_cache
 
@@ -26,6 +27,11 @@ def unsupported(*shapes: jax.ShapeDtypeStruct | None) -> str | None:
         if shape is not None and shape.size == 0:
             return "an operand is empty"
     return unavailable()
+
+
+def as_words(*fields: jax.Array) -> jax.Array:
+    """Each row's 32-bit numbers side by side, for a kernel to read in one load."""
+    return jnp.stack([jax.lax.bitcast_convert_type(field, jnp.int32) for field in fields], axis=1)
 
 
 def call(

@@ -4,6 +4,7 @@ Addresses are plain integers: 64 bits for global memory, so that no tensor is to
 Importing this file imports the CuTe DSL.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
+LOG2_E = math.log2(math.e)
 STREAMING = ".cs"  # A hint for what is touched once, so that it leaves the L2 cache to the rest.
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 _PAIRS = {

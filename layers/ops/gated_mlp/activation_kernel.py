@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from cutlass import Float32, cute
 
-from shunter.layers.ops.cute_words import exp2, ptx
+from shunter.layers.ops.cute_words import LOG2_E, exp2, ptx
 
-_LOG2_E = math.log2(math.e)
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
 
@@ -15,19 +14,19 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 def _activate(name: str, x: Float32) -> tuple[Float32, Float32]:
     """The value and the slope. The compiler drops the slope where it is not used."""
     if name == "silu":
-        share = cute.arch.rcp_approx(1.0 + exp2(x * -_LOG2_E))
+        share = cute.arch.rcp_approx(1.0 + exp2(x * -LOG2_E))
         value = x * share
         return value, share + value * (1.0 - share)
     if name == "gelu":  # (1 + tanh z) / 2 is the sigmoid of 2 z.
         square = x * x
         share = cute.arch.rcp_approx(
-            1.0 + exp2(x * (square * (-_LOG2_E * _GELU_CUBIC) - _LOG2_E * _GELU_LINEAR))
+            1.0 + exp2(x * (square * (-LOG2_E * _GELU_CUBIC) - LOG2_E * _GELU_LINEAR))
         )
         value = x * share
         return value, share + value * (1.0 - share) * (square * (3 * _GELU_CUBIC) + _GELU_LINEAR)
     if name == "gelu_exact":
         share = Float32(cute.math.erf(x * math.sqrt(0.5))) * 0.5 + 0.5
-        return x * share, share + x * exp2(x * x * (-0.5 * _LOG2_E)) * (2 * math.pi) ** -0.5
+        return x * share, share + x * exp2(x * x * (-0.5 * LOG2_E)) * (2 * math.pi) ** -0.5
     assert name == "relu", name
     return ptx("max.NaN.f32 $0, $2, 0f00000000; set.gt.f32.f32 $1, $2, 0f00000000;", [Float32] * 2, x)
 

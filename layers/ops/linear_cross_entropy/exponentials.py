@@ -8,7 +8,7 @@ in all but badly mispredicted rows, which are mended afterwards.
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct, lax
+from jax import ShapeDtypeStruct
 
 from shunter.layers.ops import cute_call
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
@@ -44,7 +44,7 @@ def unscaled_gradient(
             *(for_each_panel, for_each_panel),
             ShapeDtypeStruct((1, rows), jnp.float32),
         ),
-        *(hidden, table, _words(floors, inside)),
+        *(hidden, table, cute_call.as_words(floors, inside)),
         columns=columns,
         schedule=Schedule(band=16 if hidden.shape[1] <= 2048 else 4),  # A band has to stay in the L2 cache.
     )
@@ -53,13 +53,8 @@ def unscaled_gradient(
     (gradient,) = cute_call.call(
         exponentials_kernel.complete,
         [ShapeDtypeStruct(values.shape, values.dtype)],
-        *(values, shifts, _words(floors, shift, jnp.exp(picked[0] - shift) - sums, inside)),
+        *(values, shifts, cute_call.as_words(floors, shift, jnp.exp(picked[0] - shift) - sums, inside)),
         aliases={0: 0},
     )
     picked = jnp.where(labels == inside, picked[0], 0)
     return gradient, sums, Statistics(shift + jnp.log(sums), picked, jnp.zeros_like(sums))
-
-
-def _words(*fields: jax.Array) -> jax.Array:
-    """Each token's numbers side by side, for a kernel to read in one load."""
-    return jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in fields], axis=1)

@@ -7,7 +7,6 @@
 #               Then it writes the label's entry, which for most rows is all that it does.
 # Limits:       bfloat16. Columns are a multiple of 128, of which only `columns` count: the rest become 0.
 
-import math
 from typing import Any
 
 import cutlass
@@ -19,14 +18,13 @@ from shunter.layers.ops.matmul import kernel as matmul_kernel
 from shunter.layers.ops.matmul.kernel import HALF_ROW_BYTES, Half
 from shunter.layers.ops.matmul.schedule import PANEL, Schedule
 
-_LOG2_E = math.log2(math.e)
 # The most that a logit may exceed its shift. A sum stays below 2**49, so a weight over it stays in range.
 _HEADROOM = 20.0
 _THREADS, _VECTOR = 256, 8
 
 
 def _exp(x: Float32) -> Float32:
-    return words.exp2(x * _LOG2_E)
+    return words.exp2(x * words.LOG2_E)
 
 
 def _logit_at(half: Half, line: Int32, column: Int32) -> Float32:

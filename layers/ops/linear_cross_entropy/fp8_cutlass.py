@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct, lax
+from jax import ShapeDtypeStruct
 
 from shunter.layers.ops import cute_call
 from shunter.layers.ops.fp8 import cutlass
@@ -46,11 +46,10 @@ def gradient(
     scale = scale_for(peak(jnp.stack([weights, factors, factors - weights])), GRADIENTS)
     # A token that does not count gets zeros, even where the padding's exponential would overflow.
     shifts = jnp.where(weights == 0, jnp.inf, log_sums * math.log2(math.e))
-    floats = [lax.bitcast_convert_type(x, jnp.int32) for x in (shifts, factors / scale, weights / scale)]
     plain, transposed = cute_call.call(
         fp8_kernel.gradient,
         [ShapeDtypeStruct(shape, GRADIENTS) for shape in (logits.shape, logits.shape[::-1])],
-        *(logits, jnp.stack([*floats, labels], axis=1)),
+        *(logits, cute_call.as_words(shifts, factors / scale, weights / scale, labels)),
         blocks=cutlass.tiles(logits),
     )
     return Operand(plain, scale), Operand(transposed, scale)

@@ -19,8 +19,6 @@ from shunter.layers.ops.matmul import kernel as matmul_kernel
 from shunter.layers.ops.matmul.kernel import Half
 from shunter.layers.ops.matmul.schedule import PANEL, Schedule
 
-_LOG2_E = math.log2(math.e)
-
 
 class _Logits(panel_rows.ByRows):
     def begin(self, tensors: Any, attempt: Int32) -> tuple[Any, Any]:
@@ -33,8 +31,8 @@ class _Logits(panel_rows.ByRows):
             vector = [x * factor for x in raw]
             words.store(words.address(logits, row, column), words.pack(vector, BFloat16), exists)
             values += self.counted(column, vector)
-        peak = panel_rows.largest(values) * _LOG2_E
-        mass = sum(words.exp2(value * _LOG2_E - peak) for value in values)
+        peak = panel_rows.largest(values) * words.LOG2_E
+        mass = sum(words.exp2(value * words.LOG2_E - peak) for value in values)
         mass = cute.arch.warp_reduction_sum(mass, threads_in_group=panel_rows.LANES)
         log_sum = (peak + cute.math.log2(mass, fastmath=True)) * math.log(2)
         target = words.address(log_sums, half.column // PANEL, row)
@@ -55,7 +53,7 @@ def _gradient_block(logits: Any, tokens: Any, plain: Any, transposed: Any, row: 
         token = words.load(words.address(tokens, row + i, 0), 4)
         shift, factor, weight, label = *words.unpack(token[:3], Float32), token[3] - column
         values = [
-            words.exp2(x * _LOG2_E - shift) * factor
+            words.exp2(x * words.LOG2_E - shift) * factor
             - Float32(cutlass.select_(label == j, weight, Float32(0)))
             for j, x in enumerate(words.unpack(raw, BFloat16))
         ]

@@ -16,9 +16,9 @@ from cutlass import Constexpr, Float32, cute
 from cutlass.utils import SmemAllocator
 
 from shunter.layers.ops.cute_rows import Tiling, across_lanes, load, store, total, vector, vector_width
+from shunter.layers.ops.cute_words import LOG2_E
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 
-_LOG2_E = math.log2(math.e)
 _FLOOR = -1e38  # A maximum of -inf would make the running sum NaN.
 
 
@@ -31,7 +31,7 @@ def _cap(raw: cute.TensorSSA, soft_cap: float | None) -> tuple[cute.TensorSSA, A
     if soft_cap is None:
         return raw.to(Float32), 1.0
     # The card's own tanh has 11 bits, which a cap of 30 turns into an error of 1% in a probability.
-    denominator = _exp2(raw.to(Float32) * (2 * _LOG2_E / soft_cap)) + 1.0
+    denominator = _exp2(raw.to(Float32) * (2 * LOG2_E / soft_cap)) + 1.0
     inverse = cute.make_rmem_tensor(raw.shape, Float32)
     for index in range(cute.size(inverse)):
         inverse[index] = cute.arch.rcp_approx(denominator[index])
@@ -76,8 +76,8 @@ def _first_sweep(
             values.append(_without_padding(value, -math.inf, tiling, lane, step, columns))
         before = peak
         for value in values:
-            peak = cute.arch.fmax(peak, Float32(value.reduce(cute.ReductionOp.MAX, _FLOOR, 0)) * _LOG2_E)
-        mass = mass * _exp2(before - peak) + total([_exp2(value * _LOG2_E - peak) for value in values])
+            peak = cute.arch.fmax(peak, Float32(value.reduce(cute.ReductionOp.MAX, _FLOOR, 0)) * LOG2_E)
+        mass = mass * _exp2(before - peak) + total([_exp2(value * LOG2_E - peak) for value in values])
     (row_peak,) = across_lanes([peak], tiling.lanes, tiling.lanes, cute.arch.fmax)
     mass, plain = across_lanes([mass * _exp2(peak - row_peak), plain], tiling.lanes, tiling.lanes)
     return (row_peak + cute.math.log2(mass)) * math.log(2), plain
@@ -88,7 +88,7 @@ def _gradient(
 ) -> Any:
     value, slope = _cap(raw, objective.soft_cap)
     factor = weight * (1.0 + log_sum * (2 * objective.z_loss))
-    gradient = _exp2(value * _LOG2_E - log_sum * _LOG2_E) * factor
+    gradient = _exp2(value * LOG2_E - log_sum * LOG2_E) * factor
     return (gradient - weight * target if target else gradient) * slope
 
 
