@@ -54,6 +54,13 @@ def host_adamw(
             f"`host_adamw` keeps its moments in float32, but `mu_dtype` is {jnp.dtype(mu_dtype)}. "
             "Leave it out, or use shunter.offload(optax.adamw(...))."
         )
+    for name, rate in {"b1": b1, "b2": b2}.items():
+        if jnp.issubdtype(dtype := jnp.result_type(rate), jnp.floating) and dtype.itemsize < 4:
+            raise TypeError(
+                f"`host_adamw` got `{name}` in {dtype}, which is too coarse for it: bfloat16 rounds 0.999 to "
+                "1, which gives NaN. `optax.inject_hyperparams` rounds to the parameters' dtype, so call "
+                "optax.inject_hyperparams(shunter.host_adamw, hyperparam_dtype=jnp.float32)."
+            )
     # Chained as in `optax.adamw`, these two keep the counters of the schedules.
     scaling = optax.scale_by_learning_rate(learning_rate)
 
