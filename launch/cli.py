@@ -10,6 +10,7 @@ import typer
 import shunter
 from shunter.launch import lifeline
 from shunter.launch.errors import UsageError
+from shunter.runtime import pinned_pool
 
 # Each command is a function with typer's annotations, named here as "module:function" under shunter.launch,
 # with any arguments for `typer.Typer.command`. `--help` imports all of these modules, so they import JAX,
@@ -53,6 +54,8 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A `UsageError` is printed as one line, and the exit status is 2."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] in (["train"], ["launch"]):
+        pinned_pool.forget_widening()  # The trainer knows its state's size, and each rank chooses for itself.
     try:
         _application(arguments)(arguments, prog_name="shunter")
     except UsageError as error:

@@ -7,6 +7,8 @@ Each is imported on first use, so `import shunter` loads neither JAX nor a backe
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from shunter.runtime import pinned_pool as _pinned_pool
+
 if TYPE_CHECKING:
     from shunter import host as host
     from shunter import linen as linen
@@ -37,6 +39,9 @@ if TYPE_CHECKING:
     from shunter.runtime.torch_bridge.api import from_torch as from_torch
     from shunter.runtime.torch_bridge.api import to_torch as to_torch
     from shunter.runtime.tuning.api import tune as tune
+
+# By the time that a script asks for `offload`, its first array has started the backend.
+_pinned_pool.widen()
 
 _MODULES = ("host", "linen", "nnx", "ops")
 

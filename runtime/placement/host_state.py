@@ -1,18 +1,15 @@
 """Makes an optimizer's state in pinned host memory, sharded like the parameters."""
 
-import os
-import warnings
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shunter.runtime import options
+from shunter.runtime import options, pinned_pool
 from shunter.runtime.hardware import default_hardware
 from shunter.runtime.placement.memory import HOST, moved
-
-_POOL_VARIABLE, _XLA_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 
 
 def belongs_on_host(leaf: Any) -> bool:
@@ -36,24 +33,39 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 _sharded_like(owner, leaf) if getattr(owner, "shape", None) == leaf.shape else leaf, HOST
             )
 
-        state = init(params)
-        _warn_past_the_pool(state)
-        return jax.tree.map_with_path(park, state)
+        return jax.tree.map_with_path(park, init(params))
 
-    return init_on_host
+    def checked_init(params: Any) -> Any:
+        if (options.current().target or default_hardware()).platform == "cuda":
+            _require_room(init_on_host.eval_shape(params), params)
+        return init_on_host(params)
+
+    return checked_init
 
 
-def _warn_past_the_pool(state: Any) -> None:
-    arrays = filter(belongs_on_host, jax.tree.leaves(state))
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in arrays) / jax.process_count() / 2**30
-    if needed > _XLA_POOL_GIB and _POOL_VARIABLE not in os.environ:
-        hardware = options.current().target or default_hardware()
-        if hardware.platform == "cuda":
-            warnings.warn(
-                f"The optimizer's state takes {needed:.0f} GiB in this process, and XLA pins at most "
-                f"{_XLA_POOL_GIB}. Set {_POOL_VARIABLE}={1.1 * needed + 8:.0f} before JAX starts.",
-                stacklevel=2,
-            )
+def _require_room(state: Any, params: Any) -> None:
+    """A GPU has as large a share of the state as it has of the parameters."""
+    arrays = [leaf for leaf in jax.tree.leaves(params) if belongs_on_host(leaf)]
+    share = sum(map(_least_shard_size, arrays)) / max(1, sum(array.size for array in arrays))
+    on_host = filter(belongs_on_host, jax.tree.leaves(state))
+    needed = share * sum(leaf.size * leaf.dtype.itemsize for leaf in on_host) / 2**30
+    if needed > (limit := pinned_pool.limit_gib()):
+        raise ValueError(
+            f"The optimizer's state takes {needed:.0f} GiB of pinned host memory for each GPU, and XLA's "
+            f"limit is {limit:g}. If the host has room, set {pinned_pool.VARIABLE}={1.1 * needed + 8:.0f} "
+            "before JAX starts. Otherwise shard the parameters over more hosts, or keep a smaller state."
+        )
+
+
+def _least_shard_size(array: Any) -> float:
+    """A traced array may yet be split over whatever its type leaves open."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return math.prod(array.sharding.shard_shape(array.shape))
+    sharding = jax.typeof(array).sharding
+    if sharding.mesh.empty:
+        return array.size / (jax.device_count() if jax.default_backend() == "gpu" else 1)
+    open_axes = math.prod(sharding.mesh.shape[axis] for axis in sharding.mesh.auto_axes)
+    return math.prod(sharding.shard_shape(array.shape)) / open_axes
 
 
 def _sharded_like(parameter: Any, state: jax.Array) -> jax.Array:

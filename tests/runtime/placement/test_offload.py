@@ -10,10 +10,8 @@ from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
-from shunter.runtime import options
 from shunter.runtime.host import library
 from shunter.runtime.placement import streaming
-from tests.hopper import H100
 from tests.numerics import assert_close, normal
 
 SHAPES = {"kernel": (12, 8), "bias": (8,), "scalar": ()}
@@ -268,8 +266,19 @@ def test_a_donated_host_buffer_is_not_reused_on_the_device(devices):
     assert_close((updates, state), ADAMW.update(params, ADAMW.init(params), params), 1e-5)
 
 
-def test_state_beyond_xlas_pinned_pool_names_the_variable(monkeypatch):
-    monkeypatch.delenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
-    params = [jax.ShapeDtypeStruct((1 << 15, 1 << 15), jnp.float32)] * 10
-    with options.changed(target=H100), pytest.warns(UserWarning, match="80 GiB.*HOST_MEMORY_LIMIT_GB=96"):
-        jax.eval_shape(shunter.offload(ADAMW).init, params)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_injected_hyperparameters_are_exact_or_refused(dtype):
+    def injected(factory, **how):
+        return optax.inject_hyperparams(factory, **how)(optax.linear_schedule(0.1, 0.01, 4))
+
+    params = {"bias": tree(0, dtype)["bias"]}
+    how = {"hyperparam_dtype": jnp.float32} if dtype == jnp.bfloat16 else {}
+    if how:
+        with pytest.raises(TypeError, match=r"`b1` in bfloat16.*hyperparam_dtype=jnp.float32"):
+            injected(shunter.host_adamw).init(params)
+    tx, plain = injected(shunter.host_adamw, **how), injected(optax.adamw)
+    wide = optax.tree.cast(params, jnp.float32)
+    updates, state = jax.jit(tx.update)(params, tx.init(params), params)
+    expected, expected_state = jax.jit(plain.update)(wide, plain.init(wide), wide)
+    assert_close(state, expected_state, 1e-5)
+    np.testing.assert_allclose(np.float32(updates["bias"]), expected["bias"], rtol=2**-7 if how else 1e-5)
