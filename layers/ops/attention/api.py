@@ -56,7 +56,8 @@ def attention(
         broadcast_dropout: Shares one dropout mask among batch and heads, as Flax does by default.
         deterministic_gradient: Makes gradients bit-equal from run to run on a GPU, at some cost in speed.
         context_axis: Inside `shard_map`, the axis along which `query`, `key`, `value` and `segment_ids` are
-            pieces of one sequence. The other arguments then describe the whole sequence.
+            pieces of one sequence. The other arguments then describe the whole sequence. `()` says that each
+            device holds whole sequences. In a `shard_map` over the axis `context`, one of the two is needed.
         dtype: The dtype to compute in. The default is the query's.
         implementation: A backend's name. One that cannot serve these arguments raises.
 
@@ -109,6 +110,9 @@ def attention(
         dropout_rate=0.0 if dropout_rate == 1 else float(dropout_rate),
         deterministic_gradient=deterministic_gradient,
     )
+    if context_axis is None:
+        by_position = is_causal or local_window_size is not None or query_seq_lengths is not None
+        context.require_whole(k, v, *[q] * by_position)
     operands = (q, k, v, _over_scores(bias, scores, "bias"), *masks)
     out = context.attend(operands, pieces, settings=settings, implementation=implementation)
     if masks.query_lengths is not None:

@@ -83,6 +83,26 @@ class _Split:
         return [on if size % self.count(on) == 0 else () for on, size in zip(axes, shape, strict=True)]
 
 
+def require_whole(*arrays: jax.Array) -> None:
+    """Raises if the caller's `shard_map` may have cut these along the sequence, and has not said so.
+
+    Nothing can be assumed instead: the caller may have exchanged or gathered the pieces already.
+    """
+    mesh, named = jax.sharding.get_abstract_mesh(), dict(options.current().axes or ())
+    for axis in named.get("q_length", named.get("length", _CONVENTION["length"])):
+        if axis not in mesh.manual_axes or mesh.shape[axis] == 1:
+            continue
+        # Under `check_vma=False` no type says what differs between devices, not even that of the axis index.
+        untracked = axis not in jax.typeof(lax.axis_index(axis)).manual_axis_type.varying
+        if untracked or any(axis in jax.typeof(x).manual_axis_type.varying for x in arrays):
+            raise ValueError(
+                f"Attention is called in a shard_map over {axis!r}, the axis that splits sequences, and "
+                f"cannot tell whether it has a whole one. Pass context_axis={axis!r} to attend over all the "
+                "pieces, or context_axis=() to attend to what each device holds. Around a layer, "
+                "shunter.options(axes={'length': None}) says the latter."
+            )
+
+
 def attend(operands: Operands, pieces: Pieces, **static: Any) -> jax.Array:
     """The op, with an exchange around it if the queries are split along the sequence."""
     if pieces.count > 1:

@@ -140,6 +140,33 @@ def test_inside_the_callers_shard_map():
         ops.attention(*inputs(), context_axis="seq")
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("axis", "named"), [("context", None), ("seq", {"length": "seq"})])
+def test_pieces_never_attend_to_themselves_alone_unasked(axis, named, check_vma):
+    def on_pieces(**options):
+        specs = {"in_specs": P(None, axis), "out_specs": P(None, axis), "check_vma": check_vma}
+        attend = functools.partial(ops.attention, **options)
+        return jax.jit(jax.shard_map(attend, mesh=shunter.mesh(**{axis: 8}), **specs))(*inputs())
+
+    with shunter.options(axes=named), pytest.raises(ValueError, match=f"context_axis='{axis}'"):
+        on_pieces()
+    alone = jax.nn.dot_product_attention(*inputs(), mask=np.kron(np.eye(8), np.ones((2, 2))) > 0)
+    assert_close(on_pieces(context_axis=()), alone, 1e-5)
+    with shunter.options(axes={"length": None}):
+        assert_close(on_pieces(), alone, 1e-5)
+
+
+def test_pieces_of_the_queries_may_attend_to_whole_keys_if_positions_do_not_matter():
+    def attend(**options):
+        specs = {"in_specs": (P(None, "context"), P(), P()), "out_specs": P(None, "context")}
+        on_pieces = functools.partial(ops.attention, **options)
+        return jax.jit(jax.shard_map(on_pieces, mesh=shunter.mesh(context=8), **specs))(*inputs())
+
+    assert_close(attend(), jax.nn.dot_product_attention(*inputs()), 1e-5)
+    with pytest.raises(ValueError, match="cannot tell whether it has a whole one"):
+        attend(is_causal=True)
+
+
 @pytest.mark.parametrize(("length", "keys"), [(16, 5), (5, 16)])
 def test_length_that_does_not_divide(length, keys):
     arrays = inputs(length=length, keys=keys)
