@@ -5,9 +5,33 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.1
+
+
+class _Expendable:
+    """A stream that a run outlives: once its terminal, reader or disk fails, it leads to the null device."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        self._attempt(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            with open(os.devnull, "w") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
 
 
 class Console:
@@ -20,10 +44,11 @@ class Console:
         if not self._silent:
             # A file's name need not be valid in the terminal's encoding.
             encoding = sys.stdout.encoding or "utf-8"
-            try:
-                print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-            except BrokenPipeError:  # A run outlives whatever was reading its output.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            printable = line.encode(encoding, "backslashreplace").decode(encoding)
+            print(printable, file=_Expendable(sys.stdout), flush=True)
+        # A warning that is stuck in the buffer would turn the exit status into 120.
+        if sys.stderr:
+            _Expendable(sys.stderr).flush()
 
     @contextlib.contextmanager
     def bar(self, name: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
@@ -50,9 +75,11 @@ class Console:
 
 @contextlib.contextmanager
 def _drawn(name: str, total: int, done: int) -> Iterator[Callable[[int, str], None]]:
-    from rich import progress
+    from rich import console, progress
 
     columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))
-    with progress.Progress(*columns, auto_refresh=False, transient=True) as bar:
+    stream: Any = _Expendable(sys.stdout)
+    screen = console.Console(file=stream)
+    with progress.Progress(*columns, console=screen, auto_refresh=False, transient=True) as bar:
         task = bar.add_task(name, total=total, completed=done, note="")
         yield lambda done, note: bar.update(task, completed=done, note=note, refresh=True)

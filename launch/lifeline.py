@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import signal
 import socket
 import sys
 import threading
@@ -15,6 +16,9 @@ from shunter.launch.wire import Message
 # What a failed rank's threads and exit handlers get, to flush their logs.
 EXIT_SECONDS = 4.0
 _SECONDS_BETWEEN_SIGNS = 1.0
+
+# Requests to save and stop. SIGHUP is a closed terminal, and the last three are schedulers' warnings.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 _steps = itertools.count(1)
 _channel: socket.socket | None = None
@@ -40,6 +44,14 @@ def preparing() -> None:
     if _channel is not None and time.monotonic() - _last_sign > _SECONDS_BETWEEN_SIGNS:
         _last_sign = time.monotonic()
         report({"step": None})
+
+
+def heeded_stop_signals() -> list[signal.Signals]:
+    """Leaves out those that this process was told to ignore, as `nohup` does with SIGHUP."""
+    always = (signal.SIGTERM, signal.SIGINT)  # A shell ignores SIGINT in whatever it starts with `&`.
+    return [
+        number for number in STOP_SIGNALS if number in always or signal.getsignal(number) != signal.SIG_IGN
+    ]
 
 
 def connect(descriptor: int) -> None:

@@ -24,7 +24,7 @@ from shunter.launch.errors import UsageError
 STACK_SIGNAL = signal.SIGURG
 
 # How programs say that they stopped because they were asked to.
-STOPPED_STATUSES = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+STOPPED_STATUSES = tuple(128 + number for number in lifeline.STOP_SIGNALS)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from shunter.launch.launcher.verdicts import RankState
 
 # Leads the ranks' process group, and kills the group when its input ends. That happens however the launcher
 # dies, and reaches stopped ranks and the ranks' own children too.
-_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+_GUARD = ["/bin/sh", "-c", f"trap '' {' '.join(map(str, lifeline.STOP_SIGNALS))}; read _; kill -s KILL 0"]
 
 _LONGEST_TRACE = 2**16
 _DRAIN_SECONDS = 3.0

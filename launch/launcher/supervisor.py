@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
+from shunter.launch import lifeline
 from shunter.launch.launcher import verdicts
 from shunter.launch.launcher.entry import STOPPED_STATUSES
 from shunter.launch.launcher.job import Attempt, Job
@@ -30,14 +31,13 @@ _FIRST_STEP_SECONDS = 600.0
 
 
 class _StopRequests:
-    """Counts SIGTERM and Ctrl-C. While there are no ranks to tell, either one ends the launcher."""
+    """Counts the signals to stop. While there are no ranks to tell, any one ends the launcher."""
 
     def __init__(self) -> None:
         self.deferred = False
         self.signals: list[int] = []
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._note)
+        for number in lifeline.heeded_stop_signals():
+            signal.signal(number, self._note)
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if not self.deferred:

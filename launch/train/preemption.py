@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: leave at once while there is nothing to lose, and afterwards ask the loop to stop."""
+"""Signals to stop: leave at once while there is nothing to lose, and afterwards ask the loop to save."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+from shunter.launch import lifeline
 
 
 class Preemption:
@@ -26,7 +26,8 @@ class Preemption:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
-        self._handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+        heeded = lifeline.heeded_stop_signals()
+        self._handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
         self._watcher = threading.Thread(target=self._watch, name="shunter-signals", daemon=True)
         self._watcher.start()
         return self
@@ -41,7 +42,7 @@ class Preemption:
 
     def _watch(self) -> None:
         while received := self._reader.recv(1):
-            if (number := received[0]) not in _SIGNALS:
+            if (number := received[0]) not in self._handlers:
                 continue
             name = signal.Signals(number).name
             if not self._deferred:
