@@ -160,6 +160,17 @@ def test_loss_with_huge_logits(soft_cap):
 
 
 @pytest.mark.slow
+def test_loss_with_garbage_where_a_token_does_not_count():
+    hidden, table, labels = stock.loss_inputs((20,), 16, 44)
+    dirty, weights = stock.with_garbage(hidden, labels)
+    ours, plain = (
+        functools.partial(fn, labels=labels, weights=weights)
+        for fn in (ops.linear_cross_entropy, stock.cross_entropy)
+    )
+    assert_close(with_gradients(ours, dirty, table), with_gradients(plain, hidden, table), 1e-5)
+
+
+@pytest.mark.slow
 def test_loss_on_a_split_vocabulary():
     hidden, table, labels = stock.loss_inputs((4, 6), 16, 44)
     ours, plain = (

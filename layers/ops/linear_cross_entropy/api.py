@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8.reference import EXPECTED
-from shunter.layers.ops.linear_cross_entropy import cutlass, reference, xla
+from shunter.layers.ops.linear_cross_entropy import cutlass, reference, uncounted, xla
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from shunter.layers.ops.matrices import check_quantize
@@ -59,7 +59,8 @@ def linear_cross_entropy(
         table: `[vocab, features]`. `vocab` may be sharded. Its gradient is summed in float32.
         labels: Integers, `[...]`. One that counts but is outside the vocabulary makes the loss NaN.
         weights: What each token's loss is multiplied by. Broadcasts to `[...]`.
-        ignore_index: The label of tokens that do not count.
+        ignore_index: The label of tokens that do not count. Nor do those of weight 0. Their rows of `hidden`
+            may hold anything, NaN included.
         reduction: `"mean"` divides the sum by the weights that count, over all devices, and is 0 if none do.
             `"sum"` does not divide. `"none"` keeps each token's loss, and its gradient costs one more matmul.
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
@@ -96,7 +97,7 @@ def linear_cross_entropy(
         "implementation": implementation,
     }
 
-    labels, weights = _weigh(labels, weights, ignore_index, len(table), jnp.promote_types(dtype, jnp.float32))
+    hidden, labels, weights = _weigh(hidden, labels, weights, ignore_index, len(table), dtype)
     if reduction == "none":
         return _each(hidden, table, labels, **static) * weights
     count = jnp.sum(weights)
@@ -111,17 +112,22 @@ def linear_cross_entropy(
 
 
 def _weigh(
-    labels: jax.Array, weights: jax.Array | None, ignore_index: int | None, vocabulary: int, dtype: jnp.dtype
-) -> tuple[jax.Array, jax.Array]:
-    """Returns int32 labels, and weights that are 0 for an ignored label and NaN for an impossible one."""
-    labels = labels.astype(
-        jnp.int32 if labels.dtype.itemsize <= 4 else jnp.int64
-    )  # -100 is not a uint8's 156.
-    weights = jnp.ones_like(labels, dtype) * jnp.asarray(1 if weights is None else weights, dtype)
-    if ignore_index is not None:
-        weights = jnp.where(labels == ignore_index, 0, weights)
+    hidden: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array | None,
+    ignore_index: int | None,
+    vocabulary: int,
+    dtype: jnp.dtype,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Labels become int32. A token that does not count gets zeros, and an impossible label a NaN weight."""
+    # -100 is not a uint8's 156.
+    labels = labels.astype(jnp.int32 if labels.dtype.itemsize <= 4 else jnp.int64)
+    wide = jnp.promote_types(dtype, jnp.float32)
+    weights = jnp.ones_like(labels, wide) * jnp.asarray(1 if weights is None else weights, wide)
+    ignored = jnp.zeros_like(labels, bool) if ignore_index is None else labels == ignore_index
+    hidden, weights = uncounted.cleared(hidden, weights, ignored, dtype)
     impossible = ((labels < 0) | (labels >= vocabulary)) & (weights != 0)
-    return labels.astype(jnp.int32), jnp.where(impossible, jnp.nan, weights)
+    return hidden, labels.astype(jnp.int32), jnp.where(impossible, jnp.nan, weights)
 
 
 def _check_operands(

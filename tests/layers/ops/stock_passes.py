@@ -63,5 +63,16 @@ def loss_inputs(tokens, features, vocabulary, dtype=jnp.float32):
     return normal(0, (*tokens, features), dtype), table, labels
 
 
+def with_garbage(hidden, labels):
+    """Weights with zeros, and `hidden` with NaN, infinities and huge rows wherever a token does not count."""
+    weights = np.abs(normal(3, labels.shape))
+    weights.flat[3::5] = 0
+    dirty = np.array(hidden).reshape(labels.size, -1)
+    huge = float(jnp.finfo(hidden.dtype).max)
+    for turn, row in enumerate(np.flatnonzero((labels == -100) | (weights == 0))):
+        dirty[row, row % 4 :: 3] = (np.nan, np.inf, -np.inf, huge, -huge)[turn % 5]
+    return dirty.reshape(hidden.shape), weights
+
+
 def widened(tree):
     return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), tree)

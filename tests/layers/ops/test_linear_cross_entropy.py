@@ -85,6 +85,56 @@ def test_a_label_outside_the_vocabulary_is_nan_unless_it_does_not_count():
     assert np.isnan(losses).tolist() == [True, True, False, False, False]
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_token_that_does_not_count_may_hold_anything(reduction):
+    hidden, table, labels = stock.loss_inputs((3, 7), 16, 131)
+    dirty, weights = stock.with_garbage(hidden, labels)
+    settings = EVERYTHING | {"reduction": reduction}
+    ours = of_floats(linear_cross_entropy, labels, chunk_size=8, **settings)
+    plain = of_floats(stock.cross_entropy, np.where(weights == 0, -100, labels), **settings)
+    expected = with_gradients(plain, hidden, table, weights)
+    assert_close(with_gradients(ours, dirty, table, weights), expected, 1e-5)
+    assert_close(ours(dirty, table, weights), expected[0], 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "quantize"), [(jnp.bfloat16, "fp8"), (jnp.float16, None)])
+def test_a_large_row_that_does_not_count_changes_no_bit(dtype, quantize):
+    hidden, table, labels = stock.loss_inputs((32,), 16, 48, dtype)
+    dirty, weights = stock.with_garbage(hidden, labels)
+    dirty[3] = 6e4
+    loss = functools.partial(linear_cross_entropy, labels=labels, weights=weights, quantize=quantize)
+    run = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    assert_close(run(dirty, table), run(hidden, table), 0)
+
+
+def test_a_weight_of_zero_keeps_its_gradient():
+    hidden, table, labels = stock.loss_inputs((10,), 8, 20)
+    weights = stock.with_garbage(hidden, labels)[1]
+
+    def derivatives(loss):
+        fn = jax.checkpoint(jax.jit(of_floats(loss, labels)))
+        of_the_gradient = jax.grad(lambda weights: jnp.sum(jax.grad(fn, 1)(hidden, table, weights) * table))
+        return jax.jit(lambda: (jax.grad(fn, 2)(hidden, table, weights), of_the_gradient(weights)))()
+
+    assert_close(derivatives(linear_cross_entropy), derivatives(stock.cross_entropy), 1e-5)
+
+
+def test_labels_may_be_split_unlike_the_hidden_states():
+    hidden, table, labels = stock.loss_inputs((4, 4), 8, 20)
+    mesh = jax.make_mesh((2,), ("data",))
+    split = jax.device_put(
+        (hidden, labels), (NamedSharding(mesh, P("data")), NamedSharding(mesh, P(None, "data")))
+    )
+
+    def gradient(loss, hidden, labels):
+        return jax.value_and_grad(of_floats(loss, labels), (0, 1, 2))(
+            hidden, table, np.ones((4, 4), np.float32)
+        )
+
+    gradient = jax.jit(gradient, static_argnums=0)
+    assert_close(gradient(linear_cross_entropy, *split), gradient(stock.cross_entropy, hidden, labels), 1e-5)
+
+
 def test_a_byte_label_is_not_mistaken_for_the_ignored_one():
     hidden, table, _ = stock.loss_inputs((2,), 8, 256)
     assert linear_cross_entropy(hidden, table, np.full(2, 156, np.uint8)) > 1

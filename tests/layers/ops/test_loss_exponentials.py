@@ -136,3 +136,13 @@ def test_an_impossible_label_or_a_nan_shows(inputs, fault):
 def test_200_runs_are_bit_equal(inputs):
     hidden, *rest = inputs
     assert_200_runs_are_bit_equal(gradients, ours, *jax.device_put((2.5 * hidden, *rest)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"z_loss": 1e-4}, {"quantize": "fp8"}])
+def test_a_token_that_does_not_count_changes_no_bit(settings):
+    """With exponentials, with the softmax pass, and in FP8."""
+    hidden, table, labels = stock.loss_inputs((TOKENS,), 512, WORDS, BF16)
+    dirty, weights = stock.with_garbage(hidden, labels)
+    run = jax.jit(jax.value_and_grad(lambda *args: ours(*args, weights, labels, **settings), (0, 1)))
+    assert_close(run(dirty, table), run(hidden, table), 0)
