@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from shunter.layers.llama import hub_config, layout
+from shunter.layers.llama import hub_config, hub_tokenizer, layout
 
 _LLAMA_3 = {"vocab_size": 128256, "kv_heads": 8, "rope_theta": 500000.0, "max_length": 131072}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -43,6 +43,7 @@ class LlamaConfig:
         max_length: Recorded in exported checkpoints. It does not limit the model.
         other_eos_token_ids: What follows `eos_token_id` where a checkpoint lists several. They are only
             recorded, so that text generated from an export stops where it did before.
+        pad_token_id: Recorded in exported checkpoints. It does not change the model.
     """
 
     PRESETS: ClassVar[tuple[str, ...]] = tuple(_PRESETS)
@@ -62,6 +63,7 @@ class LlamaConfig:
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     other_eos_token_ids: tuple[int, ...] = ()
+    pad_token_id: int | None = None
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -74,6 +76,8 @@ class LlamaConfig:
             raise ValueError(f"head_dim is {self.head_dim}, and the rotary embedding needs an even size.")
         if self.other_eos_token_ids and self.eos_token_id is None:
             raise ValueError("There are other_eos_token_ids and no eos_token_id. Move the first one there.")
+        if self.pad_token_id is not None and not 0 <= self.pad_token_id < self.vocab_size:
+            raise ValueError(f"pad_token_id is {self.pad_token_id}, and must be a token of the vocabulary.")
         # JSON gives lists back, and the config has to be hashable.
         object.__setattr__(self, "other_eos_token_ids", tuple(self.other_eos_token_ids))
         if self.rope_scaling is not None:
@@ -94,6 +98,14 @@ class LlamaConfig:
             ValueError: The model cannot be found, or has an architecture or option that `Llama` lacks.
         """
         return hub_config.read(source, cls)
+
+    def load_tokenizer(self, source: str | os.PathLike[str]) -> hub_tokenizer.HubTokenizer:
+        """Loads this model's tokenizer from a Hugging Face folder or hub model, as `transformers` does.
+
+        Raises:
+            ValueError: There is no `tokenizer.json`, or a file of the tokenizer is damaged.
+        """
+        return hub_tokenizer.load(source, self)
 
     @property
     def parameter_count(self) -> int:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
-from shunter.layers.llama import hub
-from shunter.layers.llama.json_file import BadKey, JsonFile
+from shunter.layers.llama import hub, hub_library
 
 if TYPE_CHECKING:
     from shunter.layers.llama.config import LlamaConfig
 
-# Our name, theirs, and the default in `transformers`, which leaves defaults out of some files it writes.
+# Our name, the one in `transformers`, and the type.
 _NUMBERS = (
-    ("vocab_size", "vocab_size", 32000),
-    ("features", "hidden_size", 4096),
-    ("layers", "num_hidden_layers", 32),
-    ("heads", "num_attention_heads", 32),
-    ("hidden_features", "intermediate_size", 11008),
-    ("max_length", "max_position_embeddings", 2048),
-    ("epsilon", "rms_norm_eps", 1e-6),
+    ("vocab_size", "vocab_size", int),
+    ("features", "hidden_size", int),
+    ("layers", "num_hidden_layers", int),
+    ("heads", "num_attention_heads", int),
+    ("kv_heads", "num_key_value_heads", int),
+    ("head_dim", "head_dim", int),
+    ("hidden_features", "intermediate_size", int),
+    ("max_length", "max_position_embeddings", int),
+    ("epsilon", "rms_norm_eps", float),
 )
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -29,85 +32,142 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "attention_dropout": (0.0,),
+    "is_causal": (True,),
     "mlp_bias": (False,),
     "partial_rotary_factor": (1.0,),
     "rope_interleaved": (False,),
     "sliding_window": (),
+    "per_layer_config": (),
     "quantization_config": (),
     "auto_map": (),
+    "configuration_files": (),
+    "transformers_weights": hub.WEIGHTS,
 }
+_SWITCHES = ("tie_word_embeddings", "use_sliding_window")
 _SETTINGS = (
     *(theirs for _, theirs, _ in _NUMBERS),
     *_SUPPORTED,
-    *(
-        "num_key_value_heads",
-        "head_dim",
-        "tie_word_embeddings",
-        "rope_theta",
-        "rope_scaling",
-        "rope_parameters",
-    ),
+    *_SWITCHES,
+    *("rope_theta", "rope_scaling", "rope_parameters"),
 )
+
+
+class BadKey(ValueError):
+    """A fault in the value of `key`, whose line `read` then names."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 def read(source: str | os.PathLike[str], config_class: type[LlamaConfig]) -> LlamaConfig:
     """Reads the `config.json` of a folder or hub id."""
-    file = JsonFile.open(hub.file_in(hub.locate(source, hub.CONFIG), "config.json"))
-    content = file.parse()
+    path = hub.file_in(hub.locate(source, hub.CONFIG), "config.json")
+    text = hub.read_text(path)
     try:
-        return config_class(**_fields(content))
+        fields = _fields(hub.parse(path, text, object_pairs_hook=_unambiguous))
+    except BadKey as error:
+        starts = [found.start() for found in re.finditer(rf'"{re.escape(error.key)}"\s*:', text)]
+        line = f", line {hub.line_after(text[: starts[-1]])}" if starts else ""
+        raise ValueError(f"{path}{line}: {error}") from None
+    try:
+        return config_class(**fields)
     except ValueError as error:
-        raise file.explain(error) from None
+        raise ValueError(f"{path}: {error}") from None
 
 
 def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
     """Returns the content of `config.json`, in the spelling that both `transformers` 4 and 5 read."""
-    scaling = config.rope_scaling and dict(
-        zip(_SCALING, config.rope_scaling, strict=True), rope_type="llama3"
-    )
+    scaling = None
+    if config.rope_scaling is not None:
+        *factors, length = config.rope_scaling
+        scaling = dict(zip(_SCALING, [*map(float, factors), int(length)], strict=True), rope_type="llama3")
     ends = [config.eos_token_id, *config.other_eos_token_ids]
-    return {
+    content = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        **{theirs: getattr(config, ours) for ours, theirs, _ in _NUMBERS},
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
+        **{theirs: kind(getattr(config, ours)) for ours, theirs, kind in _NUMBERS},
         "hidden_act": "silu",
-        "tie_word_embeddings": config.tied,
-        "rope_theta": config.rope_theta,
+        "tie_word_embeddings": bool(config.tied),
+        "rope_theta": float(config.rope_theta),
         "rope_scaling": scaling,
         "bos_token_id": config.bos_token_id,
         "eos_token_id": ends if len(ends) > 1 else ends[0],
+        "pad_token_id": config.pad_token_id,
         "torch_dtype": dtype,
     }
+    try:
+        _their_config(content)
+    except BadKey as error:
+        raise ValueError(f"Cannot write this model's config.json: {error}") from None
+    with hub_library.transformers() as library:
+        # Without a version, it warns of a fault in Mistral's tokenizer for any large vocabulary.
+        return content | {"transformers_version": library.__version__}
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise BadKey(key, f"{key} is given twice, as {content[key]!r} and as {value!r}. Remove one.")
+        content[key] = value
+    return content
+
+
+def _their_config(content: dict[str, Any]) -> Any:
+    with hub_library.transformers() as library:
+        try:
+            # The weights say what their dtype is, and only torch could check this name for it.
+            return library.LlamaConfig.from_dict(
+                copy.deepcopy(content) | {"dtype": None, "torch_dtype": None}
+            )
+        except Exception as error:
+            cause = hub_library.cause(error)
+            raise BadKey(
+                next((word for word in re.findall(r"\w+", cause) if word in content), ""),
+                f"transformers {library.__version__} refuses it ({cause}). Change that setting.",
+            ) from None
 
 
 def _fields(written: dict[str, Any]) -> dict[str, Any]:
+    """`transformers` fills in what is left out. The checks are ours, since version 4 makes next to none."""
     content = _without_nulls(written)
     _check_architecture(content)
     _check_spelling(written, _SETTINGS)
     rope = _rotary_settings(content)
-    for name, supported in _SUPPORTED.items():
-        for value in (group[name] for group in (content, rope) if name in group):
-            if value not in supported:
-                instead = f"{name}={supported[0]!r}" if supported else f"no {name}"
-                shown = name if isinstance(value, dict) else f"{name}={value!r}"
-                raise BadKey(name, f"{shown} is not supported. Choose a checkpoint with {instead}.")
-    if not isinstance(tied := content.get("tie_word_embeddings", False), bool):
-        raise BadKey("tie_word_embeddings", f"tie_word_embeddings must be true or false, and is {tied!r}.")
-
-    fields = {ours: _number(content, theirs, default) for ours, theirs, default in _NUMBERS}
-    starts, ends = _token_ids(content, "bos_token_id"), _token_ids(content, "eos_token_id")
-    return fields | {
-        "kv_heads": _number(content, "num_key_value_heads", fields["heads"]),
-        "head_dim": _number(content, "head_dim", fields["features"] // fields["heads"]),
-        "tied": tied,
-        "rope_theta": _number(content | rope, "rope_theta", 10000.0),
-        "rope_scaling": _rope_scaling(rope, fields["max_length"]),
+    _check_options(content, rope)
+    content |= {name: _number(content, name, kind) for _, name, kind in _NUMBERS if name in content}
+    # Its defaults for these are Llama 2's, which are ordinary tokens to any other tokenizer.
+    starts, ends, pads = (_take_token_ids(content, f"{name}_token_id") for name in ("bos", "eos", "pad"))
+    # Version 5 refuses heads that do not divide the features, even where `head_dim` says how large they are.
+    features = content.pop("hidden_size", None) if "head_dim" in content else None
+    if features is not None:
+        content["hidden_size"] = features * content.get("num_attention_heads", 1)
+    theirs = _their_config(content | {"rope_scaling": rope, "rope_parameters": None})
+    rope = theirs.rope_scaling
+    return {ours: getattr(theirs, name) for ours, name, _ in _NUMBERS} | {
+        "features": features or theirs.hidden_size,
+        "tied": theirs.tie_word_embeddings,
+        "rope_theta": rope.get("rope_theta") or theirs.rope_theta,
+        "rope_scaling": [rope[name] for name in _SCALING] if rope["rope_type"] == "llama3" else None,
         "bos_token_id": next(iter(starts), None),
         "eos_token_id": next(iter(ends), None),
         "other_eos_token_ids": ends[1:],
+        "pad_token_id": next((pad for pad in pads if 0 <= pad < theirs.vocab_size), None),
     }
+
+
+def _check_options(content: dict[str, Any], rope: dict[str, Any]) -> None:
+    for name in _SWITCHES:
+        if not isinstance(content.get(name, False), bool):
+            raise BadKey(name, f"{name} must be true or false, and is {content[name]!r}.")
+    switched_off = () if content.get("use_sliding_window", True) else ("sliding_window",)
+    for name, supported in _SUPPORTED.items():
+        for value in (group[name] for group in (content, rope) if name in group):
+            if value not in supported and name not in switched_off:
+                instead = f"{name}={supported[0]!r}" if supported else f"no {name}"
+                shown = name if isinstance(value, dict) else f"{name}={value!r}"
+                raise BadKey(name, f"{shown} is not supported. Choose a checkpoint with {instead}.")
 
 
 def _check_architecture(content: dict[str, Any]) -> None:
@@ -126,45 +186,47 @@ def _check_spelling(content: dict[str, Any], settings: tuple[str, ...]) -> None:
     """Unknown keys are common and harmless, unless one is a misspelt setting, whose default would be used."""
     absent = [name for name in settings if name not in content]
     for key in (key for key in content if key not in settings):
-        if meant := difflib.get_close_matches(key.strip().lower(), absent, n=1, cutoff=0.85):
+        name = key.strip().lower()
+        # A key with a word more, such as `moe_intermediate_size`, is another setting and no slip.
+        others = [other for other in absent if not set(other.split("_")) < set(name.split("_"))]
+        if meant := difflib.get_close_matches(name, others, n=1, cutoff=0.85):
             raise BadKey(key, f"there is no setting {key!r}. Did you mean {meant[0]!r}?")
 
 
 def _rotary_settings(content: dict[str, Any]) -> dict[str, Any]:
-    # As in `transformers` 5, the older name wins.
+    """One `rope_scaling` object, since version 4 ignores `rope_parameters`. As in 5, the older name wins."""
     name = "rope_scaling" if content.get("rope_scaling") else "rope_parameters"
-    if not isinstance(rope := content.get(name, {}), dict):
-        raise BadKey(name, f"{name} must be a JSON object, and is {rope!r}.")
+    if not isinstance(rope := content.get(name, {}), dict) or dict in map(type, rope.values()):
+        raise BadKey(name, f"{name} must be one JSON object of settings, and is {rope!r}.")
     _check_spelling(rope, (*_SCALING, "rope_type", "rope_theta"))
-    # As there, the first training length is overridden from outside the object.
-    return _without_nulls(rope) | {name: content[name] for name in _SCALING[3:] if name in content}
-
-
-def _rope_scaling(rope: dict[str, Any], max_length: int) -> tuple[float, ...] | None:
+    outer = {name: content[name] for name in ("rope_theta", _SCALING[3]) if name in content}
+    # The first training length outside the object overrides the one inside, and the base is the other way.
+    rope = outer | _without_nulls(rope) | {name: outer[name] for name in _SCALING[3:] if name in outer}
     key = "rope_type" if "rope_type" in rope else "type"
-    if (kind := rope.get(key, "default")) == "default":
-        return None
-    if kind != "llama3":
+    if (kind := rope.pop(key, "default")) not in ("default", "llama3"):
         raise BadKey(key, f"rope_type={kind!r} is not supported. Choose a checkpoint with 'llama3' or none.")
-    if missing := [name for name in _SCALING[:3] if name not in rope]:
-        raise BadKey(key, f"the 'llama3' rotary scaling lacks {', '.join(missing)}. Add it.")
-    factor, low, high = (_number(rope, name, 1.0) for name in _SCALING[:3])
-    if high < low:
+    numbers: dict[str, type] = {"rope_theta": float}
+    if kind == "llama3":
+        numbers |= dict(zip(_SCALING, (float, float, float, int), strict=True))
+        if missing := [name for name in _SCALING[:3] if name not in rope]:
+            raise BadKey(key, f"the 'llama3' rotary scaling lacks {', '.join(missing)}. Add it.")
+    rope |= {name: _number(rope, name, type_) for name, type_ in numbers.items() if name in rope}
+    if kind == "llama3" and (high := rope["high_freq_factor"]) < (low := rope["low_freq_factor"]):
         raise BadKey("high_freq_factor", f"high_freq_factor is {high}, and must be at least {low}.")
-    return factor, low, high, _number(rope, _SCALING[3], max_length)
+    return rope | {"type": kind, "rope_type": kind}
 
 
-def _number(content: dict[str, Any], name: str, default: float) -> Any:
-    """The value as the type of `default`, since tools write both 2048.0 and 10000 for either."""
-    value, kind = content.get(name, default), type(default)
+def _number(content: dict[str, Any], name: str, kind: type) -> Any:
+    """The value as a `kind`, since tools write both 2048.0 and 10000 for either."""
+    value = content[name]
     if type(value) not in (int, float) or not 0 < value < 2**53 or kind(value) != value:
         wanted = "integer" if kind is int else "number"
         raise BadKey(name, f"{name} must be a positive {wanted}, and is {value!r}.")
     return kind(value)
 
 
-def _token_ids(content: dict[str, Any], name: str) -> list[int]:
-    given = content.get(name, [])
+def _take_token_ids(content: dict[str, Any], name: str) -> list[int]:
+    given = content.pop(name, [])
     ids = given if isinstance(given, list) else [given]
     if not all(type(one) in (int, float) and one.is_integer() for one in ids):
         raise BadKey(name, f"{name} must be an integer or a list of them, and is {given!r}.")

@@ -17,13 +17,12 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
-from shunter.layers.llama import hub, hub_config
-from shunter.layers.llama.json_file import JsonFile
+from shunter.layers.llama import hub, hub_config, hub_tokenizer
 
 if TYPE_CHECKING:
     from shunter.layers.llama.model import Llama
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DRAFT = ".shunter-draft-"
 _FILE_BYTES = 4 * 10**9  # Also the most that saving holds in host memory, but for one larger tensor.
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -93,24 +92,8 @@ def load(model: Llama, folder: Path, *, sharded: bool) -> None:
 
 def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor of the checkpoint, unread, by name."""
-    if (single := hub.file_in(folder, _SINGLE)).exists():
-        files = [single.name]
-    elif (index := hub.file_in(folder, _INDEX)).exists():
-        homes = JsonFile.open(index).parse().get("weight_map")
-        if not isinstance(homes, dict):
-            raise ValueError(f"{index} has no weight_map. Fetch it again.")
-        files = sorted(set(map(str, homes.values())))
-    else:
-        raise ValueError(
-            f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read: convert other "
-            "formats by loading them in `transformers` and calling save_pretrained."
-        )
     tensors = {}
-    for file in files:
-        if Path(file).name != file:
-            raise ValueError(
-                f"{folder / _INDEX} names {file!r}, which is outside its folder. Fetch it again."
-            )
+    for file in hub.weight_files(folder):
         try:
             opened = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
         except (OSError, safetensors.SafetensorError) as error:
@@ -174,28 +157,38 @@ def _read(tensor: Any, shape: tuple[int, ...], transposed: bool, index: Any) -> 
 
 
 def save(model: Llama, plain: Llama, folder: Path, tokenizer: Path | None) -> None:
-    """Writes the folder under another name and then renames it, so that it is whole or absent.
-
-    `plain` is the model as its config makes it, and may be abstract.
-    """
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """`plain` is the model as its config makes it, and may be abstract."""
+    if folder.exists() and (
+        not folder.is_dir() or any(not path.name.startswith(_DRAFT) for path in folder.iterdir())
+    ):
         raise ValueError(f"{folder} already exists, and is not an empty folder. Remove it, or name another.")
-    if tokenizer is not None and not any((tokenizer / name).is_file() for name in hub.TOKENIZER):
-        raise ValueError(f"{tokenizer} holds no tokenizer. Name a folder with a tokenizer.json.")
     weights = _weights_to_save(model, plain)
     if not all(weight.parameter.get_value().is_fully_addressable for weight in weights):
         raise ValueError("The model is spread over several processes. Restore it in one, and save it there.")
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        draft = Path(scratch) / "model"
-        draft.mkdir()
-        _write_json(draft / "config.json", hub_config.write(model.config, weights[0].parameter.dtype.name))
+    settings = hub_config.write(model.config, weights[0].parameter.dtype.name)
+    with _drafted(folder.resolve()) as draft:
+        if tokenizer is not None:
+            settings |= hub_tokenizer.export(tokenizer, model.config, draft)
+        _write_json(draft / "config.json", settings)
         _write_weights(weights, draft)
-        for name in hub.TOKENIZER:
-            if tokenizer is not None and (tokenizer / name).is_file():
-                shutil.copyfile(tokenizer / name, draft / name)
-        draft.replace(folder)
+
+
+@contextlib.contextmanager
+def _drafted(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write in, whose files move to `folder` once all are whole, and config.json last.
+
+    The draft itself is not renamed: a folder that exists would lose its mode, and may be a mount point.
+    """
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        dir=folder if folder.exists() else folder.parent, prefix=_DRAFT
+    ) as draft:
+        yield Path(draft)
+        folder.mkdir(exist_ok=True)
+        files = sorted(Path(draft).rglob("*"), key=lambda path: (path.name == "config.json", path))
+        for path in files:
+            target = folder / path.relative_to(draft)
+            target.mkdir() if path.is_dir() else path.rename(target)
 
 
 def _write_weights(weights: list[_Weight], folder: Path) -> None:
@@ -206,14 +199,14 @@ def _write_weights(weights: list[_Weight], folder: Path) -> None:
         groups[-1].append(weight)
     homes: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        file = _SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        file = hub.SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
         tensors = {weight.name: _as_stored(weight) for weight in group}
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         # safetensors makes a file that only its owner can read.
         shutil.copymode(folder / "config.json", folder / file)
         homes |= dict.fromkeys(tensors, file)
     if len(groups) > 1:
-        _write_json(folder / _INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes})
+        _write_json(folder / hub.INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes})
 
 
 def _as_stored(weight: _Weight) -> np.ndarray:

@@ -12,7 +12,8 @@ from shunter.launch.console import Console
 from shunter.launch.data import corpus
 from shunter.launch.data.tokenizer import Tokenizer
 
-START, END = 0, 1
+START, END, TURN, PAD = 0, 1, 400, 401
+CHATML = "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}<|end|>{{ '\\n' }}{% endfor %}"
 
 # Line separators that are no line ends, a character outside the basic plane, and what JSON must escape.
 _WORDS = [
@@ -70,4 +71,19 @@ def trained_tokenizer(folder, style="bytes", size=400):
     library.enable_truncation(8)  # As a tokenizer that was saved after use may have.
     library.save(str(folder / "tokenizer.json"))
     library.no_truncation()
+    return library
+
+
+def model_folder(folder, **settings):
+    """A model without weights. Its tokenizer has `TURN` and `PAD` in tokenizer_config.json alone."""
+    library = trained_tokenizer(folder)
+    added = {TURN: "<|end|>", PAD: "<pad>"}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "added_tokens_decoder": {token: {"content": text, "special": True} for token, text in added.items()},
+    } | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 410}))
     return library

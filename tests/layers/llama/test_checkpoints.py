@@ -1,5 +1,9 @@
+import contextlib
+import fnmatch
 import json
+import shutil
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from flax import nnx
 
 import shunter
 from shunter import Llama
-from shunter.layers.llama import hub_weights
+from shunter.layers.llama import hub_library, hub_weights
 from tests.layers.llama.small_llama import build
 from tests.numerics import assert_close
 
@@ -29,7 +33,7 @@ def edit(folder, change):
 
 def test_a_checkpoint_in_several_files_loads_onto_a_mesh(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_weights, "_FILE_BYTES", 20_000)
-    model = build(tied=False, rope_scaling=(8.0, 1.0, 4.0, 64), eos_token_id=3)
+    model = build(tied=False, rope_scaling=(8.0, 1.0, 4.0, 64), eos_token_id=3, pad_token_id=5)
     model.save_pretrained(tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     loaded = Llama.from_pretrained(tmp_path, mesh=shunter.mesh(fsdp=4, tensor=2))
@@ -84,6 +88,42 @@ def test_saving_overwrites_nothing(saved):
     with pytest.raises(ValueError, match="already exists"):
         build(layers=2).save_pretrained(saved)
     assert Llama.from_pretrained(saved).config.layers == 1
+
+
+def test_a_folder_that_exists_keeps_its_mode(tmp_path):
+    (folder := tmp_path / "model").mkdir(0o710)
+    before = folder.stat()
+    build().save_pretrained(folder)
+    assert (folder.stat().st_mode, folder.stat().st_ino) == (before.st_mode, before.st_ino)
+    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("unusual", [{"features": 30}, {"epsilon": 1, "rope_scaling": (8, 1, 4, 64.0)}])
+def test_nothing_is_written_that_transformers_refuses(tmp_path, unusual):
+    with contextlib.suppress(ValueError):  # Version 5 needs heads that divide the features.
+        build(**unusual).save_pretrained(tmp_path)
+    if "features" not in unusual or any(tmp_path.iterdir()):
+        with hub_library.transformers() as transformers:
+            assert transformers.AutoConfig.from_pretrained(tmp_path).head_dim == 8
+
+
+def test_the_shards_that_the_index_names_are_downloaded_and_no_others(saved, tmp_path, monkeypatch):
+    (saved / "model.safetensors").rename(saved / "part[1].safetensors")
+    (saved / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {NORM: "part[1].safetensors"}})
+    )
+    (saved / "model-old.safetensors").touch()
+    (snapshot := tmp_path / "commit").mkdir()
+
+    def download(name, revision, allow_patterns):
+        for file in saved.iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert_close(Llama.from_pretrained("owner/name"), build(), 0)
+    assert not (snapshot / "model-old.safetensors").exists()
 
 
 def test_shared_and_frozen_weights_are_saved_under_each_name(tmp_path):

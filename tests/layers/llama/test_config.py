@@ -7,7 +7,7 @@ import random
 import pytest
 
 from shunter import LlamaConfig
-from shunter.layers.llama import hub_config, json_file
+from shunter.layers.llama import hub, hub_config
 
 SETTINGS = {
     "_name_or_path": "modèle",
@@ -27,6 +27,7 @@ SETTINGS = {
 EXPECTED = LlamaConfig(
     vocab_size=100, features=64, layers=2, heads=4, kv_heads=2, head_dim=16, hidden_features=96,
     tied=False, epsilon=1e-6, rope_theta=500000.0, eos_token_id=7, other_eos_token_ids=(8,),
+    pad_token_id=0,
 )  # fmt: skip
 TEXT = json.dumps(SETTINGS, indent=1, ensure_ascii=False)
 LLAMA_3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
@@ -43,6 +44,25 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, line_end):
     folder = tmp_path / "mon modèle"
     folder.mkdir()
     assert read(folder, f"\n{TEXT}\n".replace("\n", line_end).encode(encoding), "config.JSON") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        {"use_sliding_window": False},
+        {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 2},
+        {"is_causal": True, "moe_intermediate_size": 8, "attention_out_bias": False},
+        {"torch_dtype": "auto", "hidden_size": 64.0},
+    ],
+    ids=str,
+)
+def test_settings_that_change_nothing_are_accepted(tmp_path, harmless):
+    assert read(tmp_path, json.dumps(SETTINGS | harmless)) == EXPECTED
+
+
+def test_the_heads_need_not_divide_the_features(tmp_path):
+    config = read(tmp_path, json.dumps(SETTINGS | {"hidden_size": 30, "head_dim": 16}))
+    assert config == dataclasses.replace(EXPECTED, features=30)
 
 
 def test_both_spellings_of_the_rotary_settings_are_read(tmp_path):
@@ -70,6 +90,10 @@ def test_both_spellings_of_the_rotary_settings_are_read(tmp_path):
         ('"attention_bias": true', "attention_bias=True is not supported"),
         ('"hidden_act": "gelu"', "hidden_act='gelu' is not supported"),
         ('"sliding_window": 4096', "sliding_window=4096 is not supported"),
+        ('"use_sliding_window": true, "sliding_window": 8', "sliding_window=8 is not supported"),
+        ('"is_causal": false', "is_causal=False is not supported"),
+        ('"transformers_weights": "other.safetensors"', "transformers_weights='other.safetensors' is not"),
+        ('"rope_parameters": {"full_attention": {"rope_theta": 9}}', "must be one JSON object of settings"),
         ('"quantization_config": {"bits": 4}', "quantization_config is not supported"),
         ('"rope_parameters": {"rope_type": "yarn"}', "rope_type='yarn' is not supported"),
         ('"rope_parameters": {"rope_type": "llama3", "factor": 8}', "lacks low_freq_factor"),
@@ -99,7 +123,7 @@ def test_a_file_that_cannot_be_used_is_refused(tmp_path, content, message):
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
     with (tmp_path / "config.json").open("wb") as file:
-        file.truncate(json_file.LARGEST + 1)
+        file.truncate(hub.LARGEST + 1)
     with pytest.raises(ValueError, match="limit of 64 MiB"):
         LlamaConfig.from_pretrained(tmp_path)
 
