@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from shunter.runtime.host.peers import Peers
 from shunter.runtime.host.results import Results, promised
 from shunter.runtime.host.site import ORDERED, UNORDERED, Arrays, Function, Place, Site
 from shunter.runtime.host.values import Arguments, Shape
+from shunter.runtime.kernel.layout import Spec
 from shunter.runtime.kernel.rule import Rule
 
 Effects = Literal["ordered", "unordered"] | None
@@ -26,12 +27,21 @@ _VMAP_METHODS = ("sequential", "sequential_unrolled", "expand_dims", "broadcast_
 _log = logging.getLogger("shunter")
 
 
+class Execution(NamedTuple):
+    """Which of a site's many calls this is."""
+
+    device: int  # Its ordinal in this process.
+    run: int  # Of the program.
+    specs: tuple[Spec, ...]
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Call(Site):
     is_tap = False
 
     structure: Any = None
     vmap_method: str = "sequential"
+    tells_execution: bool = False
 
     def native_function(self, place: Place) -> Callable[..., Any]:
         return _Server(self, place).serve
@@ -73,7 +83,7 @@ class _Server:
     """The host's side of a call."""
 
     def __init__(self, site: _Call, place: Place) -> None:
-        self._site, self._positioned = site, place.positioned
+        self._site, self._positioned, self._specs = site, place.positioned, place.specs
         self._caller = deadlocks.Caller(place.platform == "cpu")
         self._results = Results(repr(site), site.structure, site.results)
         self._peers = Peers(place.peers) if place.peers > 1 else None
@@ -85,10 +95,13 @@ class _Server:
         try:
             if not self._positioned or wires.pop() >= 0:
                 lease = None if stream is None else Lease(device, stream)
+                told = (
+                    {"execution": Execution(device, run, self._specs)} if self._site.tells_execution else {}
+                )
                 results = (
-                    scope.run(self._caller, self._on_host, wires)
+                    scope.run(self._caller, self._on_host, wires, told)
                     if lease is None
-                    else scope.run(self._caller, self._on_card, lease, wires, outputs)
+                    else scope.run(self._caller, self._on_card, lease, wires, outputs, told)
                 )
         except BaseException as error:
             failure = error
@@ -112,7 +125,7 @@ class _Server:
         pairs = zip(reply, self._results.wires, strict=True)
         return [np.zeros(wire.shape, wire.dtype) if x is None else x.view(wire.dtype) for x, wire in pairs]
 
-    def _on_host(self, wires: list[np.ndarray]) -> list[Any]:
+    def _on_host(self, wires: list[np.ndarray], told: dict[str, Any]) -> list[Any]:
         site = self._site
         args, kwargs = site.arguments.join(wires)
         if site.kind == "call":
@@ -120,7 +133,7 @@ class _Server:
         outputs = self._results.empty()
         if site.on_device:
             kwargs["stream"] = None
-        returned = self._fill(outputs, args, kwargs)
+        returned = self._fill(outputs, args, kwargs | told)
         if outputs and any(_is_fresh(leaf, outputs) for leaf in returned):
             raise TypeError(f"{site} returned a new value. Write into its first argument, or use host.call.")
         return outputs
@@ -135,12 +148,14 @@ class _Server:
             )
         return jax.tree.leaves(returned)
 
-    def _on_card(self, lease: Lease, places: list[Any], outputs: list[Any]) -> list[Any]:
+    def _on_card(
+        self, lease: Lease, places: list[Any], outputs: list[Any], told: dict[str, Any]
+    ) -> list[Any]:
         site = self._site
         try:
             args, kwargs = site.arguments.join(lease.buffers(places, self._dtypes))
             buffers = lease.buffers(outputs, [wire.dtype for wire in self._results.wires])
-            self._fill(buffers, args, {**kwargs, "stream": lease.stream})
+            self._fill(buffers, args, {**kwargs, **told, "stream": lease.stream})
         finally:
             lease.ended = True
         lease.check_nothing_is_kept()
@@ -167,7 +182,7 @@ def _run(
     split: str,
     effects: Effects,
     vmap_method: str | None,
-    on_device: bool = False,
+    **fields: Any,
 ) -> Any:
     who = f"host.{kind}"
     if effects not in _EFFECTS:
@@ -186,9 +201,9 @@ def _run(
         results,
         rule=None if rule is None else Rule.parse(who, rule, split),
         axes=None if rule is None else options.current().axes,
-        on_device=on_device,
         structure=structure,
         vmap_method=vmap_method or "sequential",
+        **fields,
     )
     return structure.unflatten(site(*arrays))
 
@@ -248,4 +263,26 @@ def fill(
         >>> jax.jit(lambda x: fill(lambda out, x: np.sqrt(x, out=out), x, x))(x).tolist()
         [1.0, 2.0]
     """
-    return _run("fill", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method, on_device)
+    return _run(
+        "fill", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method, on_device=on_device
+    )
+
+
+def fill_with_state(
+    fn: Callable[..., Any],
+    result_shapes: Sequence[Any],
+    arrays: Arrays,
+    rule: str | None,
+    split: str,
+    *,
+    deciding: int,
+    last_is_optional: bool = False,
+) -> Arrays:
+    """An ordered `fill` on the device, whose `fn` keeps something between calls and so gets `execution=`."""
+    fields = {
+        "on_device": True,
+        "tells_execution": True,
+        "deciding": deciding,
+        "last_is_optional": last_is_optional,
+    }
+    return _run("fill", fn, list(result_shapes), (arrays, {}), rule, split, "ordered", None, **fields)

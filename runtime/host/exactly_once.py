@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.extend.core.primitives import cond_p, while_p
-from jax.interpreters import batching, partial_eval
+from jax.interpreters import batching, mlir, partial_eval
 
 from shunter.runtime import private_api
 from shunter.runtime.host.site import UNORDERED, effect_p
@@ -19,7 +19,8 @@ Rule = Callable[..., Any]
 
 _RUNS_FOR_EVERY_ENTRY = (
     "Under vmap, a {what} whose condition differs between entries runs its body for all of them, and this "
-    "one holds a tap or a host call with effects. Move that out, pass it the condition, and test it there."
+    "one holds a tap or a host call with effects. Move that out, pass it the condition, and test it there. "
+    "For a torch function that has no state, give `from_torch` pure=True."
 )
 
 
@@ -68,10 +69,23 @@ def _refusing_mapped_loops(otherwise: Rule) -> Rule:
     return rule
 
 
+def saved(array: jax.Array) -> jax.Array:
+    """The array itself, which `remat` then keeps and does not compute again."""
+    return _saved_p.bind(array)[0]
+
+
+_saved_p = core.Primitive("shunter_saved")
+_saved_p.multiple_results = True
+_saved_p.def_impl(lambda array: [array])
+_saved_p.def_abstract_eval(lambda array: [array])
+mlir.register_lowering(_saved_p, lambda _, array: [array])
+batching.primitive_batchers[_saved_p] = lambda arrays, dims: (_saved_p.bind(*arrays), dims)
+
 _for_remat, _for_vmap = partial_eval.partial_eval_jaxpr_custom_rules, batching.fancy_primitive_batchers
-_for_remat[effect_p] = _in_one_pass
+_for_remat[effect_p] = _for_remat[_saved_p] = _in_one_pass
 _for_remat[while_p] = _loop_in_one_pass(_for_remat[while_p])
 _for_vmap[cond_p] = _refusing_mapped_branches(_for_vmap[cond_p])
 _for_vmap[while_p] = _refusing_mapped_loops(_for_vmap[while_p])
 private_api.never_recompute(effect_p)
+private_api.never_recompute(_saved_p)
 private_api.keep_in_loops(UNORDERED)

@@ -62,6 +62,9 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
     After the site's own operands the function may take a ticket, and then returns one last.
     """
     operands, results = arrival.dims[: arrival.operands], site.result_dims(arrival.dims[: arrival.operands])
+    if site.deciding is not None:
+        whole = tuple(((),) * len(spec) for spec in arrival.specs[site.deciding :])
+        arrival = dataclasses.replace(arrival, specs=arrival.specs[: site.deciding] + whole)
     # A tap's leaves need not agree with each other, so each stays as it comes.
     layout = (
         arrival.layout(site.splittable) if site.rule else Arrival((), (), arrival.mesh, 0).layout(frozenset())
@@ -83,6 +86,7 @@ def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> 
         bool(idle) or site.per_shard,
         muted if site.is_tap else (),
         "; ".join(filter(None, notes)),
+        tuple(inputs),
     )
     local = dataclasses.replace(site, results=tuple(map(layout.shard, results)))
 

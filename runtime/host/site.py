@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
 from shunter.runtime import private_api
 from shunter.runtime.host.values import Arguments, Shape, host_dtype
-from shunter.runtime.kernel.layout import Arrival, to_partition_spec, to_spec
+from shunter.runtime.kernel.layout import Arrival, Spec, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Rule, Sizes
 
 Arrays = Sequence[jax.Array]
@@ -77,6 +77,7 @@ class Place:
     positioned: bool = False
     muted_devices: tuple[int, ...] = ()  # Ordinals on which that is known to be -1.
     note: str = ""
+    specs: tuple[Spec, ...] = ()  # How each operand is split.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -95,6 +96,8 @@ class Site(abc.ABC):
     loops: tuple[bool, ...] = ()
     on_device: bool = False
     pinned: bool = False  # It has an effect that an enclosing equation answers for, and XLA must keep it.
+    deciding: int | None = None  # If only so many first operands have a say in how a rule splits the call.
+    last_is_optional: bool = False  # Where nothing reads the last result, the function is not asked for it.
 
     def __repr__(self) -> str:
         return f"host.{self.kind}({self.function.name})"
@@ -181,6 +184,18 @@ def _batch(arrays: Arrays, dims: Sequence[int | None], *, site: Site) -> tuple[A
     return site.vmap(moved, tuple(dim is not None for dim in dims), size), [0] * len(site.results)
 
 
+def _without_unused(used: Sequence[bool], equation: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn]:
+    site = equation.params["site"]
+    if site.last_is_optional and not used[-1]:
+        rule = site.rule and dataclasses.replace(site.rule, results=site.rule.results[:-1])
+        structure = jax.tree.structure([0] * (len(used) - 1))
+        site = dataclasses.replace(
+            site, results=site.results[:-1], structure=structure, rule=rule, last_is_optional=False
+        )
+        equation = equation.replace(outvars=equation.outvars[:-1], params={"site": site})
+    return [True] * len(equation.invars), equation
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(site: Site) -> Callable[..., Arrays]:
     def host(*arrays: jax.Array) -> Arrays:
@@ -207,3 +222,4 @@ def _primitive(name: str) -> core.Primitive:
 
 
 pure_p, effect_p = _primitive("shunter_host"), _primitive("shunter_host_effect")
+partial_eval.dce_rules[effect_p] = _without_unused

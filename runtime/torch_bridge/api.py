@@ -37,17 +37,24 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def from_torch(
-    fn: Callable[..., Any], result_shapes: Any, *, rule: str | None = None, split: str = ""
+    fn: Callable[..., Any],
+    result_shapes: Any,
+    *,
+    rule: str | None = None,
+    split: str = "",
+    pure: bool = False,
 ) -> Callable[..., Any]:
     """Makes a torch function of tensors a differentiable JAX function of arrays, for use inside `jit`.
 
     Args:
-        fn: Gets the device's own buffers, on XLA's stream. It must not change them or keep them. The backward
-            pass runs it again. Leaves of the arguments that are not arrays reach it as they are.
+        fn: Gets the device's own buffers, on XLA's stream. It must not change them or keep them. It runs once
+            for each call, in order. Leaves of the arguments that are not arrays reach it as they are.
         result_shapes: A tree of `jax.ShapeDtypeStruct`s, or a function that returns one, given the arguments
             with a `jax.ShapeDtypeStruct` for each array.
         rule: As for `host.call`. On a mesh, `fn` then runs on each shard.
         split: The dimensions, besides `...`, that may be split.
+        pure: A promise that `fn` draws no random numbers and changes no state. The backward pass then runs it
+            again, and torch keeps nothing in between.
 
     Example:
         gelu = shunter.from_torch(torch.nn.functional.gelu, lambda x: x, rule="... -> ...")
@@ -56,4 +63,4 @@ def from_torch(
     _prepare("from_torch", fn)
     from shunter.runtime.torch_bridge import for_jax
 
-    return for_jax.wrap(fn, result_shapes, rule, split)
+    return for_jax.wrap(fn, result_shapes, rule, split, pure)

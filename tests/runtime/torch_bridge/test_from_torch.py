@@ -1,7 +1,6 @@
 """torch functions inside `jit`, against the same mathematics in JAX."""
 
 import collections
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +49,8 @@ def test_trees_integers_and_unused_arguments(torch, device):
     assert_close(actual, with_gradients(lambda x, unused: x[rows], x, x), 1e-6)
 
 
-def test_under_vmap_scan_and_remat(torch, device):
+@pytest.mark.parametrize("pure", [False, True])
+def test_under_vmap_scan_and_remat(torch, device, pure):
     def stack(layer):
         def run(x, weights):
             return jax.lax.scan(lambda x, w: (jax.checkpoint(layer)(x, w), None), x, weights)[0]
@@ -58,15 +58,17 @@ def test_under_vmap_scan_and_remat(torch, device):
         return jax.vmap(run, (0, None))
 
     args = normal(0, (2, 3, 4)), normal(1, (3, 4, 4))
-    ours = from_torch(lambda x, w: (x @ w).sin(), product_shape)
+    ours = from_torch(lambda x, w: (x @ w).sin(), product_shape, pure=pure)
     assert_close(
         with_gradients(stack(ours), *args), with_gradients(stack(lambda x, w: jnp.sin(x @ w)), *args), 1e-5
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", ["auto", "explicit", "manual"])
-def test_with_a_rule_it_runs_on_each_shard(torch, axes):
+@pytest.mark.parametrize(
+    ("axes", "pure"), [("auto", True), ("auto", False), ("explicit", False), ("manual", False)]
+)
+def test_with_a_rule_it_runs_on_each_shard(torch, axes, pure):
     seen = set()
 
     def product(x, w):
@@ -78,7 +80,7 @@ def test_with_a_rule_it_runs_on_each_shard(torch, axes):
     )
     specs, plain = (jax.P("a", "b"), jax.P("b")), (normal(0, (4, 8)), normal(1, (8, 3)))
     args = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(plain, specs, strict=True)]
-    ours = bridged = from_torch(product, product_shape, rule=RULE, split="k")
+    ours = bridged = from_torch(product, product_shape, rule=RULE, split="k", pure=pure)
     if axes == "manual":
         ours = jax.shard_map(
             lambda x, w: jax.lax.psum(bridged(x, w), "b"), in_specs=specs, out_specs=jax.P("a")
@@ -116,7 +118,6 @@ def test_an_int64_that_does_not_fit(torch, device):
         (lambda x: x.double(), TypeError, r"float64.*float32"),
         (lambda x: (x, x), TypeError, "must return tensors as in"),
         (lambda x: x.add_(1), RuntimeError, "changed an argument in place"),
-        (lambda x: x * x.new_empty(3).uniform_(), RuntimeError, "draws random numbers"),
         (lambda x: {}["gone"], KeyError, "gone"),
     ],
 )
@@ -138,13 +139,3 @@ def test_results_pair_up_by_name_and_arguments_keep_their_order(torch, device):
     assert [part.tolist() for part in best] == [[4, 3], [3, 2]]
     joined = from_torch(lambda parts: torch.cat(list(parts.values())), x)({"z": x[:1], "a": x[1:]})
     assert joined.tolist() == [1, 2, 3, 4]
-
-
-def test_another_thread_may_draw_random_numbers_meanwhile(torch, device):
-    def square(x):
-        loader = threading.Thread(target=lambda: torch.rand(4, device=device))
-        loader.start()
-        loader.join()
-        return x * x
-
-    assert jax.grad(from_torch(square, jnp.ones(())))(jnp.float32(3)) == 6
