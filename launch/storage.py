@@ -1,11 +1,13 @@
 """Where caches live, who may read what is written, locks, and writes that a crash cannot leave half done."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import math
 import os
 import stat
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -34,6 +36,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
 
@@ -90,6 +95,15 @@ def hiding(bits: int) -> Iterator[None]:
         yield
     finally:
         os.umask(before)
+
+
+def has_flock(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
 
 
 class Busy(Exception):

@@ -1,6 +1,6 @@
-"""A folder of checkpoints: commits each by a rename, keeps the newest few, and sets damaged ones aside."""
+"""`Checkpoints`: saves a tree in the background, and restores the newest whole checkpoint."""
 
-import atexit
+import contextlib
 import errno
 import functools
 import itertools
@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import socket
 import threading
 from pathlib import Path
@@ -19,9 +18,11 @@ import orbax.checkpoint as ocp
 import psutil
 
 from shunter.launch import ranks, storage
-from shunter.launch.checkpoints import leaves, manifest
+from shunter.launch.checkpoints import at_exit, leaves, manifest, per_rank
+from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.checkpoints.rebuilding import rebuilt
 from shunter.launch.errors import UsageError
+from shunter.runtime import cgroups, private_api
 
 _BARRIER_MILLISECONDS = 4 * 3600 * 1000
 
@@ -53,23 +54,26 @@ class Checkpoints:
         if "://" in os.fspath(directory):
             raise UsageError(f"{directory} is an address. Give a folder, on a disk or a mounted file system.")
         self._directory, self._keep = Path(directory).expanduser().absolute(), keep
+        self._layout = Layout(self._directory)
+        self._entered = False
+        self._passed_over: set[int] = set()  # The steps that a restore has found damaged.
         self._saving: threading.Thread | None = None
         self._failure: BaseException | None = None
 
     def steps(self) -> list[int]:
         """The steps that are committed, oldest first."""
-        names = os.listdir(self._directory) if self._directory.exists() else []
-        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8}|[1-9][0-9]{8,}", name))
+        return self._layout.steps()
 
     def save(self, step: int, tree: Any) -> None:
         """Returns once `tree` is copied to the host, so that the next step may donate it.
 
         It first waits for the save before. If host memory has no room for the copy, the checkpoint is
-        written before this returns. The program must not end before `wait`, or the `with` block, has.
+        written before this returns. A program that ends first waits for it.
 
         Args:
             step: Greater than any saved so far.
             tree: A pytree of arrays, random keys, numbers and strings: an NNX model, a `TrainState`...
+                A value that each rank holds alone may differ between them, and each gets its own back.
 
         Raises:
             OSError: This save, or the one before, could not be written. Earlier checkpoints are whole.
@@ -78,22 +82,22 @@ class Checkpoints:
         self.wait()
         named = leaves.named(tree)
         leaves.require_values(named)
-        described = {name: leaves.describe(leaf) for name, leaf in named.items()}
-        partial = self._folder(step).with_suffix(".partial")
+        described, common, own = per_rank.split(named)
         try:
-            ranks.on_first(lambda: self._make_room(step, partial))
-            writer = leaves.Writer(partial / "state", named, self._room)
+            if not ranks.on_first(lambda: self._begin(step)):
+                private_api.lock_checkpoints_without_flock()
+            writer = leaves.Writer(self._layout.draft(step) / "state", common, self._room)
         except OSError as error:
             raise self._named(step, error) from error
         self._saving = threading.Thread(
             target=self._finish,
-            args=(writer, step, described, next(_saves)),
+            args=(writer, own, step, described, next(_saves)),
             name="shunter-save",
             daemon=True,
         )
         self._saving.start()
-        atexit.register(self._report_if_lost, step)
-        if writer.borrows:
+        at_exit.waits.add(self.wait)
+        if writer.borrows or not (self._entered or at_exit.CAN_FINISH):
             self.wait()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -102,110 +106,130 @@ class Checkpoints:
             self._saving.join(timeout)
             if self._saving.is_alive():
                 return False
-        atexit.unregister(self._report_if_lost)
+        at_exit.waits.discard(self.wait)
         failure, self._saving, self._failure = self._failure, None, None
         if failure is not None:
             raise failure
         return True
 
-    def restore[T](self, like: T, *, step: int | None = None, partial: bool = False) -> tuple[int, T]:
-        """Returns the newest whole checkpoint's step and tree, or `(0, like)` if there is none.
+    def restore[T](
+        self, like: T, *, step: int | None = None, before: int | None = None, partial: bool = False
+    ) -> tuple[int, T]:
+        """Returns the newest whole checkpoint's step and tree, or `(0, like)` if none was ever saved.
 
-        A damaged checkpoint is logged and renamed to `STEP.damaged`, and the one before it is used.
+        It changes nothing on the disk. A damaged checkpoint is logged, and the one before it is used.
 
         Args:
             like: The tree to fill. Its arrays, or `jax.ShapeDtypeStruct`s, give each leaf its sharding and
                 memory. It is not changed, and what its NNX modules share stays shared.
             step: This checkpoint and no other.
+            before: Only a checkpoint of an earlier step than this.
             partial: Whether the checkpoint may hold leaves that `like` lacks.
 
         Raises:
             ValueError: A name, shape or dtype differs, weights that `like` ties were saved with different
-                values, or `step` is missing or damaged.
+                values, ranks saved their own values and their number has changed, `step` is missing, or
+                every checkpoint that could be used is damaged.
         """
         self.wait()
         wanted, steps = leaves.named(like), ranks.on_first(self.steps)
         if step is not None and step not in steps:
             raise UsageError(f"{self._directory} has no checkpoint of step {step}. It has {steps or 'none'}.")
-        for candidate in reversed(steps) if step is None else [step]:
-            folder = self._folder(candidate)
-            if damage := next(filter(None, ranks.gather(_damage(folder))), None):
-                if step is not None:
-                    raise UsageError(f"The checkpoint {folder} is damaged: {damage}. Choose another step.")
-                ranks.on_first(lambda: _set_aside(folder, damage))  # noqa: B023 (it is called at once)
-                continue
-            saved = manifest.read(folder)["leaves"]
-            leaves.check(saved, wanted, partial, folder)
-            return candidate, rebuilt(like, leaves.read(folder / "state", saved, wanted), folder)
+        candidates = [one for one in steps if step in (None, one) and (before is None or one < before)]
+        for candidate in reversed(candidates):
+            folder = self._layout.folder(candidate)
+            mine = _damage(folder, jax.process_index(), jax.process_count())
+            if not (damage := next(filter(None, ranks.gather(mine)), None)):
+                return candidate, rebuilt(like, self._read(folder, wanted, partial), folder)
+            problem = f"The checkpoint {folder} is damaged: {damage}."
+            if candidate == candidates[0]:
+                instead = "use another folder to start again" if step is None else "choose another step"
+                raise UsageError(f"{problem} Finish copying it or restore it from a backup, or {instead}.")
+            _logger.warning("%s The one before it is tried.", problem)
+            self._passed_over.add(candidate)
+        if not steps and (aside := ranks.on_first(lambda: list(map(str, self._layout.aside())))):
+            raise UsageError(
+                f"The only checkpoint left is {aside[-1]}. If it is whole by now, take .damaged off its "
+                "name. To start again, use another folder."
+            )
         return 0, like
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._entered = False
         # After a failure in a job, the other ranks may never do their part.
         if kind is None or jax.process_count() == 1:
             self.wait()
         else:
-            atexit.unregister(self._report_if_lost)
+            at_exit.waits.discard(self.wait)
 
     @functools.cached_property
     def _room(self) -> int:
-        """This rank's share of host memory. It is read once, since XLA keeps what a save has pinned."""
-        neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
-        return psutil.virtual_memory().available // 2 // neighbours
+        """It is read once, since XLA keeps what a save has pinned."""
+        return _share_of_host_memory()
 
-    def _report_if_lost(self, step: int) -> None:
-        """It is too late to wait: Orbax needs new threads, which Python no longer starts."""
-        if step not in self.steps():
-            _logger.error(
-                "Step %d is not saved in %s, since the program ended first. Call wait() before it ends, or "
-                "use Checkpoints in a `with` block.",
-                step,
-                self._directory,
-            )
+    def _read(self, folder: Path, wanted: dict[str, Any], partial: bool) -> dict[str, Any]:
+        refusal = None
+        try:
+            saved = per_rank.own(manifest.read(folder)["leaves"], wanted, folder)
+            leaves.check(saved, wanted, partial, folder)
+        except UsageError as error:  # It may be of one rank's own values, and the others must not wait.
+            refusal = str(error)
+        if refusal := next(filter(None, ranks.gather(refusal)), None):
+            raise UsageError(refusal)
+        own = per_rank.read(folder, saved, wanted)
+        return leaves.read(folder / "state", saved, wanted, own, _share_of_host_memory())
 
-    def _folder(self, step: int) -> Path:
-        return self._directory / f"{step:08}"
-
-    def _make_room(self, step: int, partial: Path) -> None:
-        if step <= (newest := max(self.steps(), default=-1)):
+    def _begin(self, step: int) -> bool:
+        """Makes way for the step's draft, and returns whether its file system has locks."""
+        steps = self.steps()
+        # A program that has gone back to an earlier checkpoint saves the steps of damaged ones again.
+        doubted = [one for one in steps if one in self._passed_over or one >= step > steps[0]]
+        damaged = [one for one in doubted if _damage(self._layout.folder(one), 0, 1)]
+        if step <= (newest := max(set(steps) - set(damaged), default=-1)):
             raise UsageError(
                 f"Cannot save step {step}: it must be at least {newest + 1} in {self._directory}. "
                 "Restore first and count on from there, or use another folder."
             )
-        for leftover in self._directory.glob("[0-9]" * 8 + "*.partial"):
-            shutil.rmtree(leftover)
-        partial.mkdir(parents=True)
+        for one in damaged:
+            self._layout.set_aside(one, "damaged")
+        self._passed_over.clear()
+        self._layout.clear_drafts()
+        self._layout.begin(step)
+        return storage.has_flock(self._directory)
 
-    def _finish(self, writer: leaves.Writer, step: int, described: dict[str, Any], number: int) -> None:
-        partial, rank = self._folder(step).with_suffix(".partial"), jax.process_index()
+    def _finish(
+        self, writer: leaves.Writer, own: list[bytes], step: int, described: dict[str, Any], number: int
+    ) -> None:
+        draft, rank = self._layout.draft(step), jax.process_index()
         barrier = ocp.multihost.get_barrier_sync_fn()
         try:
             writer.finish()
-            storage.write_json(
-                partial / f"files.{rank}", manifest.describe(partial, _written_by(rank, partial))
-            )
+            written = _written_by(rank, draft) + per_rank.write(draft, own)
+            storage.write_json(draft / f"files.{rank}", manifest.describe(draft, written))
             barrier(key=f"shunter/save/{number}/written", timeout_ms=_BARRIER_MILLISECONDS)
             if rank == 0:
-                self._commit(partial, step, described)
+                self._commit(draft, step, described)
             barrier(key=f"shunter/save/{number}/committed", timeout_ms=_BARRIER_MILLISECONDS)
         except BaseException as error:
             self._failure = self._named(step, error)
             self._failure.__cause__ = error
             if jax.process_count() == 1:
-                shutil.rmtree(partial, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    self._layout.clear_drafts()
 
-    def _commit(self, partial: Path, step: int, described: dict[str, Any]) -> None:
+    def _commit(self, draft: Path, step: int, described: dict[str, Any]) -> None:
         files: dict[str, Any] = {}
-        for listing in (partial / f"files.{rank}" for rank in range(jax.process_count())):
+        for listing in (draft / f"files.{rank}" for rank in range(jax.process_count())):
             files |= json.loads(listing.read_bytes())
             listing.unlink()
-        manifest.write(partial, step=step, leaves=described, files=files)
-        partial.rename(self._folder(step))
-        storage.sync_folder(self._directory)
-        for old in map(self._folder, self.steps()[: -self._keep] if self._keep else []):
-            shutil.rmtree(old.rename(old.with_suffix(".partial")))
+        manifest.write(draft, step=step, leaves=described, files=files)
+        self._layout.commit(step)
+        if self._keep:
+            self._layout.keep_newest(self._keep)
 
     def _named(self, step: int, error: BaseException) -> OSError:
         # TensorStore reports the system's errors as text.
@@ -228,15 +252,16 @@ def _written_by(rank: int, partial: Path) -> list[Path]:
     return [path for path in partial.glob("state/**/*") if writer(path) == rank and path.is_file()]
 
 
-def _damage(folder: Path) -> str | None:
+def _damage(folder: Path, share: int, shares: int) -> str | None:
     try:
-        manifest.verify(folder, jax.process_index(), jax.process_count())
+        manifest.verify(folder, share, shares)
     except manifest.Damaged as damage:
         return str(damage)
     return None
 
 
-def _set_aside(folder: Path, damage: str) -> None:
-    names = (folder.with_suffix(".damaged" + f"-{number}" * (number > 1)) for number in itertools.count(1))
-    aside = folder.rename(next(name for name in names if not name.exists()))
-    _logger.warning("The checkpoint %s is damaged: %s. It is kept as %s.", folder, damage, aside.name)
+def _share_of_host_memory() -> int:
+    """This rank's share of half the memory that is free, on the machine and within its container's limit."""
+    neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
+    free = min([psutil.virtual_memory().available, *(limit - used for limit, used in cgroups.memory())])
+    return max(free, 0) // 2 // neighbours

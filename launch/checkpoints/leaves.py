@@ -1,6 +1,7 @@
 """A tree as named leaves, and those leaves in Orbax. A name says nothing of the mesh or the containers."""
 
 import logging
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from shunter.launch.gpus import HOST_POOL_GIB, HOST_POOL_VARIABLE
 from shunter.runtime import private_api
 
 _TIMEOUT_SECONDS = 4 * 3600
-_GIGABYTES_AT_ONCE = 4
+_BYTES_AT_ONCE = 4 * 10**9
 _SIMPLE = (bool, int, float, str)
 _STORED_DTYPES = (np.number, np.bool_, jax.dtypes.prng_key)
 
@@ -69,7 +70,8 @@ def require_values(leaves: dict[str, Any]) -> None:
 
 
 def _in_orbax(description: dict[str, Any]) -> bool:
-    return "shape" in description and 0 not in description["shape"]  # It refuses empty arrays.
+    """It refuses empty arrays, and a rank's own have an offset in that rank's file."""
+    return "shape" in description and 0 not in description["shape"] and "offset" not in description
 
 
 def check(saved: dict[str, dict[str, Any]], wanted: dict[str, Any], partial: bool, where: Path) -> None:
@@ -102,6 +104,11 @@ def _handler(**limits: Any) -> ocp.PyTreeCheckpointHandler:
     )
 
 
+def _gigabytes_at_once(room: float, sizes: list[int]) -> float:
+    """How much is in host memory on its way to or from the disk. Orbax needs room for any one array."""
+    return max(room, max(sizes, default=0) + 10**6) / 10**9
+
+
 class Writer:
     """Takes its copy of the leaves when it is made, and writes them in the background.
 
@@ -110,18 +117,20 @@ class Writer:
 
     def __init__(self, folder: Path, leaves: dict[str, Any], room: int) -> None:
         arrays = {name: _storable(leaf) for name, leaf in leaves.items() if _in_orbax(describe(leaf))}
-        on_host = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
-        sizes, pinned = list(map(_own_bytes, arrays.values())), sum(map(_own_bytes, on_host.values()))
+        offloaded = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
+        sizes, pinned = list(map(_own_bytes, arrays.values())), sum(map(_own_bytes, offloaded.values()))
         pool = float(os.environ.get(HOST_POOL_VARIABLE) or HOST_POOL_GIB) * 2**30
         self.borrows = sum(sizes) > min(room, 0.9 * pool - pinned)
-        at_once = max(_GIGABYTES_AT_ONCE, max(sizes, default=0) // 10**9 + 1)
+        at_once = _gigabytes_at_once(min(_BYTES_AT_ONCE, room / 2), sizes)
         limits: dict[str, Any] = {"save_concurrent_gb": at_once}
         if self.borrows:
             limits |= {"save_device_host_concurrent_gb": at_once, "is_prioritized_key_fn": lambda _: False}
         else:
             # Orbax's copy to the host is no copy of what is there already, and the next step overwrites that.
-            arrays |= {name: _copy(array) for name, array in on_host.items()}
-        self._orbax = ocp.AsyncCheckpointer(_handler(**limits), timeout_secs=_TIMEOUT_SECONDS)
+            arrays |= {name: _copy(array) for name, array in offloaded.items()}
+        # The commit is ours. Orbax's own would rename a folder, which not every file system can.
+        in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
+        self._orbax = ocp.AsyncCheckpointer(_handler(**limits), _TIMEOUT_SECONDS, atomicity_options=in_place)
         if arrays:
             self._orbax.save(folder, args=ocp.args.PyTreeSave(arrays))
 
@@ -132,11 +141,16 @@ class Writer:
             self._orbax.close()
 
 
+def on_host(leaf: Any) -> np.ndarray:
+    """A copy of an array that this rank holds whole."""
+    array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
 def _storable(leaf: Any) -> Any:
-    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable and jax.process_count() > 1):
-        return leaf
-    return np.array(leaf)  # Each rank has its own, such as an optimizer's count. Rank 0's is stored.
+        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return on_host(leaf)  # Every rank holds the same, such as an optimizer's count. Orbax stores rank 0's.
 
 
 def _own_bytes(array: Any) -> int:
@@ -163,16 +177,23 @@ def _copy_of_shard(shard: Any) -> jax.Array:
     return jax.device_put(shard, may_alias=False)
 
 
-def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any]) -> dict[str, Any]:
-    """Returns the values of `wanted`'s leaves, each in the place and layout of the leaf that it replaces."""
+def read(
+    folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any], own: dict[str, Any], room: int
+) -> dict[str, Any]:
+    """Returns the values of `wanted`'s leaves, each in the place and layout of the leaf that it replaces.
+
+    `own` has the arrays that Orbax does not hold, and `room` is the host memory that reading may take.
+    """
     requests = {name: _request(like) for name, like in wanted.items() if _in_orbax(saved[name])}
-    arrays: dict[str, Any] = {}
+    arrays = dict(own)
     if requests:
         arguments = ocp.args.PyTreeRestore(
             dict.fromkeys(requests, 0), restore_args=requests, partial_restore=True
         )
-        with ocp.Checkpointer(_handler()) as orbax:
-            arrays = orbax.restore(folder, args=arguments)
+        likes = (wanted[name] for name in requests if hasattr(wanted[name], "dtype"))
+        at_once = _gigabytes_at_once(room, [math.prod(like.shape) * like.dtype.itemsize for like in likes])
+        with ocp.Checkpointer(_handler(restore_concurrent_gb=at_once)) as orbax:
+            arrays |= orbax.restore(folder, args=arguments)
 
     def restored(name: str, like: Any) -> Any:
         if "value" in saved[name]:
@@ -185,7 +206,7 @@ def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any])
         if isinstance(like, np.ndarray | np.generic):
             return array if isinstance(like, np.ndarray) else array[()]
         if isinstance(array, np.ndarray):
-            array = jax.device_put(array, _sharding(like))
+            array = jax.device_put(array, sharding_of(like))
         if _is_key(like):
             return jax.random.wrap_key_data(array, dtype=like.dtype)
         return _weakly_typed(array) if saved[name].get("weak") else array
@@ -196,7 +217,7 @@ def read(folder: Path, saved: dict[str, dict[str, Any]], wanted: dict[str, Any])
 def _weakly_typed(array: jax.Array) -> jax.Array:
     """As `jnp.asarray(0.1)` is. Times bfloat16 that gives bfloat16, where a plain float32 gives float32."""
     with private_api.no_mesh():
-        return jax.jit(_weaken, out_shardings=_sharding(array))(array)
+        return jax.jit(_weaken, out_shardings=sharding_of(array))(array)
 
 
 def _weaken(array: jax.Array) -> jax.Array:
@@ -204,13 +225,13 @@ def _weaken(array: jax.Array) -> jax.Array:
     return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
-def _sharding(like: Any) -> jax.sharding.Sharding | None:
+def sharding_of(like: Any) -> jax.sharding.Sharding | None:
     """None for an array that JAX is free to move, which must stay so: it may meet others on a mesh."""
     return getattr(like, "sharding", None) if getattr(like, "committed", True) else None
 
 
 def _request(like: Any) -> ocp.RestoreArgs:
-    sharding = _sharding(like)
+    sharding = sharding_of(like)
     if sharding is None or (sharding.is_fully_addressable and jax.process_count() > 1):
         return ocp.RestoreArgs(restore_type=np.ndarray)
     return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)

@@ -11,7 +11,7 @@ from typing import Any
 from shunter.launch import storage
 from shunter.launch.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 NAME = "checkpoint.json"
 
 _BLOCK = 1 << 24

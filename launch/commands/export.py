@@ -10,7 +10,7 @@ def export(
     run_dir: Annotated[Path, typer.Argument(help="The --out folder of `shunter train`.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     step: Annotated[
-        int | None, typer.Option(metavar="N", help="The checkpoint; by default the newest.")
+        int | None, typer.Option(metavar="N", help="The checkpoint; by default the newest good one.")
     ] = None,
 ) -> None:
     """Write a run's weights as a Hugging Face model folder."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from shunter.launch.commands.flags import option, switch
-from shunter.launch.train import config_file, settings
+from shunter.launch.train import config_file, run_record, settings
 from shunter.launch.train.preemption import Preemption
 
 
@@ -57,7 +57,7 @@ def train(
         "implementation": settings.parse_implementation,
     }
     given = {name: parsers[name](value) if name in parsers else value for name, value in given.items()}
-    chosen = settings.Settings.for_model(**(config_file.read(config) if config else {}) | given)
+    chosen = run_record.settings_for((config_file.read(config) if config else {}) | given)
 
     with Preemption() as preemption:
         from shunter.launch.train import job

@@ -1,28 +1,58 @@
 """From a run folder to a Hugging Face model folder."""
 
+import logging
+import stat
 from pathlib import Path
 
 from flax import nnx
 
 import shunter
+from shunter.launch import storage
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import run_folder
+from shunter.launch.train import run_record, soundness
 from shunter.launch.train.model_source import parameters_of, with_parameters
 
 
 def export_run(run: Path, out: Path, step: int | None = None) -> int:
-    """Returns the step that was written."""
-    config = shunter.LlamaConfig(**run_folder.read(run)["model"]["config"])
+    """Returns the step that was written. It changes nothing in `run`."""
+    record = run_record.read(run)
+    config = shunter.LlamaConfig(**record["model"]["config"])
     model = nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))
     like = {"params": parameters_of(model)}
     try:
-        step, state = shunter.Checkpoints(run / "checkpoints").restore(like, step=step, partial=True)
+        checkpoints = shunter.Checkpoints(run / "checkpoints")
+        before = (
+            None if step is not None else _first_broken(run, record.get("known_good", 0), checkpoints.steps())
+        )
+        step, state = checkpoints.restore(like, step=step, before=before, partial=True)
         if not step:
             raise UsageError(f"{run} has no checkpoint. Let the run save one: --save-every must not be 0.")
         tokenizer = run / "tokenizer"
-        with as_usage_errors():
+        existing = [out] if out.is_dir() else []
+        sources = [*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.glob("*"), *existing]
+        hidden = storage.bits_to_hide(sources, out)
+        mode = stat.S_IMODE(out.stat().st_mode) if existing else None
+        with as_usage_errors(), storage.hiding(hidden):
             model = with_parameters(model, state["params"])
             model.save_pretrained(out, tokenizer=tokenizer if tokenizer.is_dir() else None)
+        # The folder that was written takes the place of an empty one, and a default ACL overrides the umask.
+        written = stat.S_IMODE(out.stat().st_mode)
+        if (mode := mode or written & ~hidden) != written:
+            out.chmod(mode)
     except OSError as error:
         raise UsageError(f"Cannot export {run} to {out}: {error}. Mend that, and export again.") from None
     return step
+
+
+def _first_broken(run: Path, known_good: int, steps: list[int]) -> int | None:
+    """A run that was killed, or that an older version wrote, may have left broken weights behind."""
+    doubted = soundness.first_in_doubt(run, known_good)
+    if not doubted or not steps or steps[-1] < doubted:
+        return None
+    problem = f"The weights of step {steps[-1]} of {run} gave a loss that is not finite"
+    if steps[0] >= doubted:
+        raise UsageError(
+            f"{problem}, and no good checkpoint is left. --step {steps[-1]} exports them anyway."
+        )
+    logging.getLogger("shunter").warning("%s, so an earlier checkpoint is used.", problem)
+    return doubted

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,18 @@ import psutil
 import shunter
 from shunter.launch import gpus, ranks, storage
 from shunter.launch.console import Console
-from shunter.launch.data import corpus
+from shunter.launch.data import corpus, files
 from shunter.launch.data.batches import Batches
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import memory, run_folder
+from shunter.launch.train import base_weights, compiled_programs, memory, run_folder, run_record
 from shunter.launch.train.loop import Loop
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
+from shunter.launch.train.saves import Saves
 from shunter.launch.train.settings import Settings
+from shunter.launch.train.soundness import Trial
 from shunter.launch.train.step import Step
 
 
@@ -46,7 +48,7 @@ def _set_defaults() -> None:
     # `explain` reads the metadata, which would otherwise be that of whichever run compiled the program.
     jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
+        jax.config.update("jax_compilation_cache_dir", str(compiled_programs.folder()))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
@@ -75,22 +77,32 @@ def train(
     batches = Batches(text, batch=settings.batch, seq=settings.seq, seed=settings.seed, pack=settings.pack)
 
     with contextlib.ExitStack() as stack:
+        lock_checks: list[Callable[[], None]] = []  # Rank 0 alone holds the lock.
 
-        def open_folder() -> tuple[str, list[str]]:
-            folder = Path(settings.out).expanduser() if settings.out else run_folder.default()
-            stack.enter_context(run_folder.locked(folder))
+        def open_folder() -> tuple[str, int, dict[str, Any], list[str]]:
+            out = Path(settings.out or "runs").expanduser()
+            with run_folder.naming_errors(out):
+                hidden = storage.bits_to_hide(_sources(settings, step.source, out), out)
+            folder = out if settings.out else run_folder.default(hidden)
             recorded = dataclasses.replace(settings, precision=step.precision)
-            return str(folder), run_folder.begin(folder, recorded, step.source, text, tokenizer_folder)
+            lock_checks.append(stack.enter_context(run_folder.locked(folder, hidden)))
+            return (
+                str(folder),
+                hidden,
+                *run_folder.begin(folder, recorded, step.source, text, tokenizer_folder),
+            )
 
-        name, notes = ranks.on_first(open_folder)
+        name, hidden, record, notes = ranks.on_first(open_folder)
         folder = Path(name)
-        _introduce(step, batches, folder, notes, console)
+        stack.enter_context(storage.hiding(hidden))  # Every rank writes its part of a checkpoint.
         stack.enter_context(run_folder.naming_errors(folder))
-        checkpoints = None
+        _introduce(step, batches, folder, notes, console)
         if settings.save_every or ranks.on_first((folder / "checkpoints").exists):
-            if not all(seen := ranks.gather((folder / "run.json").exists())):
+            seen = ranks.gather((folder / run_record.NAME).exists())
+            if not all(seen):
                 raise UsageError(f"Rank {seen.index(False)} cannot see {folder}. Give --out a shared folder.")
-            checkpoints = stack.enter_context(shunter.Checkpoints(folder / "checkpoints", keep=settings.keep))
+        checkpoints = stack.enter_context(shunter.Checkpoints(folder / "checkpoints", keep=None))
+        saves = Saves(folder, settings, checkpoints, lock_checks[0] if lock_checks else lambda: None)
 
         with memory.naming_exhaustion(step, None), as_usage_errors():
             compiled = _compile(step, console)
@@ -99,20 +111,31 @@ def train(
         memory.require_room(step, needs, memory.device_limit())
         stack.enter_context(memory.naming_exhaustion(step, needs))
 
-        done, state = checkpoints.restore(step.abstract_state) if checkpoints else (0, {})
-        if not done and run_folder.has_steps(folder):
-            console.say(f"starting again from step 1: {folder} has no whole checkpoint")
-        if jax.process_index() == 0:
-            stack.enter_context(recorder.writing(folder, done))
+        if ranks.on_first(checkpoints.steps):
+            record["weights"] = base_weights.check(record.get("weights"), step, folder)
+        trial = Trial(step, compiled, batches, recorder)
+        done, state = saves.resume(step.abstract_state, record.get("known_good", 0), trial.passes)
         if done >= settings.steps:
             console.say(f"{folder} is already at step {done}. Give a larger --steps to train on.")
             return 0
+        ranks.on_first(lambda: saves.prepare(step.abstract_state, done, hidden))
         if done:
             console.say(f"resuming from step {done}")
-        loop = Loop(
-            step, compiled, batches, recorder, checkpoints if settings.save_every else None, preemption
-        )
-        return loop.run(state if done else step.first_state(), done, started, console)
+        else:
+            if ranks.on_first(lambda: run_record.has_steps(folder)):
+                console.say(f"starting again from step 1: {folder} ended before its first checkpoint")
+            state, record["weights"] = base_weights.first_state(step)
+        ranks.on_first(lambda: run_record.write(folder, record | {"known_good": done}))
+        if jax.process_index() == 0:
+            stack.enter_context(recorder.writing(folder, done))
+        loop = Loop(step, compiled, batches, recorder, saves, trial, preemption)
+        return loop.run(state, done, started, console)
+
+
+def _sources(settings: Settings, source: ModelSource, out: Path) -> list[Path]:
+    """The files that a run is made from. Its record stands for those of earlier starts."""
+    record = [out / run_record.NAME] if settings.out and (out / run_record.NAME).exists() else []
+    return [*files.find(settings.data, lambda _: None), *base_weights.files(source), *record]
 
 
 def _introduce(step: Step, batches: Batches, folder: Path, notes: list[str], console: Console) -> None:

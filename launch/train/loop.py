@@ -16,9 +16,9 @@ from shunter.launch.data.batches import Batches
 from shunter.launch.errors import UsageError
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
+from shunter.launch.train.saves import Saves
+from shunter.launch.train.soundness import MOST_BAD_STEPS, Trial
 from shunter.launch.train.step import Metrics, State, Step
-
-MOST_BAD_STEPS = 5  # In a row.
 
 
 @dataclasses.dataclass
@@ -27,7 +27,8 @@ class Loop:
     compiled: jax.stages.Compiled
     batches: Batches
     recorder: Recorder
-    checkpoints: "shunter.Checkpoints | None"
+    saves: Saves
+    trial: Trial
     preemption: Preemption
     _bad_steps: int = 0
     _running: Metrics | None = None  # Of the step that is queued and not yet waited for.
@@ -53,9 +54,7 @@ class Loop:
             self._finish_running(then=metrics)
             stop = int(agreed)
 
-            save_due |= self.checkpoints is not None and (
-                last or bool(stop) or done % settings.save_every == 0
-            )
+            save_due |= settings.save_every > 0 and (last or bool(stop) or done % settings.save_every == 0)
             if not (done == first or last or stop or evaluates or save_due):
                 continue
             self._finish_running(then=None)
@@ -70,15 +69,21 @@ class Loop:
                 loss = self._held_out_loss(state, done)
                 self.recorder.release(held_out_loss=loss)
                 console.say(f"step {done}: loss {float(metrics['loss']):.4f}, held-out loss {loss:.4f}")
-            # While steps are failing the weights may be the cause, and must not push out a good checkpoint.
+            # While steps are failing the weights may be the cause, so a save waits if it can.
             if save_due and (not self._bad_steps or last or stop):
                 self._save(state, done)
                 save_due = False
             self.recorder.start_clock()
 
-        saved = "" if self.checkpoints is None else ", which is saved"
-        if self.checkpoints is not None:
-            self.checkpoints.wait()
+        # No step of the run follows to try the last weights. The save is being written meanwhile.
+        if (settings.save_every or done == settings.steps) and not self.trial.passes(state, done):
+            self._give_up(f"The weights after step {done} give a loss or gradient that is not finite.")
+        shunter.progress(done)
+        self.saves.confirm()
+        self.saves.wait()
+        if done == settings.steps and not settings.save_every and jax.process_index() == 0:
+            self.saves.record_good(done)  # So that the same command does not start it over.
+        saved = ", which is saved" if settings.save_every else ""
         if done == settings.steps:
             console.say(f"finished at step {done}{saved}: loss {float(metrics['loss']):.4f}")
             return 0
@@ -96,8 +101,9 @@ class Loop:
             self.recorder.record(metrics)
         self.recorder.check()
         shunter.progress(int(metrics["step"]))
-        if self.checkpoints is not None:
-            self.checkpoints.wait(timeout=0)  # Raises if a save has failed.
+        if metrics["applied"]:
+            self.saves.confirm()
+        self.saves.poll()
         self._bad_steps = 0 if metrics["applied"] else self._bad_steps + 1
         if self._bad_steps == MOST_BAD_STEPS:
             self._give_up(
@@ -109,9 +115,11 @@ class Loop:
         jax.block_until_ready(self._running)
         if not self.step.settings.stock:
             shunter.host.flush()
-        if self.checkpoints is not None:
-            self.checkpoints.wait()
-        raise UsageError(f"{cause} Run again with a lower --lr, a longer --warmup or a higher --precision.")
+        good = self.saves.discard_untried()
+        raise UsageError(
+            f"{cause} Run again with a lower --lr than {self.step.settings.lr:g}, a longer --warmup or a "
+            f"higher --precision: it will {f'resume from step {good}' if good else 'start from step 1'}."
+        )
 
     def _held_out_loss(self, state: State, done: int) -> float:
         total, count = 0.0, 0
@@ -124,11 +132,10 @@ class Loop:
         return total / max(count, 1)
 
     def _save(self, state: State, done: int) -> None:
-        assert self.checkpoints is not None
         if not _all_finite(state["params"]):
             self._give_up(f"The weights after step {done} are not finite, and are not saved.")
         self.recorder.sync()
-        self.checkpoints.save(done, state)
+        self.saves.save(done, state)
         shunter.progress(done)
 
 

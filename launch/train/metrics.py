@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +55,18 @@ class MetricsFiles:
         self._events.flush()
 
 
-def _cut_back(path: Path, step: int) -> None:
+def rows_of(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row, with the place in the file where it ends."""
     if not path.exists():
         return
-    length = 0
     with path.open("rb") as file:
         for line in file:
             # A crash can leave half a line, or zeros, at the end.
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                    length = file.tell()
-    os.truncate(path, length)
+                if line.endswith(b"\n") and (row := json.loads(line))["step"] > 0:
+                    yield row, file.tell()
+
+
+def _cut_back(path: Path, step: int) -> None:
+    if path.exists():
+        os.truncate(path, max((end for row, end in rows_of(path) if row["step"] <= step), default=0))

@@ -20,6 +20,7 @@ class Recorder:
         self._files: MetricsFiles | None = None
         self._show: Callable[..., None] = lambda *_: None
         self._since = time.perf_counter()
+        self._muted = False
         self._held: set[int] = set()
         self._failure: Exception | None = None
         self.last_row: dict[str, Any] = {}
@@ -35,6 +36,15 @@ class Recorder:
             finally:
                 self._files = None
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """For steps that are no part of the run."""
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
     def start_clock(self) -> None:
         """The next step begins now. Otherwise a step begins when the one before it is recorded."""
         self._since = time.perf_counter()
@@ -45,7 +55,8 @@ class Recorder:
     def record(self, metrics: Metrics) -> None:
         """Keeps a failure for `check`. Raised in a tap, it would be seen only at the next flush."""
         try:
-            self._record(metrics)
+            if not self._muted:
+                self._record(metrics)
         except Exception as error:
             self._failure = self._failure or error
 

@@ -1,4 +1,4 @@
-"""The folder of a run: its lock, and run.json, against which a resumed run is checked."""
+"""The folder of a run: its lock, and the check that a start belongs to the run that is there."""
 
 import contextlib
 import dataclasses
@@ -7,24 +7,33 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from shunter.launch import storage
+from shunter.launch import lifeline, storage
+from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import UsageError
+from shunter.launch.train import run_record
+from shunter.launch.train.metrics import rows_of
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.settings import Settings, flag
-
-FORMAT = 1
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "tensorboard", "tokenizer")
 _DECIDE_THE_ROWS = ("batch", "seq", "seed", "pack")
-_CHANGE_THE_LOSSES = ("steps", "lr", "warmup", "weight_decay", "clip", "precision")
+_MAY_CHANGE = (
+    "steps",
+    "lr",
+    "warmup",
+    "weight_decay",
+    "clip",
+    "precision",
+    "save_every",
+    "keep",
+    "eval_every",
+)
 _TOKENIZER_FILES = (
     "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt", "chat_template.jinja", "generation_config.json",
@@ -43,7 +52,7 @@ def naming_errors(folder: Path) -> Iterator[None]:
         raise UsageError(f"{problem}. Mend that, and run the same command to carry on.") from None
 
 
-def default() -> Path:
+def default(hidden: int = 0) -> Path:
     """A folder for a run that was given no `--out`. It is new, unless the launcher has restarted the run."""
     if name := os.environ.get("SHUNTER_LAUNCH"):
         return Path("runs", name)
@@ -51,85 +60,97 @@ def default() -> Path:
     for number in itertools.count(1):
         folder = Path("runs", stem + f"-{number}" * (number > 1))
         with naming_errors(folder), contextlib.suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir(0o777 & ~hidden, parents=True)
             break
     return folder
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when the process ends, however it ends."""
-    lock = filelock.FileLock(folder / "lock")
-    with naming_errors(folder):
-        if folder.is_file():
-            raise UsageError(f"--out {folder} is a file. Name a folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=_LOCK_SECONDS)
-        except filelock.Timeout:
-            raise UsageError(
-                f"{folder} is in use by another job. Stop that one, or give another --out."
-            ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(folder: Path, hidden: int = 0) -> Iterator[Callable[[], None]]:
+    """Makes and locks the folder. What is written meanwhile lacks the permission bits `hidden`.
 
+    Gives a function that raises if the lock has passed to another job.
+    """
 
-def read(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format"] > FORMAT:
-            raise UsageError(
-                f"{folder} has format {record['format']}, and this shunter reads {FORMAT}. Upgrade it."
-            )
-        return {key: record[key] for key in ("format", "model", "corpus", "settings")}
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Name the --out folder of a run.") from None
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(
-            f"{path} is damaged, or is not shunter's. Restore it, or use another folder."
-        ) from None
+    def require_lock() -> None:
+        if lost():
+            raise UsageError(f"This job was held up, and lost its lock on {folder}. Run it again to resume.")
+
+    with contextlib.ExitStack() as stack:
+        with naming_errors(folder):
+            if folder.is_file():
+                raise UsageError(f"--out {folder} is a file. Name a folder.")
+            storage.make_folder(folder, hidden)
+            stack.enter_context(storage.hiding(hidden))
+            try:
+                lock = storage.locked(folder / "lock", patience=_LOCK_SECONDS, waiting=lifeline.preparing)
+                lost = stack.enter_context(lock)
+            except storage.Busy:
+                raise UsageError(
+                    f"{folder} is in use by another job. Stop that one, or give another --out."
+                ) from None
+        yield require_lock
 
 
 def begin(
     folder: Path, settings: Settings, source: ModelSource, corpus: Corpus, tokenizer: Path | None
-) -> list[str]:
-    """Records the run, unless the folder holds a different one. Returns notes on what has changed."""
-    record = {
-        "format": FORMAT,
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the record of this start and notes on what has changed, unless the folder holds another run.
+
+    Only a new run is recorded at once. One that has trained stays as it is until this start is sure to.
+    """
+    record: dict[str, Any] = {
+        "format": run_record.FORMAT,
         "model": {"name": source.name, "config": dataclasses.asdict(source.config)},
         "corpus": {"tokens": corpus.tokens.size, "documents": corpus.starts.size, "sha256": corpus.digest},
         "settings": dataclasses.asdict(settings),
+        "directory": os.getcwd(),
     }
-    record, notes = json.loads(json.dumps(record)), []
+    record, old = json.loads(json.dumps(record)), {}
     with naming_errors(folder):
-        if not (folder / "run.json").exists():
-            if taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
-                raise UsageError(
-                    f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out."
-                )
-        elif has_steps(folder):
-            notes = _compare(folder, read(folder), record)
-            storage.write_json(folder / "run.json", record)
-            return notes
-        else:
-            read(folder)  # Nothing was trained, so anything may change, if the folder is ours.
-        storage.write_json(folder / "run.json", record)
-        shutil.rmtree(folder / "tokenizer", ignore_errors=True)
-        if tokenizer is not None:
-            (folder / "tokenizer").mkdir()
-            for file in itertools.chain.from_iterable(map(tokenizer.glob, _TOKENIZER_FILES)):
-                shutil.copyfile(file, folder / "tokenizer" / file.name)
-    return notes
+        if (folder / run_record.NAME).exists():
+            old = run_record.read(folder)
+            if run_record.has_steps(folder):
+                notes = _compare(folder, old, record)
+                _require_checkpoints(folder, old)
+                return old | record, notes
+        elif taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
+            raise UsageError(
+                f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out."
+            )
+        copies = folder / "tokenizer"
+        for file in _tokenizer_files(copies):
+            if "tokenizer" not in old or file.name in old["tokenizer"]:
+                file.unlink()
+        with contextlib.suppress(OSError):
+            copies.rmdir()
+        originals = _tokenizer_files(tokenizer) if tokenizer else []
+        record["tokenizer"] = [file.name for file in originals]
+        run_record.write(folder, record)
+        for file in originals:
+            copies.mkdir(exist_ok=True)
+            shutil.copyfile(file, copies / file.name)
+    return record, []
 
 
-def has_steps(folder: Path) -> bool:
-    metrics = folder / "metrics.jsonl"
-    return (metrics.exists() and metrics.stat().st_size > 0) or any(folder.glob("checkpoints/*"))
+def _tokenizer_files(folder: Path) -> list[Path]:
+    return [file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)]
+
+
+def _require_checkpoints(folder: Path, record: dict[str, Any]) -> None:
+    """With no checkpoint a run starts from step 1, which is right only if it was cut short of its first."""
+    if Layout(folder / "checkpoints").steps():
+        return
+    if (reached := record.get("known_good")) is None:
+        # An older run does not say. A save is whole at the latest when the next begins.
+        settings = record["settings"]
+        last = max((row["step"] for row, _ in rows_of(folder / "metrics.jsonl")), default=0)
+        reached = last if last >= settings["steps"] or last > 2 * settings["save_every"] > 0 else 0
+    if reached and not Layout(folder / "checkpoints").aside():  # Restoring names those.
+        raise UsageError(
+            f"{folder} has trained {reached} steps or more, and has no checkpoint to resume from. Put its "
+            "checkpoints back if it saved any. To start again, delete the folder or give another --out."
+        )
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], names: Any) -> dict[str, str]:
@@ -145,7 +166,7 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str
     renamed = [f"the model {change}" for change in _changes(old["model"], new["model"], ["name"]).values()]
     # The weights come from the run's checkpoint, so the model's folder may move, as to another machine.
     moved = os.path.isabs(old["model"]["name"]) and not os.path.exists(old["model"]["name"])
-    refused = [] if moved else list(renamed)
+    refused = [] if moved or old.get("weights") else list(renamed)  # Recorded weights are compared later.
     refused += [
         f"its {name} {change}" for name, change in _changes(old["model"]["config"], config, config).items()
     ]
@@ -163,5 +184,5 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str
         raise UsageError(
             f"{folder} holds another run: {'; '.join(refused[:4])}. Put that back, or give another --out."
         )
-    changed = _changes(old["settings"], new["settings"], _CHANGE_THE_LOSSES)
+    changed = _changes(old["settings"], new["settings"], _MAY_CHANGE)
     return renamed + [f"{flag(name)} {change}" for name, change in changed.items()]

@@ -47,6 +47,7 @@ from shunter.runtime.private_api.meshes import (
     varying_axes_unchecked,
     vmapped_mesh_axes,
 )
+from shunter.runtime.private_api.orbax_locks import lock_checkpoints_without_flock
 from shunter.runtime.private_api.scan_hoisting import keep_in_loops
 from shunter.runtime.private_api.tracing import (
     cache_by_trace_context,
@@ -81,6 +82,7 @@ __all__ = [
     "later_interceptors",
     "legacy_mesh",
     "load_cuda_compiler",
+    "lock_checkpoints_without_flock",
     "lower_with_devices",
     "metadata_in_cache_key",
     "mosaic_launcher",

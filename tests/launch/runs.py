@@ -39,6 +39,11 @@ def train(folder, *, devices=1, source=SMALL, preemption=None, **given):
     return job.train(settings, preemption or Preemption(), source=source, devices=jax.devices()[:devices])
 
 
+def contents(folder):
+    """Every file's bytes, by its path in `folder`."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def rows(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

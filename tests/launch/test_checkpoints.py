@@ -1,15 +1,18 @@
 import errno
 import json
 import os
-import re
 import resource
+import shutil
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from flax.training.train_state import TrainState
@@ -18,7 +21,10 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter.launch.checkpoints import manifest
-from tests.launch.processes import Program, write_script
+from shunter.launch.checkpoints.layout import Layout
+from shunter.runtime import cgroups
+from tests.launch.processes import Program, launch, write_script
+from tests.launch.runs import contents, write_small_model, write_sums
 
 
 def saved(folder, *steps, keep=3):
@@ -68,16 +74,48 @@ def test_an_array_that_holds_no_numbers_is_refused_by_name(tmp_path, leaf):
     assert not os.listdir(tmp_path)
 
 
-def test_a_program_that_ends_during_a_save_is_told(tmp_path):
-    source = """
+@pytest.mark.parametrize("fails", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_program_that_ends_with_a_save_finishes_it_or_fails(tmp_path, fails):
+    source = f"""
+        import numpy
         from shunter.launch.checkpoints import manifest
-        with shunter.Checkpoints("saved") as checkpoints:
-            checkpoints.save(1, {"seen": 1})
-        manifest.describe = lambda *_: time.sleep(400)
-        checkpoints.save(2, {"seen": 2})
+        write = manifest.write
+        def slowly(*arguments, **content):
+            time.sleep(0.2)
+            assert not {fails}
+            write(*arguments, **content)
+        manifest.write = slowly
+        shunter.Checkpoints("saved").save(2, {{"w": numpy.full(4096, 2, "float32")}})
     """
-    errors = Program(tmp_path, [sys.executable, write_script(tmp_path, source)]).succeeds().err
-    assert re.findall(r"Step (\d+) is not saved", errors) == ["2"]
+    program = Program(tmp_path, [sys.executable, write_script(tmp_path, source)])
+    assert program.wait() == fails
+    assert ("Cannot save step 2" in program.err) == fails
+    assert restored(tmp_path / "saved") == ((0, {0}) if fails else (2, {2}))
+
+
+def test_each_rank_gets_its_own_values_back_and_another_number_of_ranks_is_refused(tmp_path):
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        shunter.init()
+        def tree(n, rank=jax.process_index()):
+            own = n * (1 + 1000 * rank)
+            arrays = [np.full(2 + rank, own), jnp.asarray(own, jnp.bfloat16), np.zeros((0, rank))]
+            arrays.append(np.int8(rank))
+            return {"position": own, "arrays": arrays, "key": jax.random.key(own), "same": [n, np.full(3, n)]}
+        with shunter.Checkpoints("saved") as checkpoints:
+            checkpoints.save(2, tree(7))
+            _, back = checkpoints.restore(tree(0))
+        assert repr(back) == repr(tree(7)), back
+        print("position", back["position"])
+    """
+    output = launch(tmp_path, "-n", 2, write_script(tmp_path, source)).succeeds().out
+    assert {"[rank 0] position 7", "[rank 1] position 7007"} <= set(output.splitlines())
+    checkpoints = shunter.Checkpoints(tmp_path / "saved")
+    with pytest.raises(ValueError, match="a different position for each of 2 ranks, and this job has 1"):
+        checkpoints.restore({"position": 0}, partial=True)
+    assert_same(
+        checkpoints.restore({"same": [0, np.zeros(3, int)]}, partial=True)[1], {"same": [7, np.full(3, 7)]}
+    )
 
 
 @pytest.mark.parametrize(("devices", "spec"), [(2, P(None, "data")), (1, P()), (8, P("data"))])
@@ -155,14 +193,16 @@ def test_the_next_step_may_overwrite_what_is_being_saved_and_nothing_shows_until
     assert (np.asarray(tree["host"]) == 1).all()
 
 
-def test_with_no_room_for_a_copy_the_save_is_finished_before_it_returns(tmp_path, monkeypatch):
-    monkeypatch.setattr(shunter.Checkpoints, "_room", 20_000)
+def test_with_no_room_for_a_copy_in_the_container_the_save_is_finished_before_it_returns(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cgroups, "memory", lambda: [cgroups.Memory(limit=1 << 30, used=1020 << 20)])
     pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    tree = {"device": jnp.ones(4096), "host": jax.device_put(jnp.arange(4096), pinned)}
-    checkpoints = shunter.Checkpoints(tmp_path)
-    checkpoints.save(1, tree)
-    assert checkpoints.steps() == [1]
-    assert_same(checkpoints.restore(tree)[1], tree)
+    tree = {"device": jnp.ones(1 << 20), "host": jax.device_put(jnp.arange(1 << 20), pinned)}
+    with shunter.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tree)
+        assert checkpoints.steps() == [1]
+        assert_same(checkpoints.restore(tree)[1], tree)
 
 
 def test_the_newest_few_are_kept_and_what_a_kill_left_is_cleared(tmp_path):
@@ -189,7 +229,7 @@ def flip_a_bit(path):
 )
 def test_harm_to_any_file_is_named_and_the_checkpoint_before_is_used(tmp_path, caplog, harm):
     saved(tmp_path, 1, 2)
-    newest, aside = tmp_path / "00000002", tmp_path / "00000002.damaged"
+    newest = tmp_path / "00000002"
     files = [path for path in newest.rglob("*") if path.is_file()]
     assert len(files) > 3
     for path in files:
@@ -199,8 +239,106 @@ def test_harm_to_any_file_is_named_and_the_checkpoint_before_is_used(tmp_path, c
             restored(tmp_path, step=2)
         assert restored(tmp_path) == (1, {1})
         assert f"00000002 is damaged: {path.relative_to(newest)} " in caplog.text
-        aside.rename(newest)
         path.write_bytes(content)
+    assert restored(tmp_path) == (2, {2})
+
+
+def test_reading_changes_nothing_and_a_damaged_checkpoint_is_never_taken_for_none(tmp_path):
+    checkpoints = saved(tmp_path, 1, 2)
+    for step in ("00000001", "00000002"):
+        (tmp_path / step / "state" / "_METADATA").rename(tmp_path / f"late-{step}")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="00000001 is damaged: state/_METADATA is missing"):
+        restored(tmp_path)
+    with pytest.raises(ValueError, match="Cannot save step 1: it must be at least 3"):
+        saved(tmp_path, 1)
+    assert contents(tmp_path) == before
+    (tmp_path / "late-00000001").rename(tmp_path / "00000001" / "state" / "_METADATA")
+    saved(tmp_path, 2)
+    assert (checkpoints.steps(), restored(tmp_path)) == ([1, 2], (2, {2}))
+    assert (tmp_path / "00000002.damaged" / manifest.NAME).exists()
+    for step in ("00000001", "00000002"):
+        (tmp_path / step).rename(tmp_path / f"moved-{step}")
+    with pytest.raises(ValueError, match=r"only checkpoint left is .*00000002\.damaged"):
+        restored(tmp_path)
+
+
+def test_what_others_wrote_is_neither_renamed_nor_deleted(tmp_path):
+    folder = tmp_path / "checkpoints"
+    saved(tmp_path / "archive", 1)
+    saved(folder, 3)
+    (folder / "00000001").symlink_to(tmp_path / "archive" / "00000001")
+    with ocp.CheckpointManager(folder / "orbax", item_names=["state"]) as manager:
+        manager.save(2, args=ocp.args.Composite(state=ocp.args.StandardSave({"w": np.ones(2)})))
+    (folder / "orbax" / "2").rename(folder / "00000002")
+    others = [
+        "20240101/a.jpg",
+        "00000003/notes",
+        "00000007.partial/notes",
+        "00000008-b.partial/state/a",
+        "00000009",
+    ]
+    for name in others:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+    ours = {
+        f"checkpoints/00000003/{name}"
+        for name in [manifest.NAME, *manifest.read(folder / "00000003")["files"]]
+    }
+    theirs = {name: content for name, content in contents(tmp_path).items() if name not in ours}
+    assert restored(folder) == (3, {3})
+    assert saved(folder, 4, 5, keep=1).steps() == [1, 5]
+    for step in (7, 9, 20240101):
+        with pytest.raises(ValueError, match="is no checkpoint of ours"):
+            saved(folder, step)
+    assert {name: content for name, content in contents(tmp_path).items() if "00000005" not in name} == theirs
+
+
+def test_where_no_folder_can_be_renamed_saves_are_still_whole_or_absent(tmp_path, monkeypatch):
+    rename, cut_short = os.rename, []
+
+    def files_alone(source, target):
+        if os.path.isdir(source):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        if cut_short and Path(target).name == manifest.NAME:
+            raise OSError(errno.EIO, "killed")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", files_alone)
+    saved(tmp_path, 1, 2, 3, keep=2)
+    assert sorted(os.listdir(tmp_path)) == ["00000002", "00000003"]
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        cut_short.append(True)
+        patch.setattr(Layout, "clear_drafts", lambda self: None)
+        saved(tmp_path, 4)
+    cut_short.clear()
+    assert (tmp_path / "00000004" / "state").is_dir()
+    flip_a_bit(tmp_path / "00000003" / "state" / "_METADATA")
+    assert (shunter.Checkpoints(tmp_path).steps(), restored(tmp_path)) == ([2, 3], (2, {2}))
+    saved(tmp_path, 3)
+    assert sorted(os.listdir(tmp_path)) == ["00000002", "00000003", "00000003.damaged"]
+    assert restored(tmp_path) == (3, {3})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+def test_ranks_train_and_resume_on_a_file_system_with_no_locks_and_no_renaming_of_folders(tmp_path):
+    shim = tmp_path / "poor_file_system.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", shim, Path(__file__).with_name(f"{shim.stem}.c"), "-ldl"], check=True
+    )
+    flags = ["--model", write_small_model(tmp_path / "model"), "--data", write_sums(tmp_path / "sums.jsonl")]
+    flags += ["--seq", 16, "--save-every", 1, "--keep", 2]
+    environment = {
+        "LD_PRELOAD": str(shim),
+        "POOR_FOLDER": str(tmp_path / "run"),
+        "SHUNTER_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    for more in ([*flags, "--steps", 3], ["--steps", 4]):
+        command = ["-n", 2, "-m", "shunter", "train", "--stock", "--out", tmp_path / "run", *more]
+        output = launch(tmp_path, *command, **environment).succeeds().out
+    assert "resuming from step 3" in output
+    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == ["00000003", "00000004"]
 
 
 def test_a_save_that_runs_out_of_room_says_so_and_leaves_the_one_before(tmp_path):
@@ -235,8 +373,8 @@ def test_another_tree_is_refused_with_the_difference(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoints = saved(tmp_path, 1)
     content = json.loads((tmp_path / "00000001" / manifest.NAME).read_text())
-    manifest.write(tmp_path / "00000001", **content | {"format": 2})
-    with pytest.raises(ValueError, match=r"has format 2.* Upgrade"):
+    manifest.write(tmp_path / "00000001", **content | {"format": 99})
+    with pytest.raises(ValueError, match=r"has format 99.* Upgrade"):
         restored(tmp_path)
     assert checkpoints.steps() == [1]
 

@@ -173,8 +173,8 @@ def test_a_folder_that_is_in_use_or_not_ours_is_refused(run, monkeypatch):
     monkeypatch.setattr(run_folder, "_LOCK_SECONDS", 0)
     with run_folder.locked(run), pytest.raises(UsageError, match="in use by another job"):
         train(run)
-    (run / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UsageError, match=r"has format 2.* Upgrade"):
+    (run / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UsageError, match=r"has format 99.* Upgrade"):
         train(run)
     (run / "run.json").unlink()
     with pytest.raises(UsageError, match=r"holds checkpoints but no run\.json"):
@@ -227,7 +227,7 @@ def test_bad_steps_are_skipped_and_reported_and_several_in_a_row_stop_the_run(tm
     assert "step 3 is skipped: loss nan" in capsys.readouterr().out
     assert [row["step"] for row in rows(folder) if row.get("skipped")] == [3, 4, 7, 8, 9, 10, 11]
     assert (rows(folder)[2]["loss"], rows(folder)[3]["grad_norm"]) == (None, None)
-    assert shunter.Checkpoints(folder / "checkpoints").steps() == [1, 2, 5, 6]
+    assert shunter.Checkpoints(folder / "checkpoints").steps() == [1, 2, 5]  # No good step followed 6.
     before, after = (saved_state(folder, step) for step in (2, 5))
     assert (before["optimizer"]["count"], after["optimizer"]["count"], after["step"]) == (2, 3, 5)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(after))

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,6 +70,9 @@ def plant(deed, moment, steps):
     sys.addaudithook(on_event)
 
 
+# As under a quota, which shows only when a write fails.
+roomy = shutil.disk_usage(".")
+shutil.disk_usage = lambda _: roomy
 plants, restart = json.loads(sys.argv[1]), int(os.environ["SHUNTER_RESTART"])
 if restart < len(plants) and plants[restart].pop("rank") == int(os.environ["SHUNTER_RANK"]):
     plant(**plants[restart])
