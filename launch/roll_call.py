@@ -71,7 +71,18 @@ class RollCall:
 
     def answer(self) -> tuple[Link, list[Message]]:
         """As another member, returns the link to member 0 and what it has sent, the welcome first."""
-        link = self._connect()
+        deadline = time.monotonic() + self.seconds
+        while not (answer := self._ask(self._connect())):
+            # A node may be replaced, as after a preemption. A rank's starter would start all of them again.
+            if self.noun == "rank" or time.monotonic() > deadline:
+                raise UsageError(
+                    f"No answer came from {self.noun} 0 at {self.address}. Either it has ended, or another "
+                    f"program has port {self.address.port}. See its output, or name another port."
+                )
+            time.sleep(_RETRY_SECONDS)
+        return answer
+
+    def _ask(self, link: Link) -> tuple[Link, list[Message]] | None:
         link.send({"job": self.job, "number": self.number, "settings": self._all_settings()})
         # Member 0 was listening before this began, so its deadline, which names the culprit, comes first.
         deadline = time.monotonic() + self.seconds + 5
@@ -84,10 +95,7 @@ class RollCall:
                     link.close()
                     raise UsageError(str(messages[0]["error"]))
         link.close()
-        raise UsageError(
-            f"No answer came from {self.noun} 0 at {self.address}. Either it has ended, or another program "
-            f"has port {self.address.port}. See its output, or name another port."
-        )
+        return None
 
     def _all_settings(self) -> dict[str, str]:
         settings = {f"number of {self.noun}s": self.count, **self.settings}
@@ -122,8 +130,15 @@ class RollCall:
                     if (link := key.data) is None:
                         link = Link(server.accept()[0])
                         selector.register(link, selectors.EVENT_READ, link)
+                    elif link in links.values():
+                        link.receive()
+                        if (
+                            link.closed
+                        ):  # As a pod that is preempted while it waits. Another may take its place.
+                            del links[next(number for number in links if links[number] is link)]
+                            selector.unregister(link)
+                            link.close()
                     elif (hello := link.receive()) or link.closed:
-                        selector.unregister(link)
                         if hello and self._accepts(hello[0], link, links):
                             links[hello[0]["number"]] = link
                             if difference := self._difference(hello[0]["number"], hello[0]["settings"]):
@@ -131,6 +146,7 @@ class RollCall:
                                 # Long enough to tell the others, but a wrong count may never be reached.
                                 deadline = min(deadline, time.monotonic() + 5)
                         else:
+                            selector.unregister(link)
                             link.close()
         if differences:
             raise UsageError(differences[min(differences)])

@@ -19,6 +19,12 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 3
+  podFailurePolicy: # A preemption is no failure, for either pod.
+    rules:
+      - action: Ignore # The pod that was preempted or evicted, or whose node was lost.
+        onPodConditions: [{ type: DisruptionTarget }]
+      - action: Ignore # The other pod, which saved and stopped with it.
+        onExitCodes: { operator: In, values: [143] }
   template:
     spec:
       subdomain: shunter
@@ -41,6 +47,8 @@ spec:
             - --mesh=data=2,fsdp=8
             - --out=/runs/first
           env:
+            - name: SHUNTER_JOIN_TIMEOUT # A preempted pod may wait long for a node, and the other for it.
+              value: "604800"
             - name: NODE_RANK
               valueFrom:
                 fieldRef:

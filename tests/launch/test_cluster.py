@@ -1,12 +1,14 @@
 """Reading a rank's place from its environment, and the roll call."""
 
+import contextlib
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import shunter
-from shunter.launch import cluster, gpus, startup
+from shunter.launch import cluster, gpus, startup, wire
 from shunter.launch.errors import UsageError
 from shunter.launch.roll_call import RollCall, name_all
 from tests.launch.processes import PATIENCE, free_address, wait_for
@@ -117,8 +119,8 @@ def test_init_in_a_job_says_what_to_move(monkeypatch):
         shunter.init()
 
 
-def attend(address, number, count=3, job="job", settings=None, seconds=PATIENCE):
-    roll_call = RollCall("rank", number, count, address, job, settings or {}, seconds)
+def attend(address, number, count=3, job="job", settings=None, seconds=PATIENCE, noun="rank"):
+    roll_call = RollCall(noun, number, count, address, job, settings or {}, seconds)
     try:
         if number == 0:
             links, welcome = roll_call.lead({})
@@ -162,6 +164,28 @@ def test_strangers_do_not_disturb_a_roll_call():
             health_check.sendall(b"GET / HTTP/1.1\r\n\r\n")
             assert "Another job is using" in attend(address, 1, count=2, job="another")
             assert attend(address, 1, count=2)["port"] == leader.result()["port"]
+
+
+def test_node_0_can_be_replaced_while_the_others_wait():
+    address = free_address()
+    with ThreadPoolExecutor() as pool:
+        with wire.listen(address) as preempted:
+            waiting = pool.submit(attend, address, 1, count=2, noun="node")
+            preempted.accept()[0].close()
+        assert attend(address, 0, count=2, noun="node", seconds=30) == waiting.result()
+
+
+def test_another_node_can_be_replaced_while_node_0_waits():
+    address = free_address()
+    with ThreadPoolExecutor() as pool:
+        leader = pool.submit(attend, address, 0, noun="node", seconds=30)
+        preempted = RollCall("node", 1, 3, address, "job", {}, PATIENCE)
+        with contextlib.closing(preempted._connect()) as link:
+            link.send({"job": "job", "number": 1, "settings": preempted._all_settings()})
+        time.sleep(0.5)
+        others = pool.map(lambda number: attend(address, number, noun="node", seconds=30), (1, 2))
+        assert list(others) == [leader.result()] * 2
+        assert "port" in leader.result()
 
 
 def test_names_of_ranks():

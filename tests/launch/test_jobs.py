@@ -8,13 +8,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+import yaml
 
 from shunter.launch.wire import LOOPBACK, free_port
 from tests.launch import namespaces
 from tests.launch.clusters import two_nodes
-from tests.launch.processes import ROOT, Program, free_address, launch, write_script
+from tests.launch.processes import ROOT, Program, free_address, launch, launch_node, write_script
 
+EXAMPLES = ROOT / "examples/clusters"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 # Joins, sums a batch that each rank holds part of, and lists the addresses that it listens on.
@@ -27,6 +30,17 @@ SUM_OF_ROWS = """
     sockets = psutil.Process().net_connections()
     listening = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
     print(f"rank {jax.process_index()} of {jax.process_count()}: {total} on {sorted(listening)}", flush=True)
+"""
+# Rank 0 takes longer to save than mpirun would allow, and rank 1 leaves before it.
+SAVES_SLOWLY = f"""{SUM_OF_ROWS}
+    asked = []
+    signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+    print("ready", flush=True)
+    while not asked:
+        time.sleep(0.05)
+    time.sleep(0 if jax.process_index() else 3)
+    print("rank %d saved" % jax.process_index(), flush=True)
+    sys.exit(143)
 """
 FAILS_ON_RANK_ONE = """
     import jax
@@ -51,17 +65,34 @@ def test_launched_ranks_join_on_loopback_alone(tmp_path):
     assert_two_ranks_summed(launch(tmp_path, "-n", 2, write_script(tmp_path, SUM_OF_ROWS), **proxy))
 
 
+def preempt(program):
+    """As a machine that shuts down does it: SIGTERM to every process but the ranks, which must hear of it."""
+    program.wait_for_output("ready", times=2)
+    family = psutil.Process(program.process.pid)
+    for process in [family, *family.children(recursive=True)]:
+        if "LOCAL_RANK" not in "".join(process.environ()):
+            process.terminate()
+
+
+def assert_two_ranks_summed_and_saved(program):
+    for rank in range(2):
+        assert f"rank {rank} of 2: 1111 on ['127.0.0.1']" in program.out, program.err
+        assert f"rank {rank} saved" in program.out, program.out + program.err
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI: apt install openmpi-bin")
 def test_open_mpi(tmp_path):
     def mpirun(source):
-        command = [ROOT / "examples/clusters/mpirun.sh", write_script(tmp_path, source)]
+        command = [EXAMPLES / "mpirun.sh", write_script(tmp_path, source)]
         as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         return Program(
             tmp_path, command, HOSTS="localhost:2", PORT=str(free_port(LOOPBACK)), PATH=PATH, **as_root
         )
 
-    assert_two_ranks_summed(mpirun(SUM_OF_ROWS))
+    preempt(preempted := mpirun(SAVES_SLOWLY))
+    assert preempted.wait() == 143
+    assert_two_ranks_summed_and_saved(preempted)
     # With JAX's own exit handler, rank 1 would wait for rank 0 until it aborted.
     failing = mpirun(FAILS_ON_RANK_ONE)
     assert failing.wait() == 1
@@ -74,9 +105,12 @@ def test_open_mpi(tmp_path):
     not (shutil.which("sbatch") and os.geteuid() == 0 and namespaces.available()),
     reason="needs root, namespaces, and: apt install slurmctld slurmd slurm-client munge iproute2",
 )
-def test_slurm(tmp_path):
-    command = [ROOT / "tests/launch/clusters/slurm.sh", write_script(tmp_path, SUM_OF_ROWS)]
-    assert_two_ranks_summed(Program(tmp_path, command, PATH=PATH))
+@pytest.mark.parametrize("whom", ["--batch", "--full"])
+def test_slurm(tmp_path, whom):
+    command = [ROOT / "tests/launch/clusters/slurm.sh", write_script(tmp_path, SAVES_SLOWLY)]
+    slurm = Program(tmp_path, command, PATH=PATH, WHEN_READY=f"scancel --signal=TERM {whom}")
+    assert slurm.wait() == 143
+    assert_two_ranks_summed_and_saved(slurm)
 
 
 @pytest.mark.slow
@@ -89,9 +123,28 @@ def test_two_nodes_listen_on_the_network_between_them_alone(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch: pip install shunter[torch]")
 def test_torchrun(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    assert_two_ranks_summed(Program(tmp_path, [*torchrun, write_script(tmp_path, SUM_OF_ROWS)]))
+    command = [sys.executable, EXAMPLES / "torchrun.py", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", write_script(tmp_path, SAVES_SLOWLY)]
+    preempt(torchrun := Program(tmp_path, command))
+    assert torchrun.wait() == 143
+    assert_two_ranks_summed_and_saved(torchrun)
+    # What it prints when it starts the 30 s after which it kills the ranks.
+    assert "death signal" not in torchrun.err
+
+
+def test_kubernetes_counts_no_pod_of_a_preempted_job_as_failed(tmp_path):
+    _, job = yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text())
+    ignored = [rule for rule in job["spec"]["podFailurePolicy"]["rules"] if rule["action"] == "Ignore"]
+    assert {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]} in ignored
+
+    # The other pod has no such condition, and stops too.
+    script, address = write_script(tmp_path, "print('ready'); time.sleep(1000)"), free_address()
+    pods = [launch_node(tmp_path, node, address, "--restarts=3", script) for node in range(2)]
+    for pod in pods:
+        pod.wait_for_output("ready")
+    pods[0].process.terminate()
+    (status,) = {pod.wait() for pod in pods}
+    assert {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [status]}} in ignored
 
 
 @pytest.mark.slow
@@ -99,7 +152,7 @@ def test_torchrun(tmp_path):
 def test_own_loop_gives_the_same_losses_on_one_and_four_ranks(tmp_path, example):
     script = ROOT / "examples" / example
     alone = losses(Program(tmp_path, [sys.executable, script]).succeeds().out)
-    one_node = [ROOT / "examples/clusters/one_node.sh", "-n", 4, script, "--tensor", 2]
+    one_node = [EXAMPLES / "one_node.sh", "-n", 4, script, "--tensor", 2]
     together = Program(tmp_path, one_node, PATH=PATH).succeeds().out
     assert "on 4 devices" in together
     assert len(alone) == 10

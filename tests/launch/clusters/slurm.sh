@@ -1,6 +1,7 @@
 #!/bin/sh
 # Starts a real one-node Slurm, and runs examples/clusters/slurm.sbatch on it with two tasks.
 #   tests/launch/clusters/slurm.sh examples/loop_nnx.py
+# WHEN_READY is a command, such as scancel, that gets the job's id once both tasks have printed "ready".
 # Needs root, and: apt install slurmctld slurmd slurm-client munge iproute2
 # The daemons live in namespaces of their own, so they reach no network and end with this script.
 set -eu
@@ -50,8 +51,18 @@ until [ "$(sinfo --noheader --format=%t)" = idle ]; do
   sleep 1
 done
 
-status=0
-sbatch --wait --nodes=1 --ntasks-per-node=2 --gres=none --output="$state/job.out" \
-  "$examples/clusters/slurm.sbatch" "$@" || status=$?
+touch "$state/job.out"
+job=$(sbatch --parsable --nodes=1 --ntasks-per-node=2 --gres=none --output="$state/job.out" \
+  "$examples/clusters/slurm.sbatch" "$@")
+while [ -n "$(squeue --noheader)" ]; do
+  if [ -n "${WHEN_READY:-}" ] && [ "$(grep -c ready "$state/job.out")" = 2 ]; then
+    $WHEN_READY "$job"
+    WHEN_READY=
+  fi
+  sleep 0.5
+done
 cat "$state/job.out"
-exit $status
+scontrol show job "$job" | sed -n 's/.* ExitCode=\([0-9]*\):\([0-9]*\).*/\1 \2/p' | {
+  read -r status signal
+  exit $((signal ? 128 + signal : status))
+}
