@@ -21,6 +21,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 class Gpu:
     name: str  # As CUDA_VISIBLE_DEVICES spells it.
     near_cores: frozenset[int] = frozenset()
+    uuid: str = ""  # The same in every process that sees it.
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[Gpu]:
@@ -36,8 +37,8 @@ def visible_gpus(environment: Mapping[str, str]) -> list[Gpu]:
     def find(name: str) -> Gpu | None:
         for index, uuid, bus in cards:
             if name == index or (name.startswith("GPU-") and uuid.startswith(name)):
-                return Gpu(name, _near_cores(bus))
-        return Gpu(name) if name.startswith("MIG-") else None
+                return Gpu(name, _near_cores(bus), uuid)
+        return Gpu(name, uuid=name) if name.startswith("MIG-") else None
 
     # CUDA stops at the first entry that names no card.
     return list(filter(None, itertools.takewhile(bool, map(find, names))))

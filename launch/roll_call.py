@@ -9,7 +9,7 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,13 +52,15 @@ class RollCall:
     job: str
     settings: Mapping[str, Any]
     seconds: float
+    report: Any = None  # What this member tells member 0 of itself, as JSON.
 
-    def lead(self, welcome: Message) -> tuple[dict[int, Link], Message]:
-        """As member 0, waits for the others, and sends each the reason for failing, or else `welcome` with a
-        "port" that is free on this machine."""
+    def lead(self, welcome_for: Callable[[list[Any]], Message]) -> tuple[dict[int, Link], Message]:
+        """As member 0, waits for the others, and sends each the reason for failing, or else the welcome
+        for their reports, with a "port" that is free on this machine."""
         links: dict[int, Link] = {}
         try:
-            self._admit(links)
+            reports = self._admit(links)
+            welcome = welcome_for([reports[number] for number in range(self.count)])
         except UsageError as error:
             for link in links.values():
                 link.send({"error": str(error)})
@@ -83,7 +85,7 @@ class RollCall:
         return answer
 
     def _ask(self, link: Link) -> tuple[Link, list[Message]] | None:
-        link.send({"job": self.job, "number": self.number, "settings": self._all_settings()})
+        link.send(self._hello())
         # Member 0 was listening before this began, so its deadline, which names the culprit, comes first.
         deadline = time.monotonic() + self.seconds + 5
         with selectors.DefaultSelector() as selector:
@@ -96,6 +98,14 @@ class RollCall:
                     raise UsageError(str(messages[0]["error"]))
         link.close()
         return None
+
+    def _hello(self) -> Message:
+        return {
+            "job": self.job,
+            "number": self.number,
+            "settings": self._all_settings(),
+            "report": self.report,
+        }
 
     def _all_settings(self) -> dict[str, str]:
         settings = {f"number of {self.noun}s": self.count, **self.settings}
@@ -119,7 +129,8 @@ class RollCall:
                     ) from None
             time.sleep(_RETRY_SECONDS)
 
-    def _admit(self, links: dict[int, Link]) -> None:
+    def _admit(self, links: dict[int, Link]) -> dict[int, Any]:
+        reports = {0: self.report}
         deadline = time.monotonic() + self.seconds
         differences: dict[int, str] = {}
         with listen(self.address) as server, selectors.DefaultSelector() as selector:
@@ -141,6 +152,7 @@ class RollCall:
                     elif (hello := link.receive()) or link.closed:
                         if hello and self._accepts(hello[0], link, links):
                             links[hello[0]["number"]] = link
+                            reports[hello[0]["number"]] = hello[0].get("report")
                             if difference := self._difference(hello[0]["number"], hello[0]["settings"]):
                                 differences[hello[0]["number"]] = difference
                                 # Long enough to tell the others, but a wrong count may never be reached.
@@ -160,6 +172,7 @@ class RollCall:
                 + hint
                 * (bound.startswith("127.") and bound != self.address.host)
             )
+        return reports
 
     def _accepts(self, hello: Message, link: Link, links: Mapping[int, Link]) -> bool:
         number = hello.get("number")

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import shunter
-from shunter.launch import cluster, gpus, lifeline, wire
+from shunter.launch import cluster, compile_cache, gpu_shares, gpus, lifeline, wire
 from shunter.launch.errors import UsageError
 from shunter.launch.roll_call import RollCall, join_seconds
 from shunter.runtime import private_api
@@ -26,7 +26,8 @@ def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = N
 
     Call it before anything that starts a JAX backend. Outside a job it contacts nothing and changes nothing,
     and so does a second call, or one in a rank's child process. In a job, SIGTERM keeps its usual meaning,
-    and an uncaught exception ends the rank without waiting for the others.
+    an uncaught exception ends the rank without waiting for the others, and JAX's persistent compile
+    cache is turned off unless all ranks share it.
 
     Args:
         settings: Values that must be the same on every rank, such as a run's options. They are compared as
@@ -34,10 +35,11 @@ def init(*, settings: Mapping[str, Any] | None = None, timeout: float | None = N
         timeout: Seconds to wait for the other ranks; by default `SHUNTER_JOIN_TIMEOUT`, or 300.
 
     Raises:
-        ValueError: A rank is missing, settings differ, the port is in use, a node has more ranks than GPUs,
-            or a backend has started already. The message is one line.
+        ValueError: A rank is missing, settings differ, the port is in use, a node's ranks do not fit its
+            GPUs, or a backend has started already. The message is one line.
     """
     if jax.distributed.is_initialized():
+        compile_cache.require_sharing()
         return
     member = cluster.detect(os.environ)
     if member is not None and member.ranks > 1:
@@ -65,13 +67,13 @@ def _require_no_backend() -> None:
 
 
 def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: float) -> None:
-    device_ids = _own_gpus(member)
     lifeline.report({"joining": True})
-    roll_call = RollCall(
-        "rank", member.rank, member.ranks, member.coordinator, member.job, _described(settings), seconds
-    )
+    place = (member.rank, member.ranks, member.coordinator, member.job)
+    roll_call = RollCall("rank", *place, _described(settings), seconds, report=_visible_gpus())
     if member.rank == 0:
-        links, welcome = roll_call.lead({})
+        links, welcome = roll_call.lead(
+            lambda seen: {"gpus": gpu_shares.divide(seen, allocated=member.starter == "srun")}
+        )
         own_host = host = links[1].connection.getsockname()[0]
     else:
         link, (welcome, *_) = roll_call.answer()
@@ -87,13 +89,14 @@ def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: floa
         service,
         member.ranks,
         member.rank,
-        local_device_ids=device_ids,
+        local_device_ids=welcome["gpus"][member.rank],
         cluster_detection_method="deactivate",
         initialization_timeout=max(60, math.ceil(seconds)),
         coordinator_bind_address=service,
     )
     # Left alone, gloo takes the host name's address: a public one on a laptop, or loopback on a Debian node.
     private_api.bind_cpu_collectives(own_host)
+    compile_cache.require_sharing()
 
 
 def _join_tpu_slice(seconds: float) -> None:
@@ -105,18 +108,11 @@ def _join_tpu_slice(seconds: float) -> None:
     jax.distributed.initialize(initialization_timeout=math.ceil(seconds))
 
 
-def _own_gpus(member: cluster.Membership) -> list[int] | None:
-    """Which of the visible cards this rank takes. None leaves it to JAX, which takes all."""
-    if _wants_cpu() or "JAX_LOCAL_DEVICE_IDS" in os.environ or member.local_ranks == 1:
+def _visible_gpus() -> list[str] | None:
+    """Their UUIDs, or None if what this rank runs on has been chosen, as `shunter launch` does."""
+    if _wants_cpu() or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    if not (visible := gpus.visible_gpus(os.environ)):
-        return None
-    if len(visible) >= member.local_ranks:
-        return [member.local_rank]
-    # Slurm's --gpus-per-task and wrapper scripts show each rank its own cards alone.
-    if member.starter == "srun" or (member.starter.startswith("mpi") and len(visible) == 1):
-        return None
-    raise gpus.too_many_ranks(member.local_ranks, visible)
+    return [gpu.uuid for gpu in gpus.visible_gpus(os.environ)]
 
 
 def _described(settings: Mapping[str, Any]) -> dict[str, Any]:

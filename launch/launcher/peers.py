@@ -75,7 +75,7 @@ def meet(job: Job, number: int) -> tuple[Attempt, Peers]:
     settings = {"-n": job.ranks_per_node, "--restarts": job.restarts, "--stall": job.stall_seconds}
     roll_call = RollCall("node", job.node, job.nodes, job.coordinator, "launchers", settings, join_seconds())
     if job.node == 0:
-        links, welcome = roll_call.lead({"number": number, "name": name})
+        links, welcome = roll_call.lead(lambda _: {"number": number, "name": name})
         peers = Peers(links)
     else:
         link, (welcome, *unread) = roll_call.answer()

@@ -6,6 +6,7 @@ Importing this changes nothing in JAX. `patching` says which calls do.
 from shunter.runtime.private_api.backends import (
     backends_have_started,
     bind_cpu_collectives,
+    compile_cache_key,
     coordinator_client,
     on_tpu_machine,
     separate_cpu_device,
@@ -64,6 +65,7 @@ __all__ = [
     "bind_cpu_collectives",
     "cache_by_trace_context",
     "call_linen_lifted",
+    "compile_cache_key",
     "compile_for_devices",
     "concrete_mesh",
     "coordinator_client",

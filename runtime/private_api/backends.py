@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def backends_have_started() -> bool:
@@ -23,6 +24,18 @@ def coordinator_client() -> Any:
     from jax._src import distributed
 
     return distributed.global_state.client
+
+
+def compile_cache_key() -> str:
+    """The persistent cache's key of an empty program, which covers the flags, the driver and the hardware."""
+    from jax._src import compilation_cache, compiler
+    from jax._src.interpreters import mlir
+    from jax._src.lib.mlir import ir
+
+    devices, options = jax.devices(), compiler.get_compile_options(num_replicas=1, num_partitions=1)
+    with mlir.make_ir_context():
+        empty = ir.Module.parse("module @empty {}")
+        return compilation_cache.get_cache_key(empty, np.array(devices), options, devices[0].client)
 
 
 def bind_cpu_collectives(host: str) -> None:

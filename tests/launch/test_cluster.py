@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shunter
-from shunter.launch import cluster, gpus, startup, wire
+from shunter.launch import cluster, gpu_shares, startup, wire
 from shunter.launch.errors import UsageError
 from shunter.launch.roll_call import RollCall, name_all
 from tests.launch.processes import PATIENCE, free_address, wait_for
@@ -78,16 +78,47 @@ def test_incomplete_environment(environment, message):
         cluster.detect(environment)
 
 
-def test_which_card_a_rank_takes(monkeypatch):
-    def own_gpus(environment, visible):
-        monkeypatch.setattr(gpus, "visible_gpus", lambda _: [gpus.Gpu(str(i)) for i in range(visible)])
-        return startup._own_gpus(cluster.detect(environment))
+@pytest.mark.parametrize(
+    ("seen", "allocated", "taken"),
+    [
+        # A letter is a GPU, and a word what one rank sees.
+        ("abcd abcd abcd abcd", True, "a b c d"),
+        ("abcd efgh", True, "abcd efgh"),
+        ("abcdefgh abcdefgh", True, "abcd efgh"),
+        ("a b c d", True, "a b c d"),
+        ("ab cd ab cd", True, "a c b d"),
+        ("ab ab c", True, "a b c"),
+        ("abcd abcd", False, "a b"),
+        ("ab cd", False, "ab cd"),
+        ("ab ba", False, "a b"),
+    ],
+)
+def test_which_gpus_each_rank_takes(seen, allocated, taken):
+    shares = gpu_shares.divide(seen.split(), allocated=allocated)
+    assert [
+        "".join(own[i] for i in share) for own, share in zip(seen.split(), shares, strict=True)
+    ] == taken.split()
 
-    monkeypatch.setattr(startup, "_wants_cpu", lambda: False)
-    assert own_gpus(SLURM_STEP, visible=4) == [1]
-    assert own_gpus(SLURM_STEP, visible=1) is None  # Local rank 1 takes the one card that Slurm shows it.
-    with pytest.raises(UsageError, match="2 ranks but 1 visible GPU"):
-        own_gpus(TORCHRUN, visible=1)
+
+@pytest.mark.parametrize(
+    ("seen", "allocated", "message"),
+    [
+        (["abcd"] * 8, True, "8 ranks but 4 visible GPUs"),
+        (list("aabbccdd"), True, r"2 ranks but 1 visible GPU \(ranks 0-1\)"),
+        (list("abcc"), False, r"2 ranks but 1 visible GPU \(ranks 2-3\)"),
+        (["abcd"] * 3, True, "would leave 1 idle"),
+        (["ab", "bc"], True, "Ranks 0 and 1 would both use b"),
+        (["a", "b", "", ""], True, "Ranks 2-3 cannot see a GPU"),
+    ],
+)
+def test_ranks_that_do_not_fit_their_gpus(seen, allocated, message):
+    with pytest.raises(UsageError, match=message):
+        gpu_shares.divide(seen, allocated=allocated)
+
+
+def test_ranks_on_cpus_or_with_a_choice_of_their_own_are_left_alone():
+    assert gpu_shares.divide([[], []], allocated=True) == [None, None]
+    assert gpu_shares.divide([None, ["a", "b"]], allocated=True) == [None, [0, 1]]
 
 
 def test_init_alone_opens_no_socket_and_may_come_late(monkeypatch):
@@ -123,7 +154,7 @@ def attend(address, number, count=3, job="job", settings=None, seconds=PATIENCE,
     roll_call = RollCall(noun, number, count, address, job, settings or {}, seconds)
     try:
         if number == 0:
-            links, welcome = roll_call.lead({})
+            links, welcome = roll_call.lead(lambda _: {})
         else:
             link, (welcome,) = roll_call.answer()
             links = {0: link}
@@ -181,7 +212,7 @@ def test_another_node_can_be_replaced_while_node_0_waits():
         leader = pool.submit(attend, address, 0, noun="node", seconds=30)
         preempted = RollCall("node", 1, 3, address, "job", {}, PATIENCE)
         with contextlib.closing(preempted._connect()) as link:
-            link.send({"job": "job", "number": 1, "settings": preempted._all_settings()})
+            link.send(preempted._hello())
         time.sleep(0.5)
         others = pool.map(lambda number: attend(address, number, noun="node", seconds=30), (1, 2))
         assert list(others) == [leader.result()] * 2

@@ -126,6 +126,32 @@ def test_more_ranks_than_cards(tmp_path, four_cards):
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("visible", "printed"),
+    [(["0,1", "2,3"], ["[0, 1]", "[0, 1]"]), (["0,1,2,3"] * 2, ["[0, 1]", "[2, 3]"]), (["2", "GPU-2"], None)],
+)
+def test_tasks_of_srun_divide_the_gpus_that_they_see(tmp_path, four_cards, visible, printed):
+    source = """
+        import jax
+        jax.distributed.initialize = lambda *_, local_device_ids, **__: print(local_device_ids)
+        shunter.init()
+        """
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_STEP_NODELIST": "node"}
+    step |= {"SLURM_NODEID": "0", "SHUNTER_COORDINATOR": str(free_address()), **four_cards}
+    command = [sys.executable, "-m", write_script(tmp_path, source).stem]
+    tasks = [
+        Program(
+            tmp_path, command, rank, SLURM_PROCID=rank, SLURM_LOCALID=rank, CUDA_VISIBLE_DEVICES=own, **step
+        )
+        for rank, own in zip("01", visible, strict=True)
+    ]
+    if printed:
+        assert [task.succeeds().out.strip() for task in tasks] == printed
+    else:
+        assert all(task.wait() and "2 ranks but 1 visible GPU" in task.err for task in tasks)
+
+
 def test_ranks_get_the_cores_near_their_cards(tmp_path, monkeypatch):
     (tmp_path / "0000:1b:00.0").mkdir()
     (tmp_path / "0000:1b:00.0/local_cpulist").write_text("0-3,8\n")

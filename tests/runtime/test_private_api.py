@@ -222,6 +222,13 @@ def test_partition_spec_of():
     assert private_api.partition_spec_of(chosen, jax.sharding.Mesh(jax.devices(), ("all",))) is None
 
 
+def test_compile_cache_key(monkeypatch):
+    before = private_api.compile_cache_key()
+    assert private_api.compile_cache_key() == before
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=1")
+    assert private_api.compile_cache_key() != before
+
+
 def test_metadata_in_cache_key():
     with private_api.metadata_in_cache_key():
         assert jax.config.jax_compilation_cache_include_metadata_in_key
