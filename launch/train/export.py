@@ -1,7 +1,6 @@
 """From a run folder to a Hugging Face model folder."""
 
 import logging
-import stat
 from pathlib import Path
 
 from flax import nnx
@@ -28,17 +27,12 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
         if not step:
             raise UsageError(f"{run} has no checkpoint. Let the run save one: --save-every must not be 0.")
         tokenizer = run / "tokenizer"
-        existing = [out] if out.is_dir() else []
-        sources = [*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.glob("*"), *existing]
-        hidden = storage.bits_to_hide(sources, out)
-        mode = stat.S_IMODE(out.stat().st_mode) if existing else None
+        hidden = storage.bits_to_hide([*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.glob("*")], out)
+        if hidden and not out.exists():
+            storage.make_folder(out, hidden)  # A default ACL overrides the umask, but not a folder's mode.
         with as_usage_errors(), storage.hiding(hidden):
             model = with_parameters(model, state["params"])
             model.save_pretrained(out, tokenizer=tokenizer if tokenizer.is_dir() else None)
-        # The folder that was written takes the place of an empty one, and a default ACL overrides the umask.
-        written = stat.S_IMODE(out.stat().st_mode)
-        if (mode := mode or written & ~hidden) != written:
-            out.chmod(mode)
     except OSError as error:
         raise UsageError(f"Cannot export {run} to {out}: {error}. Mend that, and export again.") from None
     return step
