@@ -5,7 +5,7 @@ from typing import Any
 from shunter.runtime import options, private_api, records
 from shunter.runtime.explain import calls, findings, lanes, rows
 from shunter.runtime.explain.collectives import collectives
-from shunter.runtime.explain.compiling import Program, compile_program
+from shunter.runtime.explain.compiling import Program, compile_program, takes_a_model
 from shunter.runtime.explain.flow import Flow
 from shunter.runtime.explain.hlo import Module
 from shunter.runtime.explain.report import Report
@@ -30,7 +30,7 @@ def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
     """
     with options.changed(explaining=True):
         program = compile_program(fn, args, kwargs, None if target is None else Target.parse(target))
-    report = read(program, getattr(fn, "__name__", "program"))
+    report = read(program, getattr(fn, "__name__", "program"), takes_a_model((args, kwargs)))
     if options.current().strict:
         for finding in report.warnings:
             if finding.kind in ("placement", "unconfirmed"):
@@ -38,7 +38,7 @@ def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
     return report
 
 
-def read(program: Program, name: str) -> Report:
+def read(program: Program, name: str, is_model: bool = False) -> Report:
     text, platform = program.executable.as_text(), program.hardware.platform
     module = Module(text)
     flow = Flow(module)
@@ -52,6 +52,7 @@ def read(program: Program, name: str) -> Report:
     memory = _memory(program)
     warnings = [
         *findings.of_hardware(program, memory),
+        *(findings.of_a_model(kernels) if is_model else ()),
         *findings.of_kernels(kernels, platform),
         *findings.of_regions(regions),
         *findings.of_collectives(traffic),

@@ -65,6 +65,12 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> jax.sta
     return private_api.jax_stage_of(fn.trace(*args, **kwargs))
 
 
+def takes_a_model(arguments: Any) -> bool:
+    """Whether there is an NNX model among a step's arguments, or a Linen model's variables or state."""
+    keys = (key for path, _ in jax.tree.leaves_with_path(arguments) for key in path)
+    return _holds_nnx(arguments) or any(jax.tree_util.keystr((key,), simple=True) == "params" for key in keys)
+
+
 def _holds_nnx(tree: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:

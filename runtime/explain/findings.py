@@ -33,7 +33,7 @@ def of_kernels(kernels: Sequence[rows.Kernel], platform: str) -> Iterator[Findin
         first = same[0]
         who = first.op + _at(k.module or k.source for k in same)
         if first.fallback and first.implementation == "stock":
-            fix = "Leave out the option that no kernel serves, or pass the module's path to swap(skip=...)."
+            fix = "Leave out what no kernel serves, or pass the module's path to swap(skip=...)."
             yield Finding("fallback", f"{who} takes the stock path: {first.reason}.", fix)
         elif first.fallback and not (platform == "cpu" and _only_lacks_hardware(first)):
             fix = (
@@ -47,6 +47,17 @@ def of_kernels(kernels: Sequence[rows.Kernel], platform: str) -> Iterator[Findin
         for what in (what for what, present in first.confirmed.items() if not present):
             fix = "XLA has rewritten it. Try sizes that are multiples of 16, or another implementation."
             yield Finding("unconfirmed", f"{who} expects {what}, and the compiled program has none.", fix)
+
+
+def of_a_model(kernels: Sequence[rows.Kernel]) -> Iterator[Finding]:
+    """Finds a model that would run no kernel on any hardware. Any other fallback is a finding already."""
+    if not any(kernel.is_ours or kernel.rejected or kernel.fallback for kernel in kernels):
+        yield Finding(
+            "kernels",
+            "No kernel of ours runs in this model, so it is no faster than without shunter.",
+            "Pass it through shunter.swap. If you have, shunter.swap_summary lists the classes that need "
+            "rules. Linear layers have a kernel only with quantize='fp8'.",
+        )
 
 
 def _only_lacks_hardware(kernel: rows.Kernel) -> bool:

@@ -23,6 +23,7 @@ def render(report: "Report") -> str:
     order = ("device", "stream", "sparsecore", "collectives", "transfers", "host")
     return environment.from_string(source).render(
         report=report,
+        all_clear=tables.all_clear(report),
         hardware=tables.hardware(report),
         sections=[section for section in tables.sections(report) if not section.title.startswith("Memory")],
         lanes=sorted(lanes.items(), key=lambda lane: (order.index(lane[0].partition(":")[0]), lane[0])),

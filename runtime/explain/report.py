@@ -62,7 +62,7 @@ class Report:
         console.print(Text(f"{self.name} on {tables.hardware(self)}\n"))
         for finding in self.warnings:
             console.print(Text(f"! {finding.problem}\n  Fix: {finding.fix}"), soft_wrap=True)
-        console.print("" if self.warnings else "Nothing needs attention.\n")
+        console.print("" if self.warnings else Text(f"{tables.all_clear(self)}\n"), soft_wrap=True)
         for section in tables.sections(self):
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
             for column in section.columns:

@@ -7,7 +7,7 @@ import dataclasses
 class Finding:
     """Something that deserves attention."""
 
-    kind: str  # fallback, unconfirmed, placement, gather, donation, memory or devices.
+    kind: str  # kernels, fallback, unconfirmed, placement, gather, donation, memory or devices.
     problem: str
     fix: str
 
@@ -28,6 +28,11 @@ class Kernel:
     gathered: tuple[str, ...]
     notes: tuple[str, ...]
     confirmed: dict[str, bool]  # What the backend expects of the compiled program, and whether it is there.
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether a kernel runs, and not plain JAX that XLA compiles."""
+        return self.implementation not in ("xla", "stock")
 
 
 @dataclasses.dataclass(frozen=True)

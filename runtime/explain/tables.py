@@ -28,6 +28,15 @@ def hardware(report: "Report") -> str:
     return f"{report.devices} × {report.device}" + (f" ({mesh})" if mesh else "")
 
 
+def all_clear(report: "Report") -> str:
+    """What a report with no warning opens with."""
+    if any(kernel.is_ours for kernel in report.kernels):
+        return "Nothing needs attention."
+    if report.device == "cpu" and any(kernel.rejected for kernel in report.kernels):
+        return "Nothing needs attention on a CPU, which runs no kernel of ours. Pass target= to see a GPU's."
+    return "No kernel of ours runs in this program. There is no other finding."
+
+
 def sections(report: "Report") -> list[Section]:
     regions = [(r.name, r.where, "yes" if r.honoured else "no", r.reason) for r in report.regions]
     callbacks = [

@@ -112,6 +112,19 @@ def test_an_nnx_step_is_not_run_and_its_kernels_have_module_paths(form):
     assert form == "abstract" or optimizer.step[...] == 0
 
 
+def test_a_model_in_which_no_kernel_runs_needs_attention():
+    dense, norm = shunter.swap(linen.Dense(4)), shunter.swap(linen.RMSNorm())
+    for report in (
+        shunter.explain(lambda model, x: model(x), Stack(nnx.Rngs(0)), X),
+        shunter.explain(dense.apply, jax.eval_shape(dense.init, jax.random.key(0), X), X),
+    ):
+        assert kinds(report) == ["kernels"] and "Nothing needs" not in str(report) + report._repr_html_()
+    assert "No kernel of ours runs" in str(shunter.explain(ops.linear, X, X.T))
+    on_cpu = shunter.explain(norm.apply, jax.eval_shape(norm.init, jax.random.key(0), X), X)
+    assert not on_cpu.warnings and "a CPU, which runs no kernel of ours" in str(on_cpu)
+    assert "Nothing needs attention." in str(shunter.explain(picky(), jnp.ones((2, 64))))
+
+
 def test_a_linen_model_has_module_paths():
     class Model(linen.Module):
         @linen.compact
