@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from flax import linen
+from flax import linen, nnx
 
 from shunter.runtime import private_api
 
@@ -61,9 +61,31 @@ def _nnx_subclass(base: type, calls: tuple[tuple[Override, bool], ...]) -> type:
     return subclass
 
 
-def _same_name_subclass(base: type, methods: dict[str, Any], **options: Any) -> type:
+def _same_name_subclass(base: type, methods: dict[str, Any], *before: type, **options: Any) -> type:
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), methods | names, **options)
+    return type(base)(base.__name__, (*before, base), methods | names, **options)
+
+
+def copied[M: nnx.Module | linen.Module](model: M) -> M:
+    """A copy whose modules can be given other classes. What `model` shares with anything, it shares too."""
+    if isinstance(model, linen.Module):
+        # A rewound scope has the same variables and random streams, and lets their names be declared again.
+        clone: Any = model.clone(parent=model.scope and model.scope.rewound())
+        private_api.share_identity(clone, model)
+        return clone
+    copy = nnx.clone(model, variables=False, graph=True)
+    pairs = list(zip(nnx.iter_graph(copy, graph=True), nnx.iter_graph(model, graph=True), strict=True))
+    # Sharing their variables is not enough: `nnx.split_rngs` would split a key once for each copy.
+    streams = {id(new): old for (_, new), (_, old) in pairs if isinstance(old, nnx.Rngs | nnx.RngStream)}
+
+    def is_node(value: Any) -> bool:
+        return isinstance(value, nnx.Pytree | nnx.Variable)
+
+    for (_, node), _ in pairs:
+        for name, value in vars(node).items() if isinstance(node, nnx.Pytree) else ():
+            if any(id(leaf) in streams for leaf in jax.tree.leaves(value, is_node)):
+                vars(node)[name] = jax.tree.map(lambda x: streams.get(id(x), x), value, is_leaf=is_node)
+    return copy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +108,7 @@ def intercepted(module: Any, interceptor: Interceptor, *, wraps: bool = False) -
     """
     if isinstance(module, type):
         return _linen_subclass(module, interceptor, wraps)
-    copy = module.clone(parent=module.scope)
+    copy = copied(module)
     original: type = type(module)
     object.__setattr__(copy, "__class__", _linen_subclass(original, interceptor, wraps))
     return copy
@@ -118,7 +140,21 @@ def _linen_subclass(base: type, interceptor: Interceptor, wraps: bool) -> type:
     }
     # `apply(..., method=Model.encode)` passes the overrides above by.
     methods |= {name: intercepting(getattr(base, name), binds=True) for name in ("apply", "init_with_output")}
-    return _same_name_subclass(base, methods)
+
+    class Unchanged:
+        """Linen would make the subclass a dataclass anew, and so undo what decorators did to the class."""
+
+        def __init_subclass__(cls, **options: Any) -> None:
+            if Unchanged not in cls.__bases__:
+                super().__init_subclass__(**options)
+
+    return _same_name_subclass(base, methods, Unchanged)
+
+
+def watched_by_another() -> str | None:
+    """Why a Linen module's parts have to be called, and not just their variables read, if they have."""
+    others = any(interceptor is not _dispatch for interceptor in private_api.linen_interceptors())
+    return "linen.intercept_methods may change what its parts do" if others else None
 
 
 @contextlib.contextmanager

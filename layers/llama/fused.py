@@ -1,4 +1,4 @@
-"""The rules that put the plain model on fused kernels. They use what a user's rules can use, and no more."""
+"""The rules that put the plain model on fused kernels."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import shunter
 from shunter import ops
@@ -20,6 +19,8 @@ from shunter.layers.llama.model import (
     Rotation,
     Vocabulary,
 )
+from shunter.layers.modules.nnx import parts_refusal
+from shunter.runtime.records import stock_path
 
 
 def _overrides(module: Any, kind: type, *methods: str) -> bool:
@@ -53,17 +54,15 @@ def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) 
         return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
 
 
-def _are_plain(*layers: Any) -> bool:
-    """Whether the kernels are all there is to these layers. A user may have put in others, as for LoRA."""
-    return all(type(layer) in (nnx.Linear, shunter.nnx.Linear) and not layer.use_bias for layer in layers)
-
-
 def _turned_heads(
     attention: Attention, x: jax.Array, rotation: Rotation, quantize: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
+    adapted = parts_refusal(attention, "q_proj", "k_proj", "v_proj") or _overrides(
+        attention, Attention, "heads"
+    )
     # Side by side, the three kernels would no longer be split by head.
-    if shards("tensor") > 1 or not _are_plain(*projections) or _overrides(attention, Attention, "heads"):
+    if shards("tensor") > 1 or adapted:
         query, key, value = attention.heads(x)
         return ops.rotary(query, *rotation), ops.rotary(key, *rotation), value
     # One matmul each way, where three would need their gradients of x added up.
@@ -90,12 +89,12 @@ def attend(
 
 
 def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Array:
-    projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if not _are_plain(*projections):
-        return MLP.__call__(mlp, x)
-    kernels = (linear.kernel[...] for linear in projections)
+    kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     with _layout():
         return ops.gated_mlp(x, *kernels, quantize=quantize)
+
+
+gated_mlp.refusal = lambda mlp: parts_refusal(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
 
 
 def head_loss(
@@ -108,7 +107,8 @@ def head_loss(
     quantize: str | None = None,
 ) -> Any:
     if _overrides(head, Vocabulary, "table", "logits"):
-        return HeadLoss.__call__(loss, hidden, head, labels, reduction)
+        with stock_path("linear_cross_entropy", "the head has a `table` or `logits` of its own"):
+            return HeadLoss.__call__(loss, hidden, head, labels, reduction)
     with _layout():
         return ops.linear_cross_entropy(
             hidden,

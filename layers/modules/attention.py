@@ -13,6 +13,7 @@ from flax.nnx.nn import dtypes as nnx_dtypes
 
 from shunter import ops
 from shunter.layers.modules import refusals
+from shunter.runtime import interception, options
 from shunter.runtime.records import stock_path
 
 type AttentionFn = Callable[..., jax.Array]
@@ -36,8 +37,16 @@ def nnx_attention(
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` on `ops.attention`. It fits `attention_fn=`.
 
-    Dropout has Flax's distribution, and not its bits.
+    Dropout has Flax's distribution, and not its bits. With `is_causal`, one query among several keys is
+    a step of decoding: it sees the keys that `mask` and `bias` leave, where Flax's sees only the first.
     """
+    if is_causal and _shape(query)[-3:-2] == (1,) and _shape(key)[-3:-2] > (1,):
+        if mask is None and bias is None:
+            raise ValueError(
+                f"is_causal=True puts the one query at the first of {key.shape[-3]} keys, so it would see no "
+                "other. To decode, pass is_causal=False, with a mask if the cache has empty places."
+            )
+        is_causal = False
     q, k, v = promote_dtype((query, key, value), dtype=dtype)
     operands = q, k, v, bias, mask
     rate = 0.0 if deterministic else dropout_rate
@@ -96,15 +105,18 @@ def _rotary_attention(
     *,
     rope: Any,
     input_positions: Any = None,
+    cache_index: jax.Array | None = None,
     **kwargs: Any,
 ) -> jax.Array:
+    """`cache_index` is the position of the one query, which Flax would turn as if it were the first."""
     if input_positions is not None:  # Flax 0.12 raises at these, so there is no result to match yet.
         with stock_path("attention", "Flax's rotary attention was given input_positions"):
             return nnx.dot_product_attention_with_rope(
                 query, key, value, rope=rope, input_positions=input_positions, **kwargs
             )
-    rotate_heads = jax.vmap(rope, in_axes=-2, out_axes=-2)
-    return nnx_attention(rotate_heads(query, None), rotate_heads(key, None), value, **kwargs)
+    rotate_heads = jax.vmap(rope, in_axes=(-2, None), out_axes=-2)
+    positions = None if cache_index is None else cache_index.astype(jnp.float32)[None]
+    return nnx_attention(rotate_heads(query, positions), rotate_heads(key, None), value, **kwargs)
 
 
 _FUSED: tuple[tuple[AttentionFn, AttentionFn], ...] = (
@@ -120,6 +132,16 @@ def fused(attention_fn: AttentionFn) -> AttentionFn | None:
         inner = fused(attention_fn.func)
         return inner and functools.partial(inner, *attention_fn.args, **attention_fn.keywords)
     return next((ours for stock, ours in _FUSED if attention_fn is stock or attention_fn is ours), None)
+
+
+def is_rotary(attention_fn: AttentionFn) -> bool:
+    return getattr(fused(attention_fn), "func", None) is _rotary_attention
+
+
+def intercepted() -> str | None:
+    """Why Flax's code has to run, unless the user has named a backend for attention all the same."""
+    named = dict(options.current().implementations).get("attention", "xla")
+    return interception.reason() if named == "xla" else None
 
 
 def unknown_function(module: Any) -> str | None:
@@ -169,7 +191,8 @@ def _refusal(
         ):
             return f"the {name}, {shape}, does not broadcast to the scores, {scores}"
     return (
-        refusals.of_precision(precision)
+        intercepted()
+        or refusals.of_precision(precision)
         or refusals.of_dtype(query.dtype)
         or refusals.of_merging(query, range(1, query.ndim - 3))
     )

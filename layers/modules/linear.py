@@ -1,5 +1,6 @@
 """Serves Flax's linear layers with `ops.linear`, through the `dot_general` hook that they all have."""
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -12,6 +13,7 @@ from flax.nnx.nn import dtypes as nnx_dtypes
 
 from shunter import ops
 from shunter.layers.modules import refusals
+from shunter.runtime import interception
 from shunter.runtime.records import stock_path
 
 
@@ -20,15 +22,29 @@ def check_quantize(quantize: str | None) -> None:
         raise ValueError(f"quantize is {quantize!r}. Choose 'fp8', or None.")
 
 
+def has_own_matmul(module: Any) -> bool:
+    return module.dot_general not in (None, jax.lax.dot_general) or bool(
+        getattr(module, "dot_general_cls", None)
+    )
+
+
 def refusal(module: Any) -> str | None:
     """Why no call of this module can use a kernel, if its settings alone say so."""
-    if module.dot_general not in (None, jax.lax.dot_general) or getattr(module, "dot_general_cls", None):
+    if has_own_matmul(module):
         return "it has a dot_general of its own"
     if module.promote_dtype not in (nnx_dtypes.promote_dtype, linen_dtypes.promote_dtype):
         return "it has a promote_dtype of its own"
     if getattr(module, "preferred_element_type", None) is not None:
         return "no kernel takes a preferred_element_type"
     return refusals.of_precision(module.precision)
+
+
+def flax_path(module: Any, quantize: str | None) -> contextlib.AbstractContextManager[None] | None:
+    """The block to run Flax's own code in, if this call has to."""
+    if intercepted := interception.reason():
+        # Without FP8 the op is XLA's matmul too, so nothing is lost.
+        return stock_path("linear", intercepted) if quantize else contextlib.nullcontext()
+    return stock_path("linear", reason) if (reason := refusal(module)) else None
 
 
 def hooks(module: nnx.Module | linen.Module, quantize: str | None) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from flax.linen import dtypes
 
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
-from shunter.runtime import module_calls
+from shunter.layers.ops.gated_mlp.reference import product
+from shunter.runtime import interception, module_calls
 from shunter.runtime.records import stock_path
 
 type Call = Callable[..., Any]
@@ -54,8 +55,7 @@ def serve_norm(op: str, module: Any, stock: Call, /, x: Any, *, mask: jax.Array 
 
 
 def serve_dense(module: Any, stock: Call, /, inputs: jax.Array, *, quantize: str | None = None) -> jax.Array:
-    reason = linear.refusal(module)
-    with stock_path("linear", reason) if reason else changed(module, **linear.hooks(module, quantize)):
+    with linear.flax_path(module, quantize) or changed(module, **linear.hooks(module, quantize)):
         return stock(inputs)
 
 
@@ -159,13 +159,18 @@ class GatedMLP(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         features, hidden = jnp.shape(x)[-1], self.hidden_features
-        kernels = [
-            _Kernel(name=name).read(init, shape, self.param_dtype)
-            for name, init, shape in (
-                ("gate", self.kernel_init, (features, hidden)),
-                ("up", self.kernel_init, (features, hidden)),
-                ("down", self.down_kernel_init or self.kernel_init, (hidden, self.out_features or features)),
+        layers = (
+            ("gate", self.kernel_init, (features, hidden)),
+            ("up", self.kernel_init, (features, hidden)),
+            ("down", self.down_kernel_init or self.kernel_init, (hidden, self.out_features or features)),
+        )
+        if reason := interception.reason() or module_calls.watched_by_another():
+            dense = functools.partial(
+                Dense, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype, quantize=self.quantize
             )
-        ]
+            gate, up, down = (dense(shape[1], kernel_init=init, name=name) for name, init, shape in layers)
+            with stock_path("gated_mlp", reason):
+                return down(product(gate(x), up(x), self.activation))
+        kernels = [_Kernel(name=name).read(init, shape, self.param_dtype) for name, init, shape in layers]
         x = jnp.asarray(x, dtypes.canonicalize_dtype(x, *kernels, dtype=self.dtype))
         return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)

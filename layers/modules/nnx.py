@@ -13,6 +13,7 @@ from flax.nnx.nn import dtypes
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.ops.gated_mlp.reference import product
+from shunter.runtime import interception
 from shunter.runtime.module_calls import original_class
 from shunter.runtime.records import stock_path
 
@@ -47,8 +48,8 @@ def _normalize(op: str, twin: Any, module: Any, x: Any, bias: nnx.Param | None, 
 
 
 def _project(twin: Any, module: Any, inputs: jax.Array, out_sharding: Any) -> jax.Array:
-    if reason := linear.refusal(module):
-        with stock_path("linear", reason):
+    if flax_path := linear.flax_path(module, module.quantize):
+        with flax_path:
             return twin.__call__(module, inputs, out_sharding)
     return twin.__call__(
         _with_settings(module, **linear.hooks(module, module.quantize)), inputs, out_sharding
@@ -93,6 +94,10 @@ class LinearGeneral(_Quantizable, nnx.LinearGeneral, metaclass=SwappedClass):
         return _project(nnx.LinearGeneral, self, inputs, out_sharding)
 
 
+class LoRALinear(nnx.LoRALinear, Linear, metaclass=SwappedClass):
+    """`flax.nnx.LoRALinear`, whose base runs as our `Linear` does. The adapter is never quantized."""
+
+
 class MultiHeadAttention(nnx.MultiHeadAttention, metaclass=SwappedClass):
     """`flax.nnx.MultiHeadAttention` on `ops.attention`. Dropout has Flax's distribution, and not its bits."""
 
@@ -104,12 +109,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention, metaclass=SwappedClass):
                 object.__setattr__(part, "__class__", TWINS[type(part)])
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:  # type: ignore[override]
-        if reason := attention.unknown_function(self):
+        decodes = self.decode if kwargs.get("decode") is None else kwargs["decode"]
+        if decodes:  # The cache's mask is the causal one. Flax's other one would leave only the first key.
+            kwargs["is_causal"] = False
+        rotates_one = decodes and attention.is_rotary(self.attention_fn)
+        # An interceptor keeps its state on the running module, and would lose it on a view.
+        if reason := attention.unknown_function(self) or (None if rotates_one else attention.intercepted()):
             with stock_path("attention", reason):
                 return nnx.MultiHeadAttention.__call__(self, *args, **kwargs)
         fused = attention.fused(self.attention_fn)
 
         def attend(*operands: jax.Array, module: nnx.Module | None, **options: Any) -> jax.Array:
+            if rotates_one:
+                options["cache_index"] = self.cache_index[...] - 1  # type: ignore[index]
             # Weights are to be sown on this module, and not on the view of it.
             return fused(*operands, module=None if module is None else self, **options)  # type: ignore[misc]
 
@@ -163,7 +175,7 @@ class GatedMLP(nnx.Module):
         self.quantize = quantize
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if reason := mlp_refusal(self):
+        if reason := interception.reason() or mlp_refusal(self):
             with stock_path("gated_mlp", reason):
                 return self.down(product(self.gate(x), self.up(x), self.activation))
         kernels = [layer.kernel[...] for layer in (self.gate, self.up, self.down)]
@@ -172,13 +184,24 @@ class GatedMLP(nnx.Module):
 
 
 def mlp_refusal(mlp: Any) -> str | None:
-    """Why the op, which reads just the three kernels, would not do what the MLP's layers do."""
-    for name in ("gate", "up", "down"):
-        layer = getattr(mlp, name)
+    if reason := parts_refusal(mlp, "gate", "up", "down"):
+        return reason
+    return (
+        None
+        if getattr(mlp.gate, "quantize", None) == mlp.quantize
+        else "its layers are not quantized as it is"
+    )
+
+
+def parts_refusal(module: Any, *names: str) -> str | None:
+    """Why one op that reads just the kernels of these parts would not do what calling them does."""
+    first = getattr(module, names[0])
+    for name in names:
+        layer = getattr(module, name)
         if original_class(type(layer)) not in (Linear, nnx.Linear) or layer.use_bias or linear.refusal(layer):
             return f"its {name} is not a plain Linear with no bias"
-        if getattr(layer, "quantize", None) != mlp.quantize:
-            return f"its {name} is not quantized as it is"
+        if getattr(layer, "quantize", None) != getattr(first, "quantize", None):
+            return f"its {name} is not quantized as its {names[0]} is"
     return None
 
 
@@ -187,5 +210,6 @@ TWINS: dict[type, type] = {
     nnx.LayerNorm: LayerNorm,
     nnx.Linear: Linear,
     nnx.LinearGeneral: LinearGeneral,
+    nnx.LoRALinear: LoRALinear,
     nnx.MultiHeadAttention: MultiHeadAttention,
 }

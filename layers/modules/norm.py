@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from shunter import ops
 from shunter.layers.modules import refusals
+from shunter.runtime import interception
 
 
 def sorted_axes(axes: int | Iterable[int], rank: int) -> list[int]:
@@ -30,7 +31,12 @@ def call_refusal(module: Any, x: jax.Array, mask: jax.Array | None, dtype: Any) 
     named = reduced + sorted_axes(module.feature_axes, x.ndim)
     if not x.size or not reduced or not all(0 <= axis < x.ndim for axis in named):
         return f"no kernel reduces the axes {module.reduction_axes} of an input of shape {x.shape}"
-    return refusal(module) or refusals.of_dtype(dtype) or refusals.of_merging(x, reduced[1:])
+    return (
+        interception.reason()
+        or refusal(module)
+        or refusals.of_dtype(dtype)
+        or refusals.of_merging(x, reduced[1:])
+    )
 
 
 def normalize(

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from shunter.runtime import interception
+
 
 def in_compute_dtype(
     dtype: DTypeLike | None, quantize: str | None, x: ArrayLike, *weights: ArrayLike
@@ -31,6 +33,9 @@ def check_quantize(op: str, quantize: str | None, dtype: DTypeLike) -> None:
         raise ValueError(f"{op} got quantize={quantize!r}. Pass 'fp8', or None for no quantization.")
     if quantize and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"{op} cannot quantize {jnp.dtype(dtype).name} to FP8. Pass a real floating dtype=.")
+    if quantize and (intercepted := interception.reason()):
+        # It would be handed the rounded matrices, and add its adapter before they are scaled back.
+        raise ValueError(f"{op} cannot quantize to FP8 while {intercepted}. Pass quantize=None.")
 
 
 def as_rows(x: jax.Array, multiple: int = 1) -> jax.Array:

@@ -20,8 +20,8 @@ def swap[M: nnx.Module | linen.Module](
 ) -> M:
     """Returns the model with its attention, norms and linear layers on fused kernels.
 
-    The result has the same parameters at the same paths, and shares their arrays with `model`, which is
-    left as it was. An NNX model's classes change, and with them its tree structure: swap before `tx.init`.
+    The result has the same parameters at the same paths, and `model` keeps its classes. An NNX result shares
+    its variables and `Rngs` with `model`, and has another tree structure: swap before `tx.init`.
 
     Args:
         model: An NNX or a Linen module.
@@ -34,7 +34,8 @@ def swap[M: nnx.Module | linen.Module](
             is given it too.
 
     Raises:
-        ValueError: A glob matches nothing. A Linen model raises this when it is first run.
+        ValueError: A glob matches nothing. A Linen model raises this when it is first run. So does
+            any model whose rule leaves a parameter unused.
 
     Example:
         >>> model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.RMSNorm(4, rngs=nnx.Rngs(0)))

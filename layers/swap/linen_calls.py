@@ -12,7 +12,19 @@ import jax
 from flax import linen, traverse_util
 
 from shunter.layers.modules import linen as our_linen
-from shunter.layers.swap.plan import QUANTIZABLE, Kind, Plan, QuantizedRule, Rule, call_of, kind_of, quantized
+from shunter.layers.swap import linen_copies, rules
+from shunter.layers.swap.plan import (
+    QUANTIZABLE,
+    Kind,
+    Plan,
+    QuantizedRule,
+    Rule,
+    call_of,
+    is_adapter,
+    kind_of,
+    name_of,
+    quantized,
+)
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
 from shunter.runtime.records import module_scope, stock_path
@@ -21,14 +33,16 @@ type Path = tuple[str, ...]
 
 _SWAPS: weakref.WeakKeyDictionary[type, "Swap"] = weakref.WeakKeyDictionary()
 # The module whose rule is running. If the rule calls the class's own method, that must not loop.
-_in_rule: contextvars.ContextVar[linen.Module | None] = contextvars.ContextVar("in_rule", default=None)
+_in_rule = contextvars.ContextVar[tuple[type, Path] | None]("in_rule", default=None)
+# The module whose rule is being checked.
+_on_trial = contextvars.ContextVar[tuple[type, Path] | None]("on_trial", default=None)
 _paths_seen: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("paths_seen", default=None)
 
 
 def swap[M: linen.Module](model: M, plan: Plan) -> M:
     earlier = swap_of(model).plans
     if plan in earlier:
-        return model.clone(parent=model.scope)
+        return module_calls.copied(model)
     interceptor = Swap((*earlier, plan))
     swapped = module_calls.intercepted(model, interceptor)
     _SWAPS[type(swapped)] = interceptor
@@ -42,7 +56,7 @@ def swap_of(model: linen.Module) -> "Swap":
 
 def is_own_call(context: Any) -> bool:
     """Whether this is the module's `__call__`, and neither another method nor a `super().__call__`."""
-    return inspect.unwrap(context.orig_method.func) is call_of(type(context.module))
+    return inspect.unwrap(context.orig_method.func) is inspect.unwrap(call_of(type(context.module)) or object)
 
 
 def with_variables(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -94,9 +108,11 @@ class Swap:
         self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any, path: Path
     ) -> Any:
         with self._checking_globs(context, path):
-            if not is_own_call(context) or _in_rule.get() is context.module:
+            if not is_own_call(context) or _in_rule.get() == _which(context.module):
                 return call(*args, **kwargs)
             verdict = self.verdict(context.module, path, call.ahead())
+            if verdict.rule is None and is_adapter(context.module, type(context.module)):
+                rules.note_adapter(joined(path))
             if verdict.changes:
                 with module_scope(joined(path)):
                     return _serve(verdict, context.module, context.orig_method, args, kwargs)
@@ -142,7 +158,14 @@ def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs
     if verdict.rule is not None:
         if module.is_initializing():  # So a rule has only to read the parameters, and cannot change them.
             return stock(*args, **kwargs)
-        with _holding(_in_rule, module):
+        if _on_trial.get() != _which(module):
+            call = _RuledCall(module, (args, kwargs))
+            if reason := rule_fallback_reason(verdict.rule, module) or rules.check(
+                verdict.rule, module, call
+            ):
+                with _holding(_in_rule, _which(module)), stock_path(name_of(verdict.rule), reason):
+                    return stock(*args, **kwargs)
+        with _holding(_in_rule, _which(module)):
             return verdict.rule(module, *args, **kwargs)
     if verdict.kind.ours:
         with our_linen.changed(module, quantize=verdict.quantize):
@@ -154,6 +177,56 @@ def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs
             return our_linen.serve_dense(module, stock, *args, **kwargs, quantize=verdict.quantize)
         case op:
             return our_linen.serve_norm(str(op), module, stock, *args, **kwargs)
+
+
+def rule_fallback_reason(rule: Rule, module: linen.Module) -> str | None:
+    watched = module_calls.watched_by_another() if _has_parts(module) else None
+    return watched or rules.fallback_reason(rule, module)
+
+
+def _has_parts(module: linen.Module) -> bool:
+    nested = any(isinstance(value, Mapping) for value in module.variables.get("params", {}).values())
+    return nested or any(linen_copies.bound_in(linen_copies.settings(module)))
+
+
+def _which(module: linen.Module) -> tuple[type, Path]:
+    """The same for the copies of a module that Linen's transformations make."""
+    return type(module), module.path
+
+
+@dataclasses.dataclass(frozen=True)
+class _RuledCall:
+    """A `rules.Call`."""
+
+    module: linen.Module
+    inputs: Any
+
+    @property
+    def form(self) -> Any:
+        def of(leaf: Any) -> Any:
+            if not linen_copies.is_module(leaf):
+                return leaf
+            settings = jax.tree.map(of, linen_copies.settings(leaf), is_leaf=linen_copies.is_module)
+            return type(leaf), settings, None if leaf.scope is None else leaf.variables
+
+        return jax.tree.map(of, (self.module, self.inputs), is_leaf=linen_copies.is_module)
+
+    @property
+    def may_have_adapters(self) -> bool:
+        return _has_parts(self.module)  # They are made only when the class's own code runs.
+
+    def parameters(self) -> dict[str, Any]:
+        modules = linen_copies.bound_in((self.module, self.inputs))
+        return {name: x for m in modules for name, x in linen_copies.floats(m.variables, m.path).items()}
+
+    def run(self, parameters: dict[str, Any], *, by_rule: bool) -> Any:
+        module, (args, kwargs) = jax.tree.map(
+            lambda leaf: leaf if linen_copies.is_module(leaf) else rules.private_copy(leaf),
+            linen_copies.rebound((self.module, self.inputs), parameters),
+            is_leaf=linen_copies.is_module,
+        )
+        with _holding(_on_trial if by_rule else _in_rule, _which(module)):
+            return module(*args, **kwargs)
 
 
 @contextlib.contextmanager

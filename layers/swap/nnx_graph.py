@@ -1,5 +1,6 @@
 """Swaps an NNX model: in a copy of its graph, each module that is chosen gets another class."""
 
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -10,10 +11,20 @@ import jax
 from flax import nnx
 
 from shunter.layers.modules.nnx import TWINS, SwappedClass
-from shunter.layers.swap.plan import QUANTIZABLE, Plan, QuantizedRule, Rule, kind_of, quantized
+from shunter.layers.swap import rules
+from shunter.layers.swap.plan import (
+    QUANTIZABLE,
+    Plan,
+    QuantizedRule,
+    Rule,
+    is_adapter,
+    kind_of,
+    name_of,
+    quantized,
+)
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
-from shunter.runtime.records import report_fallback
+from shunter.runtime.records import report_fallback, stock_path
 
 # For each class that a rule has taken over: the class that it had, and the rule.
 _RULED: weakref.WeakKeyDictionary[type, tuple[type, Rule]] = weakref.WeakKeyDictionary()
@@ -39,7 +50,7 @@ def is_quantized(module: nnx.Module) -> bool:
 
 
 def swap[M: nnx.Module](model: M, plan: Plan) -> M:
-    swapped = nnx.clone(model, graph=True)
+    swapped = module_calls.copied(model)
     found = list(modules(swapped))
     paths = {id(module): [path] for path, module in found}
     if plan.only is not None or plan.skip is not None:
@@ -87,7 +98,7 @@ def _swap_in_place(path: tuple[Any, ...], module: nnx.Module, plan: Plan) -> Non
     # Wrappers such as `remat` stay round the new class.
     object.__setattr__(module, "__class__", module_calls.rebased(dressed, cls))
     if plan.quantize and kind.op in QUANTIZABLE and not rule:
-        module.quantize = plan.quantize  # type: ignore[attr-defined]
+        nnx.Module.__setattr__(module, "quantize", plan.quantize)  # Its class may be a frozen dataclass.
 
 
 # Classes are cached because they are part of a model's tree structure, and so of `jit`'s key.
@@ -101,6 +112,10 @@ def _fused_class(cls: type, twin: type) -> type:
 @functools.cache
 def _ruled_class(cls: type, rule: Rule) -> type:
     def __call__(self: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+        reason = rules.fallback_reason(rule, self)
+        if reason := reason or rules.check(rule, self, _RuledCall(rule, cls, self, (args, kwargs))):
+            with stock_path(name_of(rule), reason):
+                return cls.__call__(self, *args, **kwargs)
         return rule(self, *args, **kwargs)
 
     subclass = _subclass(cls, (cls,), {"__call__": __call__})
@@ -112,3 +127,62 @@ def _subclass(cls: type, bases: tuple[type, ...], methods: dict[str, Any]) -> ty
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     metaclass = SwappedClass if issubclass(SwappedClass, type(cls)) else type
     return metaclass(cls.__name__, bases, names | methods, pytree=jax.tree_util.is_tree_node(cls))
+
+
+class _RuledCall:
+    """A `rules.Call`."""
+
+    def __init__(self, rule: Rule, cls: type, module: nnx.Module, inputs: Any) -> None:
+        self.rule, self.cls, self.module = rule, cls, module
+        self.tree: Any
+        self.leaves, self.tree = jax.tree.flatten(inputs, is_leaf=_is_node)
+        nodes = [module, *filter(_is_node, self.leaves)]
+        self.graph, state = nnx.split(nodes, graph=True)
+        self.state = dict(nnx.to_flat_state(state))
+        others = [None if _is_node(leaf) else leaf for leaf in self.leaves]
+        self.form = self.graph, list(self.state.values()), self.tree.unflatten(others)
+
+    @property
+    def may_have_adapters(self) -> bool:
+        return any(_adapters(self.module))
+
+    def parameters(self) -> dict[str, Any]:
+        values = {
+            _name(path): x.get_raw_value() for path, x in self.state.items() if isinstance(x, nnx.Param)
+        }
+        return {name: value for name, value in values.items() if rules.is_array(value)}
+
+    def run(self, parameters: dict[str, Any], *, by_rule: bool) -> Any:
+        module, *nodes = copies = nnx.merge(self.graph, nnx.from_flat_state(self.state), copy=True)
+        for path, variable in nnx.to_flat_state(nnx.state(copies, nnx.Param, graph=True)):
+            variable.set_raw_value(parameters.get(_name(path), variable.get_raw_value()))
+        for path, part in _adapters(module):
+            noting = module_calls.overridden(type(part), _Noting(joined(path)), wraps=True)
+            object.__setattr__(part, "__class__", noting)
+        args, kwargs = self.tree.unflatten(
+            nodes.pop(0) if _is_node(leaf) else rules.private_copy(leaf) for leaf in self.leaves
+        )
+        return (self.rule if by_rule else self.cls.__call__)(module, *args, **kwargs)
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return joined(path[1:]) + (f" of its module argument {path[0]}" if path[0] else "")
+
+
+def _adapters(module: nnx.Module) -> list[tuple[tuple[Any, ...], nnx.Module]]:
+    """A part that has a rule of its own is known to whoever wrote the rules."""
+    parts = ((path, part) for path, part in modules(module) if path and not rule_of(part))
+    return [(path, part) for path, part in parts if is_adapter(part, module_calls.original_class(type(part)))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Noting:
+    path: str
+
+    def __call__(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rules.note_adapter(self.path)
+        return call(*args, **kwargs)

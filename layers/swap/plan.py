@@ -19,6 +19,7 @@ _FLAX_OPS: dict[type, str] = {
     nnx.LayerNorm: "layer_norm",
     nnx.Linear: "linear",
     nnx.LinearGeneral: "linear",
+    nnx.LoRALinear: "linear",
     nnx.MultiHeadAttention: "attention",
     linen.RMSNorm: "rms_norm",
     linen.LayerNorm: "layer_norm",
@@ -77,9 +78,19 @@ def kind_of(module: Any, cls: type) -> Kind:
     op = _FLAX_OPS.get(base) or _OUR_OPS[base]
     if call_of(cls) is not call_of(base):
         return Kind(base, op, f"it overrides the __call__ of {base.__name__}")
-    if base in (nnx.Linear, nnx.LinearGeneral) and hasattr(module, "quantize"):
+    if base in (nnx.Linear, nnx.LinearGeneral, nnx.LoRALinear) and hasattr(module, "quantize"):
         return Kind(base, op, "it has a `quantize` of its own")
     return Kind(base, op, attention.unknown_function(module) if op == "attention" else None)
+
+
+def is_adapter(module: Any, cls: type) -> bool:
+    """Whether it is a linear layer that does more than apply its kernel and bias."""
+    kind = kind_of(module, cls)
+    return kind.op == "linear" and (
+        call_of(cls) is not call_of(kind.base or cls)
+        or isinstance(module, nnx.LoRALinear)
+        or linear.has_own_matmul(module)
+    )
 
 
 def refusal(module: Any, op: str) -> str | None:
@@ -90,7 +101,12 @@ def refusal(module: Any, op: str) -> str | None:
 def call_of(cls: type) -> Any:
     """The function behind a class's `__call__`. Linen wraps it, and again in each of its transforms."""
     call = inspect.getattr_static(cls, "__call__", None)
-    return inspect.unwrap(call) if call and issubclass(cls, linen.Module) else call
+    return inspect.unwrap(call, stop=_is_users) if call and issubclass(cls, linen.Module) else call
+
+
+def _is_users(wrapper: Any) -> bool:
+    """Another's decorator may change the call, and `functools.wraps` hides where it is from."""
+    return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith(("flax.", "shunter."))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +118,11 @@ class QuantizedRule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **kwargs, quantize=self.quantize)
+
+
+def name_of(rule: Rule) -> str:
+    function = getattr(rule, "func", rule)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def quantized(rule: Rule, quantize: str | None) -> Rule:

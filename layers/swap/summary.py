@@ -9,15 +9,16 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from shunter.layers.swap import linen_calls, nnx_graph
+from shunter.layers.swap import linen_calls, nnx_graph, rules
 from shunter.layers.swap.api import module_api
-from shunter.layers.swap.plan import Kind, Rule, kind_of, refusal
+from shunter.layers.swap.plan import Kind, Rule, kind_of, name_of, refusal
 from shunter.layers.tables import table
-from shunter.runtime import module_calls
+from shunter.runtime import interception, module_calls
 from shunter.runtime.module_paths import joined
 from shunter.runtime.options import options
 
 _CONTAINERS = (nnx.List, nnx.Dict, nnx.Sequential, linen.Sequential)
+_PLAIN_MATMUL = "without FP8, XLA's matmul serves it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,21 @@ def swap_summary(model: nnx.Module | linen.Module, /, *args: Any, **kwargs: Any)
 
 
 def _nnx_entries(model: nnx.Module) -> Iterator[Entry]:
+    entries: dict[tuple[Any, ...], Entry] = {}
     for path, module in nnx_graph.modules(model):
-        kind = kind_of(module, module_calls.original_class(type(module)))
-        yield from _entry(path, module, kind, nnx_graph.rule_of(module), served=kind.ours)
+        kind, rule = kind_of(module, module_calls.original_class(type(module))), nnx_graph.rule_of(module)
+        reason = rules.fallback_reason(rule, module) if rule else _reason(module, kind, kind.ours)
+        if rule or kind.op or not isinstance(module, _CONTAINERS):
+            entries[path] = _entry(path, module, kind, rule, reason)
+    for path, entry in entries.items():
+        owner = entries.get(path[:-1]) if path else None
+        if owner and owner.served_by == "ops.gated_mlp":
+            entry = dataclasses.replace(entry, served_by=owner.served_by, reason=None)
+        elif owner and entry.reason == _PLAIN_MATMUL and (owner.served_by or "").startswith("rule "):
+            entry = dataclasses.replace(
+                entry, reason=f"{entry.reason}, unless the {owner.served_by} reads it"
+            )
+        yield entry
 
 
 def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Entry]:
@@ -93,8 +106,13 @@ def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str,
     def watch(call: Any, args: Any, kwargs: Any, context: Any, path: tuple[str, ...]) -> Any:
         if linen_calls.is_own_call(context):
             verdict = linen_calls.Swap(()).verdict(context.module, path, call.ahead())
-            served = verdict.changes or verdict.kind.ours
-            entries.update(dict.fromkeys(_entry(path, context.module, verdict.kind, verdict.rule, served)))
+            module, kind, rule = context.module, verdict.kind, verdict.rule
+            if rule:
+                reason = linen_calls.rule_fallback_reason(rule, module)
+            else:
+                reason = _reason(module, kind, verdict.changes or kind.ours, verdict.quantize)
+            if rule or kind.op or not isinstance(module, _CONTAINERS):
+                entries[_entry(path, module, kind, rule, reason)] = None
         return call(*args, **kwargs)
 
     watched = module_calls.intercepted(model, watch, wraps=True)
@@ -103,19 +121,18 @@ def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str,
     return iter(entries)
 
 
-def _entry(
-    path: tuple[Any, ...], module: Any, kind: Kind, rule: Rule | None, served: bool
-) -> Iterator[Entry]:
-    names = joined(path), type(module).__name__
-    if rule is not None:
-        function = getattr(rule, "func", rule)
-        yield Entry(*names, f"rule {getattr(function, '__name__', type(function).__name__)}")
-    elif kind.op is None:
-        if not isinstance(module, _CONTAINERS):
-            yield Entry(*names, None, "no op or rule for this class")
-    elif not served:
-        yield Entry(*names, None, kind.obstacle or "not selected")
-    elif reason := refusal(module, kind.op):
-        yield Entry(*names, None, reason)
-    else:
-        yield Entry(*names, f"ops.{kind.op}")
+def _reason(module: Any, kind: Kind, served: bool, quantize: str | None = None) -> str | None:
+    """Why a module that has no rule runs no kernel of ours."""
+    if kind.op is None:
+        return "no op or rule for this class"
+    if not served:
+        return kind.obstacle or "not selected"
+    if reason := interception.reason() or refusal(module, kind.op):
+        return reason
+    in_fp8 = quantize or (kind.ours and getattr(module, "quantize", None))
+    return _PLAIN_MATMUL if kind.op == "linear" and not in_fp8 else None
+
+
+def _entry(path: tuple[Any, ...], module: Any, kind: Kind, rule: Rule | None, reason: str | None) -> Entry:
+    server = f"rule {name_of(rule)}" if rule else f"ops.{kind.op}"
+    return Entry(joined(path), type(module).__name__, None if reason else server, reason)

@@ -19,7 +19,9 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+from shunter.layers.swap.rules import comparing
 from shunter.layers.verify.report import Check
+from shunter.runtime import interception
 
 type Function = Callable[[Any, Any], Any]  # Of the parameters and the inputs.
 
@@ -35,9 +37,6 @@ _FP8_TOLERANCE = 0.2  # Gradients pass through two mantissa bits.
 _NOISE_MARGIN = 4.0
 _LEAST_MASK = 9984.0  # What bfloat16 makes of 1e4.
 _STATE = "the variable "
-
-# True while a comparison runs a layer, whose parts must then start none of their own. A part of jit's key.
-comparing = jax.make_user_context(False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +80,7 @@ def compare(
 
         return run
 
-    with comparing(True):
+    with comparing(True):  # The layer's parts must start no comparisons of their own.
         plain, fused = jax.jit(of_floats(stock)), jax.jit(of_floats(swapped))
         traced = plain.trace(parameters, varied)
         if mismatch := _mismatch(traced.out_info, fused.eval_shape(parameters, varied)):
@@ -109,6 +108,15 @@ def compare(
     # Linen's `scan` refuses a body that has an effect, so the callback has to pass for a pure one.
     flag = jax.ShapeDtypeStruct((), bool)
     return jax.pure_callback(record, flag, *jax.lax.stop_gradient(errors), vmap_method="sequential")
+
+
+def is_due() -> bool:
+    """Whether a layer that is called now is to be compared by itself.
+
+    An interceptor would take the matmuls of the backward pass for the model's. The whole model's gradient is
+    taken outside it, and covers the layers that run under it.
+    """
+    return not comparing.value and not interception.reason()
 
 
 def after(flag: jax.Array, result: Any) -> Any:

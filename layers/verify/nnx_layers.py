@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from shunter.layers.swap.nnx_graph import is_quantized, modules
-from shunter.layers.verify.comparison import Function, WithState, after, compare, comparing, run_compiled
+from shunter.layers.verify.comparison import Function, WithState, after, compare, is_due, run_compiled
 from shunter.layers.verify.report import Checks
 from shunter.runtime import module_calls
 from shunter.runtime.module_paths import joined
@@ -71,7 +71,7 @@ def _is_state(variable: Any) -> bool:
 
 
 def _probed(call: Callable[..., Any], module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if comparing.value:
+    if not is_due():
         return call(module, *args, **kwargs)
     probe: _Probe = getattr(module, _PROBE)
     return probe.run(module, "__call__", (args, kwargs), functools.partial(call, module))

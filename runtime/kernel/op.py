@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.runtime import options, private_api, records
+from shunter.runtime import interception, options, private_api, records
 from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of, parse_capability
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
+from shunter.runtime.kernel.passes import saveable
 from shunter.runtime.kernel.request import Request, shape_of, spread
 from shunter.runtime.kernel.rule import Rule
 
@@ -42,7 +43,7 @@ class Kernel:
     def __init__(
         self, rule: Rule, reference: Callable[..., Any] | None, result_shapes: Any, example: Any
     ) -> None:
-        self._rule, self._example = rule, example
+        self._rule, self._reference, self._example = rule, reference, example
         self._backends: tuple[Backend, ...] = ()
         if reference is not None:
             self._backends = (Backend(XLA, reference, is_reference=True),)
@@ -154,6 +155,7 @@ class Kernel:
         arrays = [self._as_array(number, x) for number, x in enumerate(operands) if x is not None]
         active = options.current()
         self._check_spelling(active)
+        intercepted = interception.reason()
         request = _request(
             self._rule,
             self._backends,
@@ -167,11 +169,23 @@ class Kernel:
             HOST if active.on_host else active.target or _hardware(arrays),
             jax.config.jax_default_matmul_precision,
             self._example,
+            object() if intercepted else None,
         )
+        named = implementation or (active.preferred(self.name) if active.names_op(self.name) else None)
+        if intercepted and self._reference is not None and named in (None, XLA):
+            accepted = self.implementations == (XLA,) or XLA in (named, active.preferred(self.name))
+            with contextlib.nullcontext() if accepted else records.stock_path(self.name, intercepted):
+                return self._in_callers_trace(*spread(arrays, operands), **request.keywords)
         if (calls := _observed.get()) is not None and private_api.is_eager():
             calls.append((request, arrays))
         with records.call_site():
             return request.pack(routes.run(request, arrays))
+
+    def _in_callers_trace(self, /, *operands: Any, **static: Any) -> Any:
+        assert self._reference is not None
+        with jax.disable_jit():  # `jnp.dot` and its like keep traces too.
+            results = self._reference(*operands, **static)
+        return jax.tree.map(lambda result: saveable(self.name, [result])[0], results)
 
     def _check_spelling(self, active: options.Options) -> None:
         for op, backend in active.implementations:

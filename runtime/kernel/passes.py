@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from shunter.runtime import private_api, records
+from shunter.runtime import interception, private_api, records
 from shunter.runtime.hardware import HOST, Hardware
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.backend import XLA, interpreter_mode
@@ -80,6 +80,11 @@ class Call:
         self, function: Callable[..., Any], shapes: Sequence[Shape], choice: Choice | None = None
     ) -> Any:
         """The jaxpr, and the shapes of the results."""
+        if self.request.nonce is None and (intercepted := interception.reason()):
+            raise RuntimeError(
+                f"A pass of {self.request.op} is traced while {intercepted}, and the op was called before "
+                "that. Later calls would reuse the trace. Call the op and its gradient on the same side."
+            )
         with self.context(choice):
             jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
             return self._checked(jaxpr), results

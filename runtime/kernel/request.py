@@ -46,6 +46,7 @@ class Request:
     hardware: Hardware
     precision: str | None
     example: Callable[..., Mapping[int, Any]] | None = None
+    nonce: object = None  # Makes it unequal to any other, so that no trace of it is reused.
 
     @property
     def op(self) -> str:

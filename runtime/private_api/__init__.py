@@ -28,7 +28,13 @@ from shunter.runtime.private_api.effects import (
     order_by_device,
     take_effect_tokens,
 )
-from shunter.runtime.private_api.flax_transforms import call_linen_lifted, jax_stage_of, later_interceptors
+from shunter.runtime.private_api.flax_transforms import (
+    call_linen_lifted,
+    jax_stage_of,
+    later_interceptors,
+    linen_interceptors,
+    share_identity,
+)
 from shunter.runtime.private_api.host_memory import (
     allow_ordered_effects_with_host_memory,
     donate_within_each_memory,
@@ -83,6 +89,7 @@ __all__ = [
     "keep_in_loops",
     "later_interceptors",
     "legacy_mesh",
+    "linen_interceptors",
     "load_cuda_compiler",
     "lock_checkpoints_without_flock",
     "lower_with_devices",
@@ -95,6 +102,7 @@ __all__ = [
     "pallas_is_interpreting",
     "partition_spec_of",
     "separate_cpu_device",
+    "share_identity",
     "split_parameters",
     "take_effect_tokens",
     "varying_axes_unchecked",

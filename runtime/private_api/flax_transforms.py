@@ -36,6 +36,18 @@ def later_interceptors(next_fun: Any, context: Any) -> list[Any]:
     return [held["interceptor"], *later_interceptors(held["fun"], context)]
 
 
+def linen_interceptors() -> list[Any]:
+    """Those that `linen.intercept_methods` has in place on this thread."""
+    from flax.linen import module
+
+    return list(module._global_interceptor_stack)
+
+
+def share_identity(copy: Any, module: Any) -> None:
+    """Makes Linen take two modules for one, so that a model which is given both ties their variables."""
+    object.__setattr__(copy, "_id", module._id)
+
+
 def jax_stage_of(stage: Any) -> Any:
     """The `jax.stages` object inside one of `nnx.jit`'s. Anything else comes back as it is."""
     return (

@@ -1,5 +1,7 @@
 """A small transformer in each API, with a norm of its own for rules to cover."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
@@ -118,3 +120,31 @@ class LinenStacked(linen.Module):
 
 def variables_of(model):
     return drawn(jax.eval_shape(model.init, KEY, X))
+
+
+class MLP(nnx.Module):
+    def __init__(self):
+        self.gate, self.up, self.down = (nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(i)) for i in range(3))
+
+    def __call__(self, x):
+        return self.down(nnx.silu(self.gate(x)) * self.up(x))
+
+
+def mlp_rule(mlp, x):
+    return ops.gated_mlp(x, mlp.gate.kernel[...], mlp.up.kernel[...], mlp.down.kernel[...])
+
+
+class LinenMLP(linen.Module):
+    layer: Callable[..., linen.Module] = linen.Dense
+
+    @linen.compact
+    def __call__(self, x):
+        gate, up, down = (self.layer(8, use_bias=False, name=name) for name in ("gate", "up", "down"))
+        return down(linen.silu(gate(x)) * up(x))
+
+
+def linen_mlp_rule(mlp, x):
+    return ops.gated_mlp(x, *(mlp.variables["params"][name]["kernel"] for name in ("gate", "up", "down")))
+
+
+MLP_RULES = {MLP: mlp_rule, LinenMLP: linen_mlp_rule}

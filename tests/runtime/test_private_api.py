@@ -415,6 +415,23 @@ def test_later_interceptors():
             assert linen.Dropout(0.0).apply({}, 1.0) == [min, max]
 
 
+def test_linen_interceptors():
+    from flax import linen
+
+    assert private_api.linen_interceptors() == []
+    with linen.intercept_methods(min):
+        assert private_api.linen_interceptors() == [min]
+
+
+def test_share_identity():
+    from flax import linen
+
+    first, second = linen.LayerNorm(), linen.LayerNorm()
+    private_api.share_identity(second, first)
+    variables = jax.eval_shape(linen.Sequential([first, second]).init, jax.random.key(0), jax.numpy.ones(2))
+    assert list(variables["params"]) == ["layers_0"]
+
+
 def test_call_linen_lifted():
     from flax import linen
 

@@ -118,6 +118,24 @@ def test_the_rules_keep_an_adapter_that_was_put_in(owner, name):
     assert_close(run(shunter.swap(model, rules=shunter.Llama.swap_rules())), run(model), 1e-5)
 
 
+def test_with_an_adapter_the_mlp_keeps_fp8_and_says_that_it_is_not_fused():
+    model = build(layers=1)
+    mlp = model.layers[0].mlp
+    mlp.up_proj = nnx.LoRALinear(*mlp.up_proj.kernel.shape, lora_rank=2, use_bias=False, rngs=nnx.Rngs(1))
+    swapped = shunter.swap(mlp, rules=Llama.swap_rules(), quantize="fp8")
+    report = shunter.explain(lambda mlp, x: mlp(x), swapped, jnp.ones((2, 4, CONFIG.features)))
+    assert [k.module for k in report.kernels if k.confirmed] == ["gate_proj", "up_proj", "down_proj"]
+    for said in (report.warnings[0].problem, shunter.swap_summary(swapped).left[-1].reason):
+        assert "its up_proj is not a plain Linear" in said
+
+
+def test_the_rules_keep_a_matmul_that_was_put_in():
+    model = build(layers=1)
+    for layer in (model.layers[0].self_attn.k_proj, model.layers[0].mlp.down_proj):
+        layer.dot_general = lambda *args, **kwargs: 9 * jax.lax.dot_general(*args, **kwargs)
+    assert_close(nnx.jit(loss)(fused(model)), nnx.jit(loss)(model), 1e-5)
+
+
 def test_labels_that_are_bytes_all_count():
     model, text = build(vocab_size=256), np.array([[156, 200, 255, 3]], np.uint8)
     losses = nnx.jit(lambda model, text: model.loss(text, text, reduction="none"))

@@ -51,13 +51,30 @@ def test_linen_modules_make_flaxs_parameters_and_logical_axes():
     assert linen.get_partition_spec(ours)["params"]["Dense_0"]["kernel"] == jax.P("embed", "mlp")
 
 
-def test_nnx_decoding_with_a_cache_equals_causal_attention():
-    ours = shunter.nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
-    expected = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))(X, decode=False, is_causal=True)
+@pytest.mark.parametrize(
+    ("api", "function", "is_causal"),
+    [
+        (shunter.nnx, nnx.dot_product_attention, False),
+        (shunter.nnx, nnx.dot_product_attention, True),
+        (shunter.nnx, functools.partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE()), True),
+        (shunter.nnx, lambda *args, **kwargs: nnx.dot_product_attention(*args, **kwargs), True),
+        (nnx, shunter.nnx.dot_product_attention, True),
+    ],
+    ids=["plain", "is_causal", "rotary", "a user's function", "our function in Flax's module"],
+)
+def test_nnx_decoding_with_a_cache_equals_causal_attention(api, function, is_causal):
+    ours, stock = (m.MultiHeadAttention(2, 8, attention_fn=function, rngs=nnx.Rngs(0)) for m in (api, nnx))
+    expected = nnx.jit(lambda module: module(X, decode=False, is_causal=True))(stock)
     ours.init_cache(X.shape)
-    step = nnx.jit(lambda module, x: module(x, decode=True))
+    step = nnx.jit(lambda module, x: module(x, decode=True, is_causal=is_causal))
     assert_close(jnp.concatenate([step(ours, X[:, [t]]) for t in range(5)], 1), expected, 1e-5)
     assert ours.cache_index[...] == 5
+
+
+def test_one_causal_query_with_no_mask_over_its_cache_is_refused():
+    cache = jnp.ones((2, 5, 2, 4))
+    with pytest.raises(ValueError, match="To decode, pass is_causal=False"):
+        shunter.nnx.dot_product_attention(cache[:, -1:], cache, cache, is_causal=True)
 
 
 def test_linen_decoding_with_a_cache_equals_causal_attention():

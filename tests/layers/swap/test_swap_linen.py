@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import jax
 import pytest
@@ -66,10 +67,9 @@ def test_a_trace_of_the_stock_model_is_not_reused():
 
 def test_only_and_skip_choose_by_path():
     swapped = shunter.swap(LinenModel(), only=["layers_*/norm", "heads_main"], skip="layers_0")
-    assert {entry.path for entry in shunter.swap_summary(swapped, X).swapped} == {
-        "layers_1/norm",
-        "heads_main",
-    }
+    summary = shunter.swap_summary(swapped, X)
+    assert [entry.path for entry in summary.swapped] == ["layers_1/norm"]
+    assert [entry.path for entry in summary.left if "XLA's matmul" in entry.reason] == ["heads_main"]
     assert ops_in(swapped.apply, variables_of(swapped), X) == {"layer_norm", "linear"}
 
 
@@ -93,6 +93,59 @@ def test_a_subclass_that_overrides_call_is_left_alone_and_reported():
     assert ops_in(swapped.apply, variables, X) == set()
     assert "overrides the __call__" in stock_reasons(swapped.apply, variables, X)
     assert "overrides the __call__" in shunter.swap_summary(swapped, X).left[0].reason
+
+
+def test_a_decorator_round_an_inherited_call_is_kept():
+    def twice(call):
+        return functools.wraps(call)(lambda self, x: 2 * call(self, x))
+
+    class Decorated(linen.RMSNorm):
+        __call__ = twice(inspect.unwrap(linen.RMSNorm.__call__))
+
+    variables = variables_of(Decorated())
+    assert_close(shunter.swap(Decorated()).apply(variables, X), 2 * linen.RMSNorm().apply(variables, X), 0)
+
+
+@pytest.mark.parametrize("change", [shunter.swap, lambda m: shunter.remat(shunter.swap(m))])
+def test_what_decorators_did_to_the_class_is_kept(change):
+    registry = []
+
+    def configured(cls):
+        init = cls.__init__
+
+        def __init__(self, *args, **kwargs):
+            object.__setattr__(self, "config", dict(kwargs))
+            init(self, *args, **kwargs)
+
+        cls.__init__, cls.__hash__ = __init__, lambda self: 7
+        return cls
+
+    class Registered(linen.Module):
+        def __init_subclass__(cls, *, family, **options):
+            super().__init_subclass__(**options)
+            registry.append(family)
+
+    @configured
+    class Model(Registered, family="mine", kw_only=True):
+        width: int
+
+        @linen.compact
+        def __call__(self, x):
+            return linen.RMSNorm()(linen.Dense(self.config["width"])(x))
+
+    model = Model(width=3)
+    changed, variables = change(model), variables_of(model)
+    assert (hash(changed), registry) == (7, ["mine"])
+    assert "rms_norm" in ops_in(changed.apply, variables, X)
+    assert_close(changed.apply(variables, X), model.apply(variables, X), 1e-6)
+
+
+def test_a_swapped_class_can_be_transformed_and_subclassed():
+    class Wider(type(shunter.swap(linen.Dense(3)))):
+        extra: int = 0
+
+    model = linen.remat(Wider)(4, extra=1)
+    assert model.extra == 1 and ops_in(model.apply, variables_of(model), X) == {"linear"}
 
 
 def test_an_unknown_attention_fn_is_left_alone_and_reported():
@@ -148,7 +201,9 @@ def test_the_models_own_interceptors_still_see_its_layers():
         assert_close(jax.jit(changed.apply)(variables, X), jax.jit(model.apply)(variables, X), 1e-5)
 
 
-@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"rules": {linen.Dense: lambda _, x: -x}}])
+@pytest.mark.parametrize(
+    "options", [{"quantize": "fp8"}, {"rules": {linen.Dense: lambda m, x: -linen.Dense.__call__(m, x)}}]
+)
 def test_swapping_a_model_keeps_an_earlier_swap_of_its_part(options):
     model = linen.Sequential([shunter.swap(linen.Dense(8), **options)])
     assert_close(*(m.apply(variables_of(model), X) for m in (shunter.swap(model), model)), 0)
@@ -158,7 +213,7 @@ def test_a_rule_reaches_the_norms_inside_our_attention():
     model = shunter.linen.MultiHeadAttention(2, normalize_qk=True)
     variables = variables_of(model)
     assert "layer_norm" in ops_in(model.apply, variables, X)
-    swapped = shunter.swap(model, rules={linen.LayerNorm: lambda _, x: x})
+    swapped = shunter.swap(model, rules={linen.LayerNorm: lambda m, x: x * m.variables["params"]["scale"]})
     assert "layer_norm" not in ops_in(swapped.apply, variables, X)
 
 

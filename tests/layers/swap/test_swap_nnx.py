@@ -1,12 +1,12 @@
+import dataclasses
 import functools
 
 import jax
-import numpy as np
 import pytest
 from flax import nnx
 
 import shunter
-from tests.layers.serving import ops_in
+from tests.layers.serving import drawn, ops_in
 from tests.layers.small_models import OwnNorm, Stacked, X, build, own_norm
 from tests.numerics import assert_close, relative_error
 
@@ -30,8 +30,8 @@ def test_the_original_is_untouched_and_shares_its_arrays():
     assert all(a is b for a, b in zip(jax.tree.leaves(swapped), jax.tree.leaves(model), strict=True))
     assert_close(jax.jit(call)(swapped), jax.jit(call)(model), 1e-5)
 
-    swapped.heads["main"].bias[...] = 0
-    assert np.all(model.heads["main"].bias[...] != 0)
+    swapped.eval()
+    assert model.layers[0].attention.deterministic is None
 
 
 def test_swapping_twice_changes_nothing():
@@ -63,7 +63,7 @@ def test_a_glob_finds_a_shared_module_under_any_of_its_paths(glob):
 
 
 def test_only_and_skip_choose_by_path():
-    swapped = shunter.swap(build(), only=["layers/*/norm", "heads"], skip="layers/0")
+    swapped = shunter.swap(build(), only=["layers/*/norm", "heads"], skip="layers/0", quantize="fp8")
     assert swapped_paths(swapped) == {"layers/1/norm", "heads/main"}
 
 
@@ -127,6 +127,13 @@ def test_the_summary_folds_layers_that_repeat():
     assert ["layers/*/own", "2", "OwnNorm", "left:"] in [line[:4] for line in lines]
 
 
+def test_the_summary_does_not_count_what_xlas_matmul_serves():
+    model = nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), shunter.nnx.GatedMLP(8, 8, rngs=nnx.Rngs(0)))
+    (left,) = shunter.swap_summary(shunter.swap(model)).left
+    assert left.path == "layers/0" and "XLA's matmul" in left.reason
+    assert not shunter.swap_summary(shunter.swap(model, quantize="fp8")).left
+
+
 def test_an_optimizer_state_made_before_the_swap_says_what_to_do():
     model = build()
     with pytest.raises(ValueError, match=r"call shunter\.swap before tx\.init"):
@@ -160,6 +167,22 @@ def test_a_skipped_layer_of_a_gated_mlp_is_not_quantized():
     gate, up = (shunter.ops.linear(X, layer.kernel[...], quantize="fp8") for layer in (mlp.gate, mlp.up))
     swapped = shunter.swap(mlp, quantize="fp8", skip="down")
     assert_close(swapped(X), (jax.nn.silu(gate) * up) @ mlp.down.kernel[...], 1e-6)
+
+
+def test_fp8_serves_the_base_of_a_lora_layer():
+    layer = drawn(nnx.LoRALinear(8, 8, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0)))
+    expected = shunter.ops.linear(X, layer.kernel[...], quantize="fp8") + layer.lora(X)
+    assert_close(shunter.swap(layer, quantize="fp8")(X), expected, 1e-6)
+
+
+def test_a_frozen_dataclass_is_swapped():
+    @dataclasses.dataclass(frozen=True, init=False, eq=False)
+    class Frozen(nnx.Linear):
+        pass
+
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    object.__setattr__(model, "__class__", Frozen)
+    assert swapped_paths(shunter.swap(model, quantize="fp8")) == {""}
 
 
 def test_a_layers_own_quantize_is_not_taken_for_ours():

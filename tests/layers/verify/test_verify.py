@@ -86,7 +86,7 @@ def test_a_result_of_another_dtype_fails():
 
 def test_parameters_that_differ_fail():
     model = nnx.Sequential(OwnNorm())
-    swapped = shunter.swap(model)
+    swapped = shunter.swap(nnx.clone(model))
     swapped.layers[0].gain[...] += 1
     assert shunter.verify(model, swapped, X).first_difference == "layers/0"
 
@@ -176,7 +176,7 @@ def test_a_wrong_backward_is_found_on_a_mesh(axis_type):
 def test_statistics_that_differ_are_found():
     norm = nnx.BatchNorm(X.shape[-1], use_running_average=True, rngs=nnx.Rngs(0))
     model = nnx.Sequential(norm)
-    swapped = shunter.swap(model)
+    swapped = shunter.swap(nnx.clone(model))
     swapped.layers[0].mean[...] += 5
     report = shunter.verify(model, swapped, X)
     assert report.first_difference == "layers/0"
