@@ -9,7 +9,7 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,36 +35,26 @@ def kept(
     launch: Callable[..., None],
     static: Any,
     results: Sequence[jax.ShapeDtypeStruct | None],
-    aliases: Mapping[int, int],
 ) -> Callable[..., Any]:
     """Returns a function that lowers as `call` does, the `cutlass_call` that the other arguments made."""
-    name = repr((launch.__module__, launch.__qualname__, static, results, aliases))
+    name = repr((launch.__module__, launch.__qualname__, static, results))
     # The key must cover all that decides the kernel: the source of our own, and values that print whole.
     if folder() is None or not launch.__module__.startswith(f"{__package__}.") or " at 0x" in name:
         return call
 
     def through_the_cache(*operands: jax.Array | None) -> Any:
         shapes = [None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        present = {_among_present(shapes, i): _among_present(results, j) for i, j in aliases.items()}
         outputs, tree = jax.tree.flatten(tuple(results))
-
-        def from_cache(*arrays: jax.Array) -> Any:
-            import cutlass.jax
-
-            module = _module(f"{name}{shapes}", lambda: _compile(call, shapes))
-            cutlass.jax.register_ffi()
-            run = jax.ffi.ffi_call("CuteDSLRT_NvJaxCutlassCall", outputs, input_output_aliases=present)
-            return run(*arrays, module=module, key=hashlib.sha256(module).digest())
-
-        return jax.tree.unflatten(
-            tree, _late_p.bind(*jax.tree.leaves(operands), run=from_cache, outputs=tuple(outputs))
+        arrays, operand_tree = jax.tree.flatten(operands)
+        flat = _late_p.bind(
+            *arrays,
+            program=lambda: _program(f"{name}{shapes}", lambda: _compile(call, shapes)),
+            run=lambda *arrays: jax.tree.leaves(call(*jax.tree.unflatten(operand_tree, arrays))),
+            outputs=tuple(outputs),
         )
+        return jax.tree.unflatten(tree, flat)
 
     return through_the_cache
-
-
-def _among_present(items: Sequence[Any], index: int) -> int:
-    return sum(item is not None for item in items[:index])
 
 
 @functools.cache
@@ -75,51 +65,61 @@ def _toolchain() -> str:
     for path in sorted(_SOURCES.rglob("*.py")):
         sources.update(path.read_bytes())
     switches = sorted((name, value) for name, value in os.environ.items() if name.startswith("CUTE_DSL_"))
-    return repr(
-        (sources.hexdigest(), cutlass.__version__, str(cutlass.CUDA_VERSION), os.uname().machine, switches)
-    )
+    versions = (jax.__version__, cutlass.__version__, str(cutlass.CUDA_VERSION))
+    return repr((sources.hexdigest(), versions, os.uname().machine, switches))
 
 
-def _module(name: str, compile_it: Callable[[], bytes]) -> bytes:
+def _program(name: str, compile_it: Callable[[], bytes]) -> bytes:
     """A file that is damaged, or cannot be written, costs only the compilation."""
     if (home := folder()) is None:
         return compile_it()
     path = home / hashlib.sha256(f"{_toolchain()}{name}".encode()).hexdigest()
     with contextlib.suppress(OSError):
         content = path.read_bytes()
-        if hashlib.sha256(module := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
-            return module
-    module = compile_it()
+        if hashlib.sha256(program := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+            return program
+    program = compile_it()
     with contextlib.suppress(OSError):
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=home, delete=False) as draft:
-            draft.write(hashlib.sha256(module).digest() + module)
+            draft.write(hashlib.sha256(program).digest() + program)
         os.replace(draft.name, path)
-    return module
+    return program
 
 
 def _compile(call: Callable[..., Any], shapes: Sequence[jax.ShapeDtypeStruct | None]) -> bytes:
     """The DSL's one public way to a kernel's object code is through the program that it lowers."""
-    modules: list[bytes] = []
+
+    def lower() -> bytes:
+        return jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text().encode()
+
+    with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's meshes and traces.
+        return thread.submit(lower).result()
+
+
+def _repeat_call(ctx: Any, *operands: Any, program: Callable[[], bytes], **_: Any) -> Sequence[Any]:
+    """Copies the program's custom call whole: its target and attributes change with the DSL's version."""
+    import cutlass.jax
+
+    cutlass.jax.register_ffi()
+    calls: list[Any] = []
 
     def visit(operation: Any) -> Any:
         if operation.name == "stablehlo.custom_call":
-            modules.append(operation.attributes["mhlo.backend_config"]["module"].value_bytes)
+            calls.append(operation)
         return ir.WalkResult.ADVANCE
 
-    def lower() -> None:
-        lowered: Any = jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",))
-        lowered.compiler_ir().operation.walk(visit)
-
-    with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's meshes and traces.
-        thread.submit(lower).result()
-    (module,) = modules
-    return module
+    module = ir.Module.parse(program().decode())
+    module.operation.walk(visit)
+    (call,) = calls
+    attributes = {name: call.attributes[name] for name in call.attributes}
+    copy = ir.Operation.create(call.name, [result.type for result in call.results], operands, attributes)
+    return list(copy.results)[: len(ctx.avals_out)]  # Any others are the kernel's workspace.
 
 
 # It waits for the lowering, since much is traced that never runs.
 _late_p = core.Primitive("shunter_cute_kernel")
 _late_p.multiple_results = True
-_late_p.def_impl(lambda *arrays, run, outputs: run(*arrays))
-_late_p.def_abstract_eval(lambda *_, run, outputs: [jax.core.ShapedArray(x.shape, x.dtype) for x in outputs])
-mlir.register_lowering(_late_p, mlir.lower_fun(lambda *arrays, run, outputs: run(*arrays)), platform="cuda")
+_late_p.def_impl(lambda *arrays, run, **_: run(*arrays))
+_late_p.def_abstract_eval(lambda *_, outputs, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in outputs])
+mlir.register_lowering(_late_p, _repeat_call, platform="cuda")

@@ -79,7 +79,7 @@ def _call(
     operands = tuple(
         jax.lax.optimization_barrier(x) if i in overwritten else x for i, x in enumerate(operands)
     )
-    results = cute_cache.kept(run, launch, (static, aliases), outputs, overwritten)(*operands)
+    results = cute_cache.kept(run, launch, (static, aliases), outputs)(*operands)
     return tuple(results[order.index(result)] for result in range(len(shapes)))
 
 

@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,7 +19,8 @@ def kernels(epsilon=1e-6):
     """The custom calls of a program whose kernels have absent operands and results, and overwrite one."""
 
     def loss(x, table):
-        hidden = ops.rms_norm(x, epsilon=epsilon, implementation="cutlass")
+        with set_xla_metadata(mark="kept"):
+            hidden = ops.rms_norm(x, epsilon=epsilon, implementation="cutlass")
         return ops.linear_cross_entropy(hidden, table, jnp.zeros(64, int), implementation="cutlass")
 
     jax.clear_caches()
