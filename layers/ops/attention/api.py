@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.attention import context
 from shunter.layers.ops.attention.masking import Band, Masks, Settings
+
+# Under these a GPU rounds the operands of a float32 matmul to TensorFloat-32.
+_ROUNDING_PRECISIONS = (None, "default", "bfloat16", "tensorfloat32")
 
 
 def attention(
@@ -25,6 +29,7 @@ def attention(
     local_window_size: int | tuple[int, int] | None = None,
     segment_ids: ArrayLike | None = None,
     soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -32,8 +37,9 @@ def attention(
     context_axis: str | tuple[str, ...] | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
-) -> jax.Array:
-    """`jax.nn.dot_product_attention`, with packed documents, a soft cap and dropout.
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention`, with packed documents, a soft cap, sinks and dropout.
 
     A query that sees no key gets the mean of the values, as in `jax.nn`; dropout leaves that row alone.
     A sequence that is split over devices stays split: they exchange heads around the kernel.
@@ -51,6 +57,7 @@ def attention(
         local_window_size: How far a query sees to the `(left, right)`, or one number for both.
         segment_ids: Integers, `[batch, length]`. A query sees only the keys that have its id.
         soft_cap: Turns each score `s`, bias included, into `soft_cap * tanh(s / soft_cap)`.
+        sinks: `[heads]`. One more score in each query's softmax, which has no value and no cap.
         dropout_rate: The share of weights to drop. One key gives one mask, on every backend and mesh.
         dropout_rng: A PRNG key, needed if `dropout_rate` is not 0.
         broadcast_dropout: Shares one dropout mask among batch and heads, as Flax does by default.
@@ -60,9 +67,11 @@ def attention(
             device holds whole sequences. In a `shard_map` over the axis `context`, one of the two is needed.
         dtype: The dtype to compute in. The default is the query's.
         implementation: A backend's name. One that cannot serve these arguments raises.
+        return_residual: Also returns the logsumexp of each query's scores, its sink included.
 
     Returns:
-        An array shaped like `query`.
+        An array shaped like `query`. With `return_residual`, also the logsumexp, `[batch, queries, heads]`,
+        which is at least float32 and has a gradient.
 
     Example:
         >>> q = jnp.ones((1, 4, 2, 8))
@@ -103,23 +112,27 @@ def attention(
         segments,
         *_dropout_noise(dropout_rate, dropout_rng, broadcast_dropout, scores),
     )
+    precision = jax.config.jax_default_matmul_precision
     settings = Settings(
         scale=q.shape[3] ** -0.5 if scale is None else float(scale),  # type: ignore[arg-type]
         band=Band.of(bool(is_causal), _window(local_window_size), *scores[2:]),
         soft_cap=None if soft_cap is None else float(soft_cap),
         dropout_rate=0.0 if dropout_rate == 1 else float(dropout_rate),
         deterministic_gradient=deterministic_gradient,
+        return_residual=bool(return_residual),
+        precision=None if dtype != jnp.float32 or precision in _ROUNDING_PRECISIONS else precision,
     )
     if context_axis is None:
         by_position = is_causal or local_window_size is not None or query_seq_lengths is not None
         context.require_whole(k, v, *[q] * by_position)
-    operands = (q, k, v, _over_scores(bias, scores, "bias"), *masks)
-    out = context.attend(operands, pieces, settings=settings, implementation=implementation)
+    operands = (q, k, v, _over_scores(bias, scores, "bias"), _sinks(sinks, scores[1]), *masks)
+    out, lse = context.attend(operands, pieces, settings=settings, implementation=implementation)
     if masks.query_lengths is not None:
         out = out * (pieces.positions(q.shape[1]) < masks.query_lengths[:, None])[..., None, None]
     if dropout_rate == 1:
         out = out * 0
-    return out[(0,) * (4 - len(shape))]
+    added = (0,) * (4 - len(shape))
+    return out[added] if lse is None else (out[added], lse[added])
 
 
 def _four_dimensional(x: ArrayLike, name: str) -> jax.Array:
@@ -157,6 +170,16 @@ def _over_scores(x: ArrayLike | None, scores: tuple[int, ...], name: str) -> jax
             f"[batch, heads, queries, keys] = {scores}."
         )
     return x
+
+
+def _sinks(sinks: ArrayLike | None, heads: int) -> jax.Array | None:
+    if sinks is None:
+        return None
+    if jnp.shape(sinks) != (heads,):
+        raise ValueError(
+            f"sinks must have one score for each head, shape ({heads},), not {jnp.shape(sinks)}."
+        )
+    return jnp.asarray(sinks, jnp.promote_types(jnp.result_type(sinks), jnp.float32))
 
 
 def _integers(x: ArrayLike, name: str) -> jax.Array:

@@ -15,8 +15,12 @@ def fill(out: jax.Array, blind: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where(blind.mT[..., None], mean[:, None].astype(out.dtype), out)
 
 
-def value_gradient(cotangent: jax.Array, blind: jax.Array, value: jax.Array) -> jax.Array:
-    """What those rows add to the gradient of every value: `[batch, key heads, size]`, in float32."""
+def value_gradient(cotangent: jax.Array, share: jax.Array, value: jax.Array) -> jax.Array:
+    """What those rows add to the gradient of every value: `[batch, key heads, size]`, in float32.
+
+    `share` is the mean's weight in each row: 0 if the row sees a key, and otherwise 1 less its sink's.
+    """
     batch, keys, key_heads, size = value.shape
-    by_head = jnp.where(blind.mT[..., None], cotangent, 0).sum(1, jnp.float32)
+    share = share.mT[..., None].astype(jnp.float32)
+    by_head = jnp.where(share > 0, cotangent * share, 0).sum(1)
     return by_head.reshape(batch, key_heads, -1, size).sum(2) / keys

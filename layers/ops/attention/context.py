@@ -9,7 +9,6 @@ not go round either, the last is repeated until they do, and that work is wasted
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,11 +20,12 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from shunter.layers.ops.attention.op import OPERANDS, op
-from shunter.runtime import options
+from shunter.runtime import interception, options
 from shunter.runtime.kernel.layout import Axes, to_spec
 from shunter.runtime.kernel.routes import mesh_of
 
 type Operands = Sequence[Any]  # The op's: query, key and value, then arrays or None.
+type Results = tuple[jax.Array, jax.Array | None]  # The output and the logsumexp.
 
 _DIMENSIONS = [term.replace("?", "").split() for term in OPERANDS.split(",")]
 # Under `jit` an Auto mesh does not tell how an array is split, so this stands in for `options(axes=)`.
@@ -103,7 +103,7 @@ def require_whole(*arrays: jax.Array) -> None:
             )
 
 
-def attend(operands: Operands, pieces: Pieces, **static: Any) -> jax.Array:
+def attend(operands: Operands, pieces: Pieces, **static: Any) -> Results:
     """The op, with an exchange around it if the queries are split along the sequence."""
     if pieces.count > 1:
         return _exchanged(operands, [1, 1, 1, *[None] * (len(operands) - 3)], pieces.axes, static)
@@ -111,7 +111,8 @@ def attend(operands: Operands, pieces: Pieces, **static: Any) -> jax.Array:
     # A region on the host cannot hold a collective.
     if split.count(split.length) == 1 or not operands[0].size or options.current().on_host:
         return op(*operands, **static)
-    return _on_mesh(operands, split, tuple(static.items()))
+    # A cached trace would keep what an interceptor did to the first call.
+    return (_on_mesh if interception.reason() else _on_mesh_cached)(operands, split, tuple(static.items()))
 
 
 def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
@@ -137,17 +138,22 @@ def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
     return _Split(mesh, **found)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], ...]) -> jax.Array:
+def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], ...]) -> Results:
     mesh = split.mesh
+
+    def result_specs(of_query: Any) -> tuple[PartitionSpec, PartitionSpec | None]:
+        has_lse = dict(static)["settings"].return_residual
+        return PartitionSpec(*of_query), PartitionSpec(*of_query[:3]) if has_lse else None
+
     if mesh.explicit_axes and mesh.auto_axes:
         # On a mixed mesh JAX moves what `shard_map` saves for the gradient, and gathers it on the way.
-        def as_auto(operands: Operands) -> jax.Array:
+        def as_auto(operands: Operands) -> Results:
             return _on_mesh(
                 operands, dataclasses.replace(split, mesh=jax.sharding.get_abstract_mesh()), static
             )
 
-        like_query = NamedSharding(mesh, jax.typeof(operands[0]).sharding.spec)
+        spec = jax.typeof(operands[0]).sharding.spec
+        like_query = tuple(s if s is None else NamedSharding(mesh, s) for s in result_specs(spec))
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(as_auto, axes=mesh.explicit_axes, out_sharding=like_query)(operands)
 
@@ -161,7 +167,7 @@ def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], .
             else x
         )
 
-    def on_shards(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> jax.Array:
+    def on_shards(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> Results:
         if specs[1][2] != split.heads:  # Too few key heads to split: they came whole.
             heads = math.lcm(key.shape[2], split.count(split.heads))
             key, value = (_own_part(_repeated(x, heads), 2, split.heads) for x in (key, value))
@@ -171,14 +177,15 @@ def _on_mesh(operands: Operands, split: _Split, static: tuple[tuple[str, Any], .
         on_shards,
         mesh=mesh,
         in_specs=tuple(PartitionSpec(*spec) for spec in specs),
-        out_specs=PartitionSpec(*specs[0]),
+        out_specs=result_specs(specs[0]),
         axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
     )(*map(typed, operands, specs))
 
 
-def _exchanged(
-    operands: Operands, cuts: Sequence[int | None], axes: Axes, static: dict[str, Any]
-) -> jax.Array:
+_on_mesh_cached = jax.jit(_on_mesh, static_argnums=(1, 2), inline=True)
+
+
+def _exchanged(operands: Operands, cuts: Sequence[int | None], axes: Axes, static: dict[str, Any]) -> Results:
     """`cuts` gives the dimension along which each operand is a piece of the sequence, if there is one."""
     query, key, value, *rest = operands
     devices, (rows, _, heads, _), key_heads = lax.axis_size(axes), query.shape, key.shape[2]
@@ -197,8 +204,9 @@ def _exchanged(
             x = jnp.pad(x, [(0, missing * (i == at)) for i in range(x.ndim)], mode="edge")
         return _own_part(x, at, axes) if cut is None else lax.all_to_all(x, axes, at, cut, tiled=True)
 
-    out = op(*map(trade, range(len(operands)), (query, key, value, *rest), cuts), **static)
-    return lax.all_to_all(out, axes, 1, _DIMENSIONS[0].index(traded), tiled=True)[:, :, :heads]
+    results = op(*map(trade, range(len(operands)), (query, key, value, *rest), cuts), **static)
+    at = _DIMENSIONS[0].index(traded)
+    return jax.tree.map(lambda x: lax.all_to_all(x, axes, 1, at, tiled=True)[:, :, :heads], results)
 
 
 def _repeated(x: jax.Array, heads: int) -> jax.Array:

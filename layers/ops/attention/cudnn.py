@@ -10,11 +10,17 @@ from shunter.layers.ops.attention import blind_rows
 from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
 
 
-def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> str | None:
+def supports(
+    query: Any, key: Any, value: Any, bias: Any, sinks: Any, *masks: Any, settings: Settings
+) -> str | None:
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 and float16, not {query.dtype}"
     if settings.soft_cap is not None:
         return "it has no soft cap"
+    if sinks is not None:
+        return "it has no sinks"
+    if settings.return_residual:
+        return "its logsumexp has no gradient"
     if settings.dropout_rate:
         return "its dropout takes no key"
     if settings.deterministic_gradient:
@@ -24,7 +30,7 @@ def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings:
     if min(query.shape[1], key.shape[1]) < 2 or 0 in query.shape:
         return "it takes lengths of at least 2"
     try:
-        jax.eval_shape(functools.partial(_forward, settings=settings), query, key, value, bias, *masks)
+        jax.eval_shape(functools.partial(_forward, settings=settings), query, key, value, bias, None, *masks)
     except (NotImplementedError, RuntimeError, ValueError) as refusal:
         return str(refusal)
     return None
@@ -35,9 +41,10 @@ def forward(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None,
+    sinks: None,
     *mask_operands: jax.Array | None,
     settings: Settings,
-) -> jax.Array:
+) -> tuple[jax.Array, None]:
     masks, band, (queries, keys) = Masks(*mask_operands), settings.band, (query.shape[1], key.shape[1])
     some_are_blind = may_hide_whole_rows(masks, band, queries, keys)
     causal = band.right == 0 and queries == keys
@@ -54,26 +61,34 @@ def forward(
         mask |= blind
     if bias is not None:
         bias = jnp.broadcast_to(bias, (bias.shape[0], query.shape[2], queries, keys))
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys))
+    # JAX takes the gradient at even lengths only. A causal mask hides an added key, and otherwise a length.
     out = jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
-        bias,
-        None if mask is None else jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys)),
+        *(_even(x, 1) for x in (query, key, value)),
+        *(_even(x, 2, 3) for x in (bias, mask)),
         scale=settings.scale,
         is_causal=causal,
+        key_value_seq_lengths=jnp.full(len(key), keys, jnp.int32) if keys % 2 and not causal else None,
         local_window_size=window,
         implementation="cudnn",
-    )
-    return out if blind is None else blind_rows.fill(out, blind[..., 0], value)
+    )[:, :queries]
+    return out if blind is None else blind_rows.fill(out, blind[..., 0], value), None
 
 
-def _forward(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> tuple[Any, Any]:
-    return jax.vjp(lambda *floats: forward(*floats, *masks, settings=settings), query, key, value, bias)
+def _even(x: Any, *axes: int) -> Any:
+    if x is None or not any(x.shape[axis] % 2 for axis in axes):
+        return x
+    widths = [(0, size % 2 * (axis in axes)) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=x.dtype == bool)  # An added query must see something.
 
 
-def _backward(pull_back: Any, cotangent: jax.Array, *, settings: Settings) -> tuple[Any, ...]:
-    return *pull_back(cotangent), *Masks()
+def _forward(query: Any, key: Any, value: Any, bias: Any, *rest: Any, settings: Settings) -> tuple[Any, Any]:
+    return jax.vjp(lambda *floats: forward(*floats, *rest, settings=settings), query, key, value, bias)
+
+
+def _backward(pull_back: Any, cotangents: Any, *, settings: Settings) -> tuple[Any, ...]:
+    return *pull_back(cotangents), None, *Masks()
 
 
 vjp = (_forward, _backward)

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# The score of a hidden key. Finite, as in jax.nn: a query that sees nothing gets equal weights, not NaN.
+HIDDEN = -0.7 * float(np.finfo(np.float32).max)
+
 
 @dataclasses.dataclass(frozen=True)
 class Band:
@@ -24,6 +27,13 @@ class Band:
 
     def transposed(self) -> "Band":
         return Band(self.right, self.left)
+
+    def mean_columns(self, rows: int, columns: int) -> float:
+        """How many columns a row sees, on average."""
+        row = np.arange(max(rows, 1))
+        first = 0 if self.left is None else np.maximum(row - self.left, 0)
+        end = columns if self.right is None else np.minimum(row + self.right + 1, columns)
+        return float(np.mean(np.maximum(end - first, 0)))
 
     def holds(self, rows: Any, columns: Any) -> Any:
         inside = True
@@ -43,6 +53,8 @@ class Settings:
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     deterministic_gradient: bool = False
+    return_residual: bool = False
+    precision: str | None = None  # Of float32 matmuls, if more than TensorFloat-32's is asked for.
 
 
 class Masks(NamedTuple):

@@ -1,6 +1,9 @@
 """Attention as a kernel: its sharding rule and its backends."""
 
+from typing import Any
+
 from shunter.layers.ops.attention import reference, xla
+from shunter.layers.ops.attention.masking import Band, Settings
 from shunter.runtime.kernel import kernel
 
 QUERIES = "batch q_length heads size"
@@ -11,23 +14,43 @@ MASKS = (
     f"{SCORES}, batch, batch, batch q_length, batch kv_length, "
     "batch? heads? q_length, batch? heads? kv_length"
 )
-OPERANDS = f"{QUERIES}, {KEYS}, {KEYS}, {SCORES}, {MASKS}"
+OPERANDS = f"{QUERIES}, {KEYS}, {KEYS}, {SCORES}, heads, {MASKS}"  # After the bias come the sinks.
+
+
+def _cudnn_is_faster(query: Any, key: Any, *others: Any, settings: Settings) -> bool:
+    """Our kernels copy the operands that they must pad, and on short rows that costs more than they gain.
+
+    cuDNN pads only odd lengths. It loses anyway over size 128, and wherever it would need a dense mask.
+    """
+    lengths, size = (query.shape[1], key.shape[1]), query.shape[3]
+    padded = any(length % 8 for length in lengths) or (size > 64 and size not in (80, 96, 128))
+    causal = settings.band.right == 0 and lengths[0] == lengths[1]
+    native = (causal or settings.band == Band()) and all(x is None for x in others[1:])
+    suits = native and size <= 128 and not any(length % 2 for length in lengths)
+    return padded and suits and settings.band.mean_columns(*lengths) < 3000
+
 
 op = kernel(
     reference.attention,
-    rule=f"{OPERANDS} -> {QUERIES}",
+    rule=f"{OPERANDS} -> {QUERIES}, batch q_length heads",
     split="batch heads",
-    example=lambda query, key, *_, **unused: {5: query.shape[1], 6: key.shape[1]},  # The sequences' lengths.
+    example=lambda query, key, *_, **unused: {6: query.shape[1], 7: key.shape[1]},  # The sequences' lengths.
 )
 op.register("xla", xla.forward, supports=xla.supports)
-op.register("cudnn", "shunter.layers.ops.attention.cudnn", platform="cuda", capability=">=8.0", priority=1)
+op.register(
+    "cudnn",
+    "shunter.layers.ops.attention.cudnn",
+    platform="cuda",
+    capability=">=8.0",
+    priority=lambda *shards, **static: 3 if _cudnn_is_faster(*shards, **static) else 1,
+)
 op.register(
     "mosaic_gpu",
     "shunter.layers.ops.attention.mosaic_gpu.backend",
     platform="cuda",
     capability="9.0",
     priority=2,
-    residuals=f"{QUERIES}, {KEYS}, {KEYS}, {QUERIES}, batch heads q_length, {MASKS}",
+    residuals=f"{OPERANDS}, {QUERIES}, batch heads q_length _, batch heads q_length",
 )
 op.register(
     "mosaic_tpu",

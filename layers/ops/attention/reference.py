@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.attention.masking import Masks, Settings, dropout_keeps, visible
+from shunter.layers.ops.attention.masking import HIDDEN, Masks, Settings, dropout_keeps, visible
 
 
 def attention(
@@ -11,10 +11,12 @@ def attention(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None,
+    sinks: jax.Array | None,
     *masks: jax.Array | None,
     settings: Settings,
-) -> jax.Array:
-    return attend_rows(query, key, value, bias, Masks(*masks), jnp.arange(query.shape[1]), settings)
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the output, and the logsumexp if it is asked for."""
+    return attend_rows(query, key, value, bias, sinks, Masks(*masks), jnp.arange(query.shape[1]), settings)
 
 
 def attend_rows(
@@ -22,10 +24,11 @@ def attend_rows(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None,
+    sinks: jax.Array | None,
     masks: Masks,
     positions: jax.Array,
     settings: Settings,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array | None]:
     """Attention for the queries at `positions`. The other operands hold just those queries' rows."""
     batch, queries, heads, _ = query.shape
     _, keys, key_heads, _ = key.shape
@@ -40,9 +43,11 @@ def attend_rows(
         logits = settings.soft_cap * jnp.tanh(logits / settings.soft_cap)
     seen = visible(masks, settings.band, positions, jnp.arange(keys))
     if seen is not None:
-        # Finite, as in jax.nn: a query that sees nothing gets equal weights, not NaN.
-        logits = jnp.where(seen, logits, -0.7 * float(jnp.finfo(jnp.float32).max))
-    weights = jax.nn.softmax(logits)
+        logits = jnp.where(seen, logits, HIDDEN)
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks.astype(wide)[:, None, None], (batch, heads, queries, 1))
+        logits = jnp.concatenate([logits, column], -1)
+    weights = jax.nn.softmax(logits)[..., :keys]
     if masks.query_noise is not None and masks.key_noise is not None:
         kept = dropout_keeps(
             masks.query_noise[..., None], masks.key_noise[..., None, :], settings.dropout_rate
@@ -50,4 +55,5 @@ def attend_rows(
         thinned = jnp.where(kept, weights / (1 - settings.dropout_rate), 0)
         weights = thinned if seen is None else jnp.where(seen.any(-1, keepdims=True), thinned, weights)
     weights = weights.astype(value.dtype).reshape(batch, key_heads, group, queries, keys)
-    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, value).reshape(query.shape)
+    out = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value).reshape(query.shape)
+    return out, jax.nn.logsumexp(logits, -1).mT if settings.return_residual else None

@@ -27,16 +27,17 @@ def forward(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None,
+    sinks: jax.Array | None,
     *mask_operands: jax.Array | None,
     settings: Settings,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array | None]:
     masks, length = Masks(*mask_operands), query.shape[1]
     # Every block adds to these operands' gradients, and that sum must not be rounded to 16 bits each time.
     wide = jnp.promote_types(query.dtype, jnp.float32)
-    key, value, bias = key.astype(wide), value.astype(wide), None if bias is None else bias.astype(wide)
+    key, value, bias, sinks = jax.tree.map(lambda x: x.astype(wide), (key, value, bias, sinks))
 
     @jax.checkpoint
-    def attend_block(start: jax.Array) -> jax.Array:
+    def attend_block(start: jax.Array) -> Any:
         def rows(x: Any, axis: int) -> Any:
             return x if x is None or x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, _BLOCK, axis)
 
@@ -45,10 +46,13 @@ def forward(
             query_segments=rows(masks.query_segments, 1),
             query_noise=rows(masks.query_noise, 2),
         )
-        operands = rows(query, 1), key.astype(query.dtype), value.astype(query.dtype), rows(bias, 2)
+        operands = rows(query, 1), key.astype(query.dtype), value.astype(query.dtype), rows(bias, 2), sinks
         return attend_rows(*operands, of_block, start + jnp.arange(_BLOCK), settings)
 
+    def joined(blocks: jax.Array) -> jax.Array:
+        body = blocks[:-1].swapaxes(0, 1).reshape(query.shape[0], -1, *blocks.shape[3:])
+        return jnp.concatenate([body, blocks[-1, :, body.shape[1] - length :]], 1)
+
     # The last block ends at the last query, and so may overlap the one before it.
-    blocks = lax.map(attend_block, jnp.minimum(jnp.arange(0, length, _BLOCK), length - _BLOCK))
-    body = blocks[:-1].swapaxes(0, 1).reshape(query.shape[0], -1, *query.shape[2:])
-    return jnp.concatenate([body, blocks[-1, :, body.shape[1] - length :]], 1)
+    starts = jnp.minimum(jnp.arange(0, length, _BLOCK), length - _BLOCK)
+    return jax.tree.map(joined, lax.map(attend_block, starts))

@@ -128,6 +128,35 @@ def test_masks_and_dropout_do_not_depend_on_the_split():
     assert_close(with_gradients(functools.partial(attend, segment_ids=documents(2)), *arrays), expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "axis_types"),
+    [
+        ({"data": 2, "tensor": 4}, AxisType.Auto),
+        ({"context": 4, "tensor": 2}, AxisType.Explicit),
+        ({"data": 2, "context": 2, "tensor": 2}, {"context": AxisType.Explicit}),
+    ],
+)
+def test_sinks_and_the_logsumexp_do_not_depend_on_the_split(sizes, axis_types):
+    def attend(query, key, value, sinks):
+        return packed(query, key, value, sinks=sinks, return_residual=True)
+
+    expected, mesh = (
+        with_gradients(attend, *inputs(), normal(4, 8)),
+        shunter.mesh(**sizes, axis_types=axis_types),
+    )
+    arrays = spread(inputs(), mesh, P(*(axis if axis in sizes else None for axis in ("data", "context"))))
+
+    def both_passes(cotangents, *args):
+        results, pull_back = jax.vjp(attend, *args)
+        return results, pull_back(jax.tree.map(lambda like, x: 0 * like + x, results, cotangents))
+
+    cotangents = tuple(
+        normal(99 + i, x.shape, jnp.bfloat16).astype(x.dtype) for i, x in enumerate(expected[0])
+    )
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(both_passes)(jax.device_get(cotangents), *arrays, normal(4, 8)), expected, 1e-5)
+
+
 def test_inside_the_callers_shard_map():
     attend, expected = with_everything_on_one_device()
 

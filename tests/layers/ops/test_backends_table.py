@@ -38,6 +38,8 @@ CHANGES = {
         ("query_seq_lengths", "key_value_seq_lengths"), jnp.ones(1, int)
     ),
     "`soft_cap`": lambda: {"soft_cap": 30.0},
+    "`sinks`": lambda: {"sinks": jnp.zeros(4)},
+    "`return_residual`": lambda: {"return_residual": True},
     "dropout": lambda: {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
     "`deterministic_gradient`": lambda: {"deterministic_gradient": True},
     "`bias` in bfloat16": lambda: {"bias": jnp.ones((1024, 1024), jnp.bfloat16)},

@@ -5,8 +5,8 @@
 # Pipeline: One warpgroup fills rings of query, key and value tiles by TMA, and runs ahead into the next
 #           task. A consumer issues Q K' for this tile and P V for the last one together, then takes this
 #           tile's softmax while P V runs. Making consumers take turns to issue measured no faster.
-# Limits:   16-bit inputs, head sizes that are multiples of 64, lengths that are multiples of 8.
-#           backend.py pads other shapes.
+# Limits:   16-bit inputs, lengths that are multiples of 8, and head sizes that are multiples of 8 up to 64
+#           and of 16 above it. backend.py pads other shapes.
 
 import dataclasses
 import math
@@ -19,15 +19,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from shunter.layers.ops.attention.masking import Masks, Settings
-from shunter.layers.ops.attention.mosaic_gpu import hopper, schedule, scores, tile_masks
+from shunter.layers.ops.attention.mosaic_gpu import hopper, remainders, schedule, scores, tile_masks
 from shunter.layers.ops.attention.mosaic_gpu.hopper import WARPGROUP_ROWS, Ref, Ring, along_rows
+from shunter.layers.ops.attention.mosaic_gpu.problem import Operands, Problem
 from shunter.layers.ops.attention.mosaic_gpu.schedule import Schedule, Task
 from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, TileMasks
 
 # The running maximum starts finite, so that a row whose first tiles are all hidden never sees inf - inf.
 _BELOW_ANY_LOGIT = -1e15
 _NARROWEST_WGMMA = 8
+_LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,40 +38,39 @@ class Tiling:
     stages: int
     cache_megabytes: int = 16
     polynomial_share: float = 0.0  # See `scores.bounded_weights`.
+    value_stages: int | None = None  # For dQ alone: 1, where there is no room for `stages`.
 
 
-def plan_by_query(
-    query: jax.Array, key: jax.Array, masks: TileMasks, grid: Grid, tiling: Tiling, blocks: int
-) -> Schedule:
-    batch, _, heads, size = query.shape
-    key_heads_cached = max(1, (tiling.cache_megabytes << 20) // (4 * grid.columns * size))
-    together = key_heads_cached * heads // key.shape[2]
-    return schedule.plan(masks, grid, batch=batch, heads=heads, blocks=blocks, heads_together=together)
+def plan_by_query(problem: Problem, operands: Operands, tiling: Tiling) -> tuple[Grid, TileMasks, Schedule]:
+    (batch, _, heads, _), band = operands.query.shape, problem.settings.band
+    grid = Grid(*problem.lengths, tiling.consumers * WARPGROUP_ROWS, tiling.keys, band, rows_are_keys=False)
+    masks = tile_masks.orient(problem.masks, grid)
+    key_heads_cached = max(1, (tiling.cache_megabytes << 20) // (4 * grid.columns * problem.size))
+    cached = key_heads_cached * heads // operands.key.shape[2]
+    return grid, masks, schedule.plan(masks, schedule.Work(grid, batch, heads, problem.blocks, cached))
 
 
 def stream_keys(
     plan: Schedule, grid: Grid, group: int, copies: list[tuple[Ref, Ref]], rings: tuple[Ring, ...]
 ) -> None:
     """The producer. `copies` pairs arrays with buffers: those held for a whole task, then keys and values."""
-    (*held, (k_ref, k_smem), (v_ref, v_smem)), (held_ring, k_ring, v_ring) = copies, rings
+    (*held, keys, values), (held_ring, k_ring, v_ring) = copies, rings
 
     def load_task(task: Task, slot: jax.Array) -> jax.Array:
         key_head = lax.div(task.head, jnp.int32(group))
 
+        def tile(start: jax.Array, head: jax.Array, ref: Ref, smem: Ref) -> tuple[Ref, Ref]:
+            return hopper.rows_of(ref, task.batch, start, head, smem), smem
+
         def load_tile(step: jax.Array, slot: jax.Array) -> jax.Array:
-            at = (
-                task.batch,
-                pl.ds(plan.visit(task, step)[0] * grid.tile_columns, grid.tile_columns),
-                key_head,
-            )
-            k_ring.fill(slot, (k_ref.at[at], k_smem))
+            start = plan.visit(task, step)[0] * grid.tile_columns
+            k_ring.fill(slot, tile(start, key_head, *keys))
 
             @pl.when(step == 0)  # After the first keys, whose buffer comes free sooner.
             def _() -> None:
-                rows = pl.ds(task.row_tile * grid.tile_rows, grid.tile_rows)
-                held_ring.fill(0, *((ref.at[task.batch, rows, task.head], smem) for ref, smem in held))
+                held_ring.fill(0, *(tile(task.row_tile * grid.tile_rows, task.head, *pair) for pair in held))
 
-            v_ring.fill(slot, (v_ref.at[at], v_smem))
+            v_ring.fill(slot if v_ring.stages > 1 else 0, tile(start, key_head, *values))
             return k_ring.after(slot)
 
         return lax.fori_loop(jnp.int32(0), task.steps, load_tile, slot)
@@ -81,50 +81,35 @@ def stream_keys(
 
 
 def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    value_mean: jax.Array | None,
-    masks: Masks,
-    *,
-    lengths: tuple[int, int],
-    settings: Settings,
-    tiling: Tiling,
-    blocks: int,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the output, and the log-sum-exp as `[batch, heads, queries]`.
-
-    A query that sees no key gets `value_mean`, `[batch, key heads, size]`, if there can be one.
-    """
-    batch, _, heads, size = query.shape
-    group, dtype, consumers = heads // key.shape[2], query.dtype, tiling.consumers
-    grid = Grid(*lengths, consumers * WARPGROUP_ROWS, tiling.keys, settings.band, rows_are_keys=False)
-    oriented = tile_masks.orient(masks, grid)
-    plan = plan_by_query(query, key, oriented, grid, tiling, blocks)
+    problem: Problem, operands: Operands, tiling: Tiling, *, keep_remainders: bool
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Returns the output; the keys' logsumexp, `[batch, heads, queries]`; and the words of remainders.py."""
+    (batch, _, heads, _), dtype, size = operands.query.shape, operands.query.dtype, problem.size
+    group, consumers = heads // operands.key.shape[2], tiling.consumers
+    grid, oriented, plan = plan_by_query(problem, operands, tiling)
     tile_shape, out_shape = (WARPGROUP_ROWS, tiling.keys), (WARPGROUP_ROWS, size)
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
     # With no peak taken off, the largest weight is rounded too, so a row's total must be of rounded weights.
     # The tensor cores form it, as their product with ones. Beside a peak, adding measured as fast.
-    bounded = scores.are_bounded(settings, dtype)
+    bounded = scores.are_bounded(problem.settings, dtype)
     total_shape: Any = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if bounded else (WARPGROUP_ROWS,)
 
-    def produce(inputs: tuple[Ref, ...], plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
-        stream_keys(plan, grid, group, list(zip(inputs[:3], buffers[:3], strict=True)), rings)
+    def produce(refs: Operands, plan: Schedule, *_: Any, buffers: Any, rings: Any) -> None:
+        stream_keys(plan, grid, group, list(zip(refs[:3], buffers[:3], strict=True)), rings)
 
     def consume(
         me: hopper.Consumer,
-        inputs: tuple[Ref, ...],
+        refs: Operands,
         plan: Schedule,
         masks: TileMasks,
         out_ref: Ref,
         lse_ref: Ref,
-        *,
+        *remainders_ref: Ref,
         buffers: Any,
         rings: Any,
     ) -> None:
         (q_smem, k_smem, v_smem, out_smem, ones_smem), (q_ring, k_ring, v_ring) = buffers, rings
-        mean_ref = inputs[3]
         my_queries = q_smem.at[0, pl.ds(me.number * WARPGROUP_ROWS, WARPGROUP_ROWS)]
         staging = my_queries if output_replaces_query else out_smem.at[me.number]
 
@@ -142,6 +127,7 @@ def attend(
 
         def run_task(task: Task, slot: jax.Array) -> jax.Array:
             row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
+            settings = refs.settings_of(problem.settings, task.batch, lax.div(task.head, jnp.int32(group)))
 
             def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
@@ -204,28 +190,29 @@ def attend(
 
             out, total = pl.run_scoped(last_values, *running_sums)
             v_ring.release(slot)
-            store(task, row, out, peak, total.max(1) if bounded else total)
+            store(task, row, out, peak * scores.exponent_scale(settings), total.max(1) if bounded else total)
             return k_ring.after(slot)
 
-        def store(task: Task, row: jax.Array, out: jax.Array, peak: jax.Array, total: jax.Array) -> None:
-            lse = peak * scores.exponent_scale(settings) + jnp.log(total) * (1 / math.log(2))
-            if mean_ref is None:
-                out *= along_rows(scores.dropout_gain(settings) / total, out_shape)
-            else:
-                blind = total == 0
-                mean = mean_ref.at[task.batch, lax.div(task.head, jnp.int32(group))]
-                out = lax.select(
-                    along_rows(total, out_shape) == 0,
-                    hopper.along_columns(hopper.load_vector(mean, hopper.PER_COLUMN), out_shape),
-                    out * along_rows(scores.dropout_gain(settings) / total, out_shape),
-                )
+        def store(task: Task, row: jax.Array, out: jax.Array, offset: jax.Array, total: jax.Array) -> None:
+            lse, blind = offset + jnp.log(total) * (1 / math.log(2)), total == 0
+            gain = scores.dropout_gain(problem.settings) / total
+            if refs.sinks is not None:
+                of_keys = lax.select(blind, hopper.filled(lse.shape, _LOWEST), lse)
+                share = 1 / (1 + jnp.exp2(refs.sinks[task.head] - of_keys))
+                gain *= share
+            out *= along_rows(gain, out_shape)
+            if refs.value_mean is not None:
+                mean = refs.value_mean.at[task.batch, lax.div(task.head, jnp.int32(group))]
+                mean = hopper.along_columns(hopper.load_vector(mean, hopper.PER_COLUMN), out_shape)
+                mean = mean if refs.sinks is None else mean * along_rows(share, out_shape)
+                out = lax.select(along_rows(total, out_shape) == 0, mean, out)
                 lse = lax.select(blind, hopper.filled(lse.shape, scores.SEES_NOTHING), lse)
             rows = pl.ds(row, WARPGROUP_ROWS)
             lse_ref[task.batch, task.head, rows] = lse
+            for ref in remainders_ref:
+                ref[task.batch, task.head, rows] = remainders.pack(out, dtype)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            staging[...] = out.astype(dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging, out_ref.at[task.batch, rows, task.head])
+            hopper.store((out, staging, out_ref), batch=task.batch, row=row, head=task.head)
             if output_replaces_query:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 q_ring.release(0)
@@ -239,7 +226,9 @@ def attend(
         plgpu.wait_smem_to_gmem(0)
 
     key_tiles = hopper.swizzled((tiling.stages, tiling.keys, size), dtype)
-    out, lse = hopper.launch(
+    per_row = (batch, heads, grid.padded[0])
+    words = jax.ShapeDtypeStruct((*per_row, remainders.words(size)), remainders.DTYPE)
+    out, lse, *packed = hopper.launch(
         "attention_forward",
         produce,
         consume,
@@ -247,8 +236,9 @@ def attend(
         consumers=consumers,
         dtype=dtype,
         out_type=(
-            jax.ShapeDtypeStruct(query.shape, dtype),
-            jax.ShapeDtypeStruct((batch, heads, grid.padded[0]), jnp.float32),
+            problem.result(operands.query, grid.padded[0]),
+            jax.ShapeDtypeStruct(per_row, jnp.float32),
+            *[words] * keep_remainders,
         ),
         scratch={
             "buffers": (
@@ -262,5 +252,5 @@ def attend(
                 Ring.of(n, copies=1, consumers=consumers) for n in (1, tiling.stages, tiling.stages)
             ),
         },
-    )((query, key, value, value_mean), plan, oriented)
-    return out, lse[..., : grid.rows]
+    )(operands, plan, oriented)
+    return out, lse[..., : grid.rows], packed[0][:, :, : grid.rows] if packed else None

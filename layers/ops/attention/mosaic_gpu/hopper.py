@@ -1,5 +1,6 @@
 """Building blocks of the attention kernels: layouts, rings of buffers and warpgroup roles."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ Ref = Any
 
 WARPGROUP_ROWS = 64  # The rows of one WGMMA.
 PANEL = 64  # The 16-bit elements in one 128-byte swizzled row.
+STRIP = 8  # The fewest columns of a tile that give each thread some.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
@@ -26,10 +28,38 @@ def interpreted() -> bool:
     return current().interpret and (current().target or default_hardware()).platform == "cpu"
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory in the layout that TMA and WGMMA both read."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
+def panel(columns: int) -> int:
+    """The width of the widest swizzled rows that make up these columns: 64, 32 or 16."""
+    return math.gcd(columns, PANEL)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any, width: int | None = None) -> Any:
+    """16-bit shared memory in the layout that TMA and WGMMA both read. A WGMMA's operands share a `width`."""
+    width = width or panel(shape[-1])
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def rows_of(ref: Ref, batch: Any, start: Any, head: Any, like: Ref) -> Ref:
+    """A tile of `[batch, length, heads, size]`. TMA reads zeros past the array's ends, and writes nothing."""
+    rows, columns = like.shape[-2:]
+    return ref.at[batch, pl.ds(start, rows), head, pl.ds(0, columns)]
+
+
+def store(*tiles: tuple[jax.Array, Ref, Ref], batch: Any, row: Any, head: Any) -> None:
+    """Starts to write a warpgroup's tiles, each given as its values, a staging buffer and its array.
+
+    Float32 is too large to stage, and goes straight to an array that must be padded to whole tiles.
+    """
+    if tiles[0][2].dtype == jnp.float32:
+        for values, _, target in tiles:
+            rows_of(target, batch, row, head, values)[...] = values
+        return
+    for values, staging, _ in tiles:
+        staging[...] = values.astype(staging.dtype)
+    plgpu.commit_smem()
+    for _, staging, target in tiles:
+        plgpu.copy_smem_to_gmem(staging, rows_of(target, batch, row, head, staging))
 
 
 def filled(shape: tuple[int, ...], value: float) -> jax.Array:
@@ -90,10 +120,14 @@ class Ring(NamedTuple):
             plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
         )
 
+    @property
+    def stages(self) -> int:
+        return self.free.shape[0]
+
     def after(self, slot: jax.Array) -> jax.Array:
-        if self.free.shape[0] == 1:
+        if self.stages == 1:
             return jnp.int32(0)
-        return lax.select(slot == self.free.shape[0] - 1, jnp.int32(0), slot + 1)
+        return lax.select(slot == self.stages - 1, jnp.int32(0), slot + 1)
 
     def fill(self, slot: jax.Array | int, *copies: tuple[Ref, Ref]) -> None:
         plgpu.barrier_wait(self.free.at[slot])
@@ -107,11 +141,11 @@ class Ring(NamedTuple):
         plgpu.barrier_arrive(self.free.at[slot])
 
     def release_all(self) -> None:
-        for slot in range(self.free.shape[0]):
+        for slot in range(self.stages):
             self.release(slot)
 
     def drain(self) -> None:
-        for slot in range(self.free.shape[0]):
+        for slot in range(self.stages):
             plgpu.barrier_wait(self.free.at[slot])
 
 

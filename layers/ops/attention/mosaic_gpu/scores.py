@@ -8,6 +8,7 @@ from jax import lax
 
 from shunter.layers.ops.attention.masking import Settings
 from shunter.layers.ops.attention.mosaic_gpu import hopper, tile_masks
+from shunter.layers.ops.attention.mosaic_gpu.hopper import STRIP
 from shunter.layers.ops.attention.mosaic_gpu.tile_masks import Corner, Grid, Partial, TileMasks
 
 # The log-sum-exp of a query that sees no key. It makes each of its weights 0 in the backward pass.
@@ -15,7 +16,6 @@ SEES_NOTHING = 1e30
 _HIGHEST_BOUNDING_CAP = 50.0
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23
-_STRIP = 8  # The fewest columns of a tile that give each thread some.
 
 
 def exponent_scale(settings: Settings) -> float:
@@ -27,10 +27,11 @@ def are_bounded(settings: Settings, dtype: jnp.dtype) -> bool:
     """Whether the forward pass can do without a running maximum.
 
     exp(logit) and its sums must lie well inside the range of `dtype`, and no weight may be dropped, since
-    the sum is then taken of the weights that multiply the values.
+    the sum is then taken of the weights that multiply the values. Those are rounded, so that sum is too
+    coarse a logsumexp to hand out.
     """
     low_cap = (settings.soft_cap or math.inf) <= _HIGHEST_BOUNDING_CAP
-    return low_cap and dtype == jnp.bfloat16 and not settings.dropout_rate
+    return low_cap and dtype == jnp.bfloat16 and not (settings.dropout_rate or settings.return_residual)
 
 
 def _capped(products: jax.Array, settings: Settings) -> jax.Array:
@@ -58,10 +59,10 @@ def bounded_weights(products: jax.Array, settings: Settings, polynomial_share: f
     strip, is left to the units that multiply and add.
     """
     exponents, strips = _capped(products, settings) * exponent_scale(settings), []
-    for strip in range(exponents.shape[1] // _STRIP):
+    for strip in range(exponents.shape[1] // STRIP):
         its_turn = int((strip + 1) * polynomial_share) > int(strip * polynomial_share)
         exp2 = exp2_by_polynomial if its_turn else jnp.exp2
-        strips.append(exp2(exponents[:, strip * _STRIP : (strip + 1) * _STRIP]))
+        strips.append(exp2(exponents[:, strip * STRIP : (strip + 1) * STRIP]))
     return lax.concatenate(strips, 1)
 
 
@@ -94,6 +95,10 @@ def dropout_gain(settings: Settings) -> float:
 def slopes(logits: jax.Array, weights: jax.Array, settings: Settings) -> jax.Array:
     """Times a weight's gradient less delta, this is the raw product's gradient, less `gradient_scale`."""
     return weights if settings.soft_cap is None else weights * (1 - logits * logits)
+
+
+def less_delta(weight_gradients: jax.Array, unit: jax.Array | None, delta: jax.Array) -> jax.Array:
+    return (weight_gradients if unit is None else weight_gradients * unit) - delta
 
 
 def gradient_scale(settings: Settings) -> float:

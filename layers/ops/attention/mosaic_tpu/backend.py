@@ -17,7 +17,9 @@ from shunter.layers.ops.tpu_chip import even_block, padded
 _SUBLANES = 16
 
 
-def tilings(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> list[Tiling]:
+def tilings(
+    query: Any, key: Any, value: Any, bias: Any, sinks: Any, *masks: Any, settings: Settings
+) -> list[Tiling]:
     chip, (batch, queries, _, size), keys = tpu_chip.current(), query.shape, key.shape[1]
 
     def footprint(tiling: Tiling) -> int:
@@ -34,12 +36,18 @@ def tilings(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: 
     return chip.fitting(filter(table_fits, blocks), footprint)
 
 
-def supports(query: Any, key: Any, value: Any, bias: Any, *masks: Any, settings: Settings) -> str | None:
+def supports(
+    query: Any, key: Any, value: Any, bias: Any, sinks: Any, *masks: Any, settings: Settings
+) -> str | None:
     if bias is not None:
         return "it takes no bias"
+    if sinks is not None:
+        return "it has no sinks"
+    if settings.return_residual:
+        return "its logsumexp has no gradient"
     if reason := tpu_chip.unsupported(query, key):
         return reason
-    if not tilings(query, key, value, bias, *masks, settings=settings):
+    if not tilings(query, key, value, bias, sinks, *masks, settings=settings):
         return f"no block for queries of {query.shape} fits this chip's VMEM with a table that fits its SMEM"
     return None
 
@@ -70,10 +78,11 @@ def _forward(
     key: jax.Array,
     value: jax.Array,
     bias: None,
+    sinks: None,
     *masks: Any,
     settings: Settings,
     tiling: Tiling,
-) -> tuple[jax.Array, tuple[Any, ...]]:
+) -> tuple[tuple[jax.Array, None], tuple[Any, ...]]:
     out, log_sums = kernels.attend(
         _walk(query, key, Masks(*masks), settings, tiling),
         _to_lanes(query, tiling.queries),
@@ -82,11 +91,11 @@ def _forward(
     out, log_sums = _from_lanes(out, query), log_sums[:, :, 0, : query.shape[1]]
     if may_hide_whole_rows(Masks(*masks), settings.band, query.shape[1], key.shape[1]):
         out = blind_rows.fill(out, log_sums == kernels.SEES_NOTHING, value)
-    return out, (query, key, value, out, log_sums, *masks)
+    return (out, None), (query, key, value, out, log_sums, *masks)
 
 
-def _backward(saved: tuple[Any, ...], cotangent: jax.Array, *, settings: Settings, tiling: Tiling) -> Any:
-    query, key, value, out, log_sums, *rest = saved
+def _backward(saved: tuple[Any, ...], cotangents: Any, *, settings: Settings, tiling: Tiling) -> Any:
+    (query, key, value, out, log_sums, *rest), (cotangent, _) = saved, cotangents
     masks, delta = Masks(*rest), jnp.sum(out.astype(jnp.float32) * cotangent, -1).mT
     of_queries = [_to_lanes(x, tiling.queries) for x in (query, cotangent)]
     # With no log-sum of its own, a query of padding gets no weights.
@@ -101,10 +110,10 @@ def _backward(saved: tuple[Any, ...], cotangent: jax.Array, *, settings: Setting
     d_key, d_value = (_from_lanes(gradient, key) for gradient in by_key)
     if may_hide_whole_rows(masks, settings.band, query.shape[1], key.shape[1]):
         d_value += blind_rows.value_gradient(cotangent, log_sums == kernels.SEES_NOTHING, value)[:, None]
-    return d_query, d_key, d_value.astype(value.dtype), None, *(None for _ in masks)
+    return d_query, d_key, d_value.astype(value.dtype), None, None, *Masks()
 
 
-def forward(*operands: Any, settings: Settings, tiling: Tiling) -> jax.Array:
+def forward(*operands: Any, settings: Settings, tiling: Tiling) -> tuple[jax.Array, None]:
     return _forward(*operands, settings=settings, tiling=tiling)[0]
 
 

@@ -12,19 +12,49 @@ from tests.numerics import assert_as_accurate, assert_close, normal, relative_er
 
 
 def stock(query, key, value, bias=None, *, mask=None, segment_ids=None, soft_cap=None, **options):
+    if "dropout_rate" not in options and ("sinks" in options or "return_residual" in options):
+        return _with_sinks_or_logsumexp(query, key, value, mask, segment_ids, soft_cap, **options)
     if "dropout_rate" in options:  # No other library draws the same bits.
         given = {"mask": mask, "segment_ids": segment_ids, "soft_cap": soft_cap, **options}
         return ops.attention(query, key, value, bias, implementation="xla", **given)
-    options.pop("deterministic_gradient", None)
-    if segment_ids is not None:
-        same = (segment_ids[:, :, None] == segment_ids[:, None, :])[:, None]
-        mask = same if mask is None else mask & same
+    scale = options.get("scale", query.shape[-1] ** -0.5)
     if soft_cap is not None:  # jax.nn has no cap, so the capped scores reach it as a bias on zero scores.
         keys = jnp.repeat(key, query.shape[2] // key.shape[2], 2)
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, keys, preferred_element_type=jnp.float32)
-        scores = scores * options.pop("scale", query.shape[-1] ** -0.5) + (0 if bias is None else bias)
+        scores = scores * scale + (0 if bias is None else bias)
         query, bias = jnp.zeros_like(query), soft_cap * jnp.tanh(scores / soft_cap)
-    return jax.nn.dot_product_attention(query, key, value, bias, mask, implementation="xla", **options)
+    masks = _stock_masks(mask, segment_ids, **options)
+    return jax.nn.dot_product_attention(query, key, value, bias, scale=scale, implementation="xla", **masks)
+
+
+def _with_sinks_or_logsumexp(
+    query, key, value, mask, segment_ids, soft_cap, sinks=None, return_residual=False, **options
+):
+    """jax.nn has no sinks, and stops the gradient at its logsumexp. A sink takes a share of the weight."""
+    options |= {"mask": mask, "segment_ids": segment_ids}
+    out, keys = stock(query, key, value, soft_cap=soft_cap, **options), key.shape[1]
+    # Which keys each query sees, read off the weights that jax.nn gives to equal scores.
+    zeros = jnp.zeros((*query.shape[:3], keys))
+    identity = jnp.broadcast_to(jnp.eye(keys)[:, None], (len(key), keys, query.shape[2], keys))
+    marked = jax.nn.dot_product_attention(
+        zeros, identity, identity, return_residual=True, **_stock_masks(**options)
+    )
+    seen = (marked[0] > 0) & (marked[1] > -1e30)[..., None]
+    repeated = jnp.repeat(key, query.shape[2] // key.shape[2], 2)
+    scores = jnp.einsum("bqhd,bkhd->bqhk", query, repeated, preferred_element_type=jnp.float32)
+    scores *= options.get("scale", query.shape[-1] ** -0.5)
+    scores = scores if soft_cap is None else soft_cap * jnp.tanh(scores / soft_cap)
+    lse = jax.nn.logsumexp(jnp.where(seen, scores, -0.7 * jnp.finfo(jnp.float32).max), -1)
+    if sinks is not None:
+        out, lse = (out * jax.nn.sigmoid(lse - sinks)[..., None]).astype(out.dtype), jnp.logaddexp(lse, sinks)
+    return (out, lse) if return_residual else out
+
+
+def _stock_masks(mask, segment_ids, scale=None, deterministic_gradient=None, **options):
+    if segment_ids is not None:
+        same = (segment_ids[:, :, None] == segment_ids[:, None, :])[:, None]
+        mask = same if mask is None else mask & same
+    return {"mask": mask, **options}
 
 
 def documents(length, count, batch=1, seed=0):
@@ -40,22 +70,35 @@ class Case:
     batch: int = 1
     heads: tuple[int, int] = (2, 1)
     dtype: type = jnp.bfloat16
+    sinks: bool = False
 
     def arrays(self, dtype=None):
         keys = (self.batch, self.keys or self.queries, self.heads[1], self.size)
         shapes = (self.batch, self.queries, self.heads[0], self.size), keys, keys
-        return [normal(i, shape, self.dtype).astype(dtype or self.dtype) for i, shape in enumerate(shapes)]
+        arrays = [normal(i, shape, self.dtype).astype(dtype or self.dtype) for i, shape in enumerate(shapes)]
+        return arrays + [2 + normal(3, self.heads[:1], scale=2.0)] * self.sinks
 
     def function(self, implementation):
-        return functools.partial(ops.attention, implementation=implementation, **self.options)
+        return self._calling(functools.partial(ops.attention, implementation=implementation))
+
+    def _calling(self, attend):
+        def call(query, key, value, *sinks):
+            results = attend(query, key, value, **dict(zip(["sinks"], sinks, strict=False)), **self.options)
+            if self.options.get("return_residual"):  # A fully masked row's would swamp the error of the rest.
+                return results[0], jnp.maximum(results[1], -100)
+            return results
+
+        return call
 
     def assert_right(self, implementation, dtype=None):
         ours = with_gradients(self.function(implementation), *self.arrays(dtype))
-        plain = functools.partial(stock, **self.options)
+        plain = self._calling(stock)
         with jax.default_matmul_precision("highest"):
             exact = with_gradients(plain, *self.arrays(jnp.float32))
         if dtype == jnp.float32:
             assert_close(ours, exact, 1e-5)
+        elif self.dtype == jnp.float32 and jax.default_backend() == "cpu":
+            assert_close(ours, exact, TENSOR_FLOAT_32)
         else:
             if self.dtype == jnp.float16 and jax.default_backend() == "cpu":
                 plain = self.function("xla")  # There jax.nn has no float16 gradient.
@@ -69,6 +112,8 @@ def _padding_mask(length):
 
 
 CAUSAL = {"is_causal": True}
+# A CPU's matmuls do not round float32. This is two of TensorFloat-32's last places.
+TENSOR_FLOAT_32 = 2 * 2**-10
 
 CASES = {
     "causal": Case(192, options=CAUSAL),
@@ -100,6 +145,24 @@ CASES = {
     "deterministic": Case(200, options={**CAUSAL, "deterministic_gradient": True}),
     "size 256": Case(140, 256, CAUSAL, heads=(1, 1)),
     "size 256, soft cap": Case(140, 256, {**CAUSAL, "soft_cap": 5.0}, heads=(1, 1)),
+    "size 160, dropout": Case(140, 160, {"dropout_rate": 0.2, "dropout_rng": np.uint32([0, 7])}),
+    "size 96": Case(200, 96, CAUSAL),
+    "size 40, odd lengths": Case(131, 40, keys=77),
+    "sinks": Case(200, options={**CAUSAL, "local_window_size": (70, 0)}, heads=(4, 2), sinks=True),
+    "sinks and logsumexp, padding mask": Case(
+        150, 128, {"mask": _padding_mask(150), "return_residual": True}, batch=2, heads=(4, 1), sinks=True
+    ),
+    "logsumexp, soft cap": Case(140, options={**CAUSAL, "soft_cap": 5.0, "return_residual": True}),
+    "float32": Case(200, options=CAUSAL, heads=(4, 2), dtype=jnp.float32),
+    "float32, size 192, everything": Case(
+        150,
+        192,
+        {"mask": _padding_mask(150), "soft_cap": 5.0, "return_residual": True},
+        batch=2,
+        heads=(4, 1),
+        dtype=jnp.float32,
+        sinks=True,
+    ),
 }
 
 
@@ -131,6 +194,25 @@ def errors_with_one_large_weight(implementation, **options):
         exact = with_gradients(functools.partial(stock, **case.options), *case.arrays(jnp.float32))
     found = with_gradients(case.function(implementation), *case.arrays())
     return np.array(jax.tree.leaves(jax.tree.map(relative_error, found, exact)))
+
+
+# Of queries, keys, values and the cotangent.
+FLOAT32_SIZES = [(1e-7, 1e7, 1e9, 1e-12), (0.0, 1e-6, 1e-9, 1e9)]
+
+
+def assert_float32_has_its_whole_range(*sizes):
+    """Far outside float16's range, and with padding that is far larger still."""
+    lengths = np.int32([100])
+    case = Case(
+        136, options={"key_value_seq_lengths": lengths, "query_seq_lengths": lengths}, dtype=jnp.float32
+    )
+    clean = [x * size for x, size in zip(case.arrays(), sizes, strict=False)]
+    ours = with_gradients(
+        lambda *qkv: case.function("mosaic_gpu")(*qkv) * sizes[3], *(x.at[:, 100:].set(1e25) for x in clean)
+    )
+    with jax.default_matmul_precision("highest"):
+        exact = with_gradients(lambda *qkv: stock(*qkv, **case.options) * sizes[3], *clean)
+    assert_close(ours, exact, TENSOR_FLOAT_32)
 
 
 def assert_documents_are_independent(implementation, length, dtype=jnp.bfloat16):

@@ -20,7 +20,7 @@ from tests.layers.ops.attention.cases import (
 from tests.numerics import assert_close, normal, with_gradients
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "dropout"])
+@pytest.mark.parametrize("name", [name for name in CASES if "dropout" not in name])
 def test_equals_stock(name):
     CASES[name].assert_right("xla", jnp.float32)
 
@@ -53,6 +53,24 @@ def test_a_shared_float32_bias_gets_a_float32_gradient():
     _, (*_, exact) = with_gradients(stock, *(x.astype(jnp.float32) for x in arrays), bias)
     assert ours.dtype == jnp.float32
     assert_close(ours, exact, 1e-2)
+
+
+def test_a_long_sequence_has_sinks_and_a_logsumexp():
+    Case(1100, 8, {**CAUSAL, "return_residual": True}, sinks=True).assert_right("xla", jnp.float32)
+
+
+def test_the_logsumexp_is_that_of_jax_nn_and_joins_two_halves_of_the_keys():
+    q, k, v = (x[0] for x in Case(12, 8).arrays(jnp.float32))
+    attend = functools.partial(ops.attention, return_residual=True)
+    assert_close(attend(q, k, v), jax.nn.dot_product_attention(q, k, v, return_residual=True), 1e-5)
+
+    def by_halves(q, k, v):
+        (first, first_lse), (second, second_lse) = attend(q, k[:5], v[:5]), attend(q, k[5:], v[5:])
+        return second + (first - second) * jax.nn.sigmoid(first_lse - second_lse)[..., None]
+
+    assert_close(
+        with_gradients(by_halves, q, k, v), with_gradients(jax.nn.dot_product_attention, q, k, v), 1e-5
+    )
 
 
 def test_takes_no_batch_dimension_and_a_traced_scale():
@@ -93,6 +111,7 @@ def test_dropout_keeps_weights_independently_at_its_rate(broadcast):
         ({"mask": jnp.zeros((4, 4))}, "mask must be boolean"),
         ({"bias": jnp.zeros((3, 4))}, "does not broadcast"),
         ({"segment_ids": jnp.zeros((1, 5), int)}, r"segment_ids must be \[batch, length\]"),
+        ({"sinks": jnp.zeros(2)}, r"one score for each head, shape \(4,\)"),
         ({"dropout_rate": 0.1}, "needs a key"),
         ({"soft_cap": 0.0}, "soft_cap must be positive"),
         ({"soft_cap": float("inf")}, "positive and finite"),

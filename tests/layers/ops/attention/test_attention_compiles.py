@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from shunter import ops
@@ -17,6 +18,7 @@ pytestmark = [pytest.mark.slow, needs_gpu_compiler]
         (128, {"soft_cap": 30.0, "local_window_size": 512}, ["forward", "backward"]),
         (128, {"deterministic_gradient": True}, ["forward", "backward", "query_gradient"]),
         (256, {"is_causal": True}, ["forward", "backward", "query_gradient"]),
+        (160, {"sinks": np.zeros(8), "return_residual": True, "dtype": jnp.float32}, ["forward", "backward"]),
         (256, {"soft_cap": 30.0}, ["forward", "backward", "query_gradient"]),
     ],
 )

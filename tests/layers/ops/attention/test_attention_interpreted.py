@@ -8,8 +8,11 @@ import shunter
 from shunter.layers.ops.attention.mosaic_gpu.scores import exp2_by_polynomial
 from tests.layers.ops.attention.cases import (
     CASES,
+    CAUSAL,
+    FLOAT32_SIZES,
     Case,
     assert_documents_are_independent,
+    assert_float32_has_its_whole_range,
     errors_with_one_large_weight,
 )
 
@@ -35,6 +38,17 @@ def test_doing_without_a_running_maximum_costs_the_queries_gradient_nothing():
     without, with_one = (errors_with_one_large_weight("mosaic_gpu", soft_cap=cap) for cap in (50.0, 50.01))
     assert without[1] <= 1.2 * with_one[1]
     assert (without <= 2 * with_one).all()
+
+
+@pytest.mark.slow
+def test_rows_with_one_large_weight_are_as_accurate_as_stock():
+    Case(256, 128, {**CAUSAL, "scale": 64 * 128**-0.5}).assert_right("mosaic_gpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", FLOAT32_SIZES)
+def test_float32_has_its_whole_range(sizes):
+    assert_float32_has_its_whole_range(*sizes)
 
 
 def test_the_polynomial_is_as_near_to_exp2_as_it_says():

@@ -1,6 +1,5 @@
 """The Mosaic GPU and cuDNN backends, on a card."""
 
-import dataclasses
 import functools
 
 import jax
@@ -12,10 +11,11 @@ from shunter import ops
 from tests.layers.ops.attention.cases import (
     CASES,
     CAUSAL,
+    FLOAT32_SIZES,
     Case,
     assert_documents_are_independent,
+    assert_float32_has_its_whole_range,
     documents,
-    errors_with_one_large_weight,
     random_case,
     stock,
 )
@@ -23,16 +23,15 @@ from tests.numerics import assert_200_runs_are_bit_equal, assert_as_accurate, no
 
 pytestmark = pytest.mark.gpu
 
-# The first two have odd lengths, whose gradient JAX's cuDNN attention refuses.
 NOT_IN_CUDNN = {
-    "causal, size 128",
     "one query",
     "soft cap",
     "scores far above the cap",
     "the highest cap with no maximum",
     "dropout",
     "deterministic",
-    "size 256",
+    "size 160, dropout",
+    *(name for name in CASES if "sinks" in name or "logsumexp" in name or "float32" in name),
     "size 256, soft cap",
 }
 
@@ -65,10 +64,24 @@ def test_documents_are_independent(implementation):
     assert_documents_are_independent(implementation, 1000)
 
 
-def test_rows_with_one_large_weight_are_as_accurate_as_in_cudnn():
-    ours, cudnn, plain = map(errors_with_one_large_weight, ("mosaic_gpu", "cudnn", "xla"))
-    print(f"ours {ours}, cuDNN {cudnn}, plain JAX {plain}")
-    assert (ours <= 1.2 * cudnn).all()
+@pytest.mark.parametrize(("size", "sharpness"), [(128, 64), (64, 16), (256, 256)])
+def test_rows_with_one_large_weight_are_as_accurate_as_stock(size, sharpness):
+    Case(1024, size, {**CAUSAL, "scale": sharpness * size**-0.5}, heads=(8, 4)).assert_right("mosaic_gpu")
+
+
+@pytest.mark.parametrize("sizes", FLOAT32_SIZES)
+def test_float32_has_its_whole_range(sizes):
+    assert_float32_has_its_whole_range(*sizes)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_float32_is_as_accurate_as_stock_on_long_rows(size):
+    Case(4096, size, heads=(4, 2), dtype=jnp.float32).assert_right("mosaic_gpu")
+
+
+@pytest.mark.parametrize("size", [40, 128, 192])
+def test_few_keys_for_many_queries(size):
+    Case(4096, size, keys=77, heads=(4, 2)).assert_right("mosaic_gpu")
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 128, 128), (3, 2, 128, 128), (3, 1, 1, 128)])
@@ -98,7 +111,9 @@ def test_200_runs_are_bit_equal(size, deterministic):
     assert_200_runs_are_bit_equal(run, *arrays)
 
 
-def test_float32_falls_back_and_says_why():
-    arrays = dataclasses.replace(CASES["causal"], dtype=jnp.float32).arrays()
-    with shunter.options(strict=True), pytest.raises(Exception, match="bfloat16 and float16, not float32"):
-        jax.jit(functools.partial(ops.attention, is_causal=True))(*arrays)
+def test_float32_at_a_higher_precision_falls_back_and_says_why():
+    attend, arrays = jax.jit(functools.partial(ops.attention, is_causal=True)), CASES["float32"].arrays()
+    with shunter.options(strict=True):
+        attend(*arrays)
+        with jax.default_matmul_precision("highest"), pytest.raises(Exception, match="not at 'highest'"):
+            attend(*arrays)
