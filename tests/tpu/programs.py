@@ -1,4 +1,4 @@
-"""Programs for TPUs that are not present. These functions run in the process of libtpu.py."""
+"""Programs for TPUs that are not present. By default `build` compiles them, in the process of libtpu.py."""
 
 import dataclasses
 import functools
@@ -21,6 +21,16 @@ from tests.targets import devices_for
 
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 Shape = jax.ShapeDtypeStruct
+
+CALLS = {
+    "attention": {"attention", "attention_dq", "attention_dkv"},
+    "rms_norm": {"rms_norm", "rms_norm_backward"},
+    "gated_mlp": {"gated_mlp", "gated_mlp_backward"},
+    "linear_cross_entropy": {"cross_entropy", "cross_entropy_backward"},
+}
+EVERY_CALL = set().union(*CALLS.values())
+SIZES = [("v5e", "llama-1b"), ("v5p", "llama-8b"), ("v6e", "llama-3b")]
+SMALL = {"layers": 1, "features": 256, "hidden_features": 512, "vocab_size": 1024}
 
 
 def _summary(compiled):
@@ -57,7 +67,7 @@ def _packed_attention(query, key, value, ids):
     return ops.attention(query, key, value, is_causal=True, segment_ids=ids)
 
 
-def kernel(chip, op, preset):
+def kernel(chip, op, preset, build=_compile):
     config = shunter.LlamaConfig.preset(preset)
     features, hidden = config.features, config.hidden_features
     x, ids = Shape((2, 4096, features), BF16), Shape((2, 4096), I32)
@@ -75,10 +85,10 @@ def kernel(chip, op, preset):
         ),
     }[op]
     with shunter.options("mosaic_tpu", strict=True):
-        return _compile(chip, fn, *args)
+        return build(chip, fn, *args)
 
 
-def odd_sizes_and_every_option(chip):
+def odd_sizes_and_every_option(chip, build=_compile):
     def attention(query, key, value, mask, ids, lengths, rng):
         settings = {"local_window_size": 90, "soft_cap": 30.0, "dropout_rate": 0.1, "dropout_rng": rng}
         lengths = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
@@ -95,7 +105,7 @@ def odd_sizes_and_every_option(chip):
     masks = Shape((2, 1, 129, 129), bool), ids, Shape((2,), I32), Shape((2,), jnp.uint32)
     shapes = (2, 129, 100), (100,), (100, 300), (301, 100)
     with shunter.options("mosaic_tpu", strict=True), jax.default_matmul_precision("float32"):
-        return _compile(
+        return build(
             chip,
             lambda first, second: (_both_passes(attention, 3)(*first), _both_passes(rest, 4)(*second)),
             (Shape((2, 129, 3, 72), BF16), key, key, *masks),
@@ -119,21 +129,25 @@ def defaults(target, axes):
         return shunter.explain(layer, *args, target=target).to_dict()
 
 
-def example(chip):
+def example(chip, build=_compile):
     names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "kernel_tpu.py"))
-    return _compile(
+    return build(
         chip, jax.grad(functools.partial(names["loss"], names["op"])), *[Shape((1000, 4096), F32)] * 2
     )
 
 
-def step(target, *, config=None, seq=4096, **settings):
-    """The trainer's step for llama-1b, with `config` changed."""
+def step(target, **settings):
+    return _summary(trainer_step(devices_for(target), **settings).compile())
+
+
+def trainer_step(devices, *, config=None, seq=4096, **settings):
+    """That of llama-1b, with `config` changed."""
     source = ModelSource("model", dataclasses.replace(shunter.LlamaConfig.preset("llama-1b"), **config or {}))
     settings = Settings.for_model("llama-1b", batch=4, seq=seq, **settings)
-    return _summary(Step(settings, devices=devices_for(target), source=source).compile())
+    return Step(settings, devices=devices, source=source)
 
 
-def embedding(chip, features):
+def embedding(chip, features, build=_compile):
     """Flax's own module, placed, with its gradient."""
     module = nnx.eval_shape(lambda: nnx.Embed(32768, features, rngs=nnx.Rngs(0)))
     graph, state = nnx.split(shunter.place("sparsecore")(module))
@@ -141,7 +155,7 @@ def embedding(chip, features):
     def loss(state, tokens):
         return jnp.sum(nnx.merge(graph, state)(tokens) ** 2)
 
-    return _compile(
+    return build(
         chip,
         jax.value_and_grad(loss),
         jax.tree.map(lambda x: Shape(x.shape, x.dtype), state),
@@ -149,7 +163,7 @@ def embedding(chip, features):
     )
 
 
-def on_sparse_cores(chip, name):
+def on_sparse_cores(chip, name, build=_compile):
     fn = {
         "psum": lambda x: jax.lax.psum(2 * x, "x") + 1,
         "psum_scatter": lambda x: jax.lax.psum_scatter(x, "x", tiled=True),
@@ -158,21 +172,21 @@ def on_sparse_cores(chip, name):
         "x + x": lambda x: x + x,
     }[name]
     on_shards = jax.shard_map(shunter.place("sparsecore")(fn), in_specs=P("x"), out_specs=P("x"))
-    return _compile(f"{chip}x4", on_shards, Shape((1024, 512), F32), spec=P("x"))
+    return build(f"{chip}x4", on_shards, Shape((1024, 512), F32), spec=P("x"))
 
 
-def on_host(chip):
+def on_host(chip, build=_compile):
     region = shunter.place("host")(jnp.sin)
-    return _compile(chip, jax.grad(lambda x: jnp.sum(region(2 * x) ** 2)), Shape((1024, 512), F32))
+    return build(chip, jax.grad(lambda x: jnp.sum(region(2 * x) ** 2)), Shape((1024, 512), F32))
 
 
-def offloaded_activations(chip):
+def offloaded_activations(chip, build=_compile):
     layer = shunter.remat(lambda x, weight: jnp.tanh(x @ weight), offload=True)
 
     def loss(weights, x):
         return jnp.sum(jax.lax.scan(lambda x, weight: (layer(x, weight), None), x, weights)[0] ** 2)
 
-    return _compile(chip, jax.grad(loss), Shape((3, 512, 512), F32), Shape((1024, 512), F32))
+    return build(chip, jax.grad(loss), Shape((3, 512, 512), F32), Shape((1024, 512), F32))
 
 
 def however_sharded(way):

@@ -3,17 +3,9 @@
 import pytest
 
 from tests.tpu import libtpu, programs
+from tests.tpu.programs import CALLS, EVERY_CALL, SIZES, SMALL
 
 pytestmark = pytest.mark.slow
-
-CALLS = {
-    "attention": {"attention", "attention_dq", "attention_dkv"},
-    "rms_norm": {"rms_norm", "rms_norm_backward"},
-    "gated_mlp": {"gated_mlp", "gated_mlp_backward"},
-    "linear_cross_entropy": {"cross_entropy", "cross_entropy_backward"},
-}
-EVERY_CALL = set().union(*CALLS.values())
-SMALL = {"layers": 1, "features": 256, "hidden_features": 512, "vocab_size": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +23,7 @@ def fates(report):
 
 
 @pytest.mark.parametrize("op", CALLS)
-@pytest.mark.parametrize(("chip", "preset"), [("v5e", "llama-1b"), ("v5p", "llama-8b"), ("v6e", "llama-3b")])
+@pytest.mark.parametrize(("chip", "preset"), SIZES)
 def test_each_kernel_at_llama_sizes(compiled, chip, preset, op):
     assert compiled(programs.kernel, chip, op, preset)["calls"] == CALLS[op]
 
