@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.kernel import partitioning
-from shunter.runtime.placement import equations, host_libraries, slices, sparse_cores, streams
+from shunter.runtime.placement import equations, gpu_host, slices, sparse_cores, streams
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -93,21 +93,26 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
             return (
                 equations.evaluate(call_jaxpr, args)
                 if is_inline
-                else _computed_on(placement, call_jaxpr, args, is_split)
+                else _computed_on(placement, platform, call_jaxpr, args, is_split)
             )
 
     return mlir.lower_fun(marked)(ctx, *args)
 
 
-def _computed_on(placement: Placement, jaxpr: core.Jaxpr, args: Sequence[Any], is_split: bool) -> list[Any]:
+def _computed_on(
+    placement: Placement, platform: str, jaxpr: core.Jaxpr, args: Sequence[Any], is_split: bool
+) -> list[Any]:
+    compiler_options = json.loads(placement.compiler_options or "null")
     if placement.where == "sparsecore":
-        return sparse_cores.evaluate(jaxpr, args, json.loads(placement.compiler_options or "null"))
+        return sparse_cores.evaluate(jaxpr, args, compiler_options)
+    if placement.where == "host" and platform != "tpu":
+        return gpu_host.evaluate(jaxpr, args, compiler_options)
     # The body is already traced. Traced inside `compute_on`, each of its calls and loops would become a
     # stream region of its own, which XLA cannot nest.
     placed = compute_on(
         compute_type=_COMPUTE_TYPES.get(placement.where) or placement.where.replace("stream", "gpu_stream"),
         out_memory_spaces=[result.memory_space for result in jaxpr.out_avals],
-        compiler_options=json.loads(placement.compiler_options or "null"),
+        compiler_options=compiler_options,
     )
     if placement.where.startswith("stream:"):
         jaxpr, args = slices.with_hidden_offsets(jaxpr, args, is_split)
@@ -133,9 +138,7 @@ def _stays_outside(where: str, platform: str, equation: core.JaxprEqn) -> bool:
     if where == "sparsecore":
         return sparse_cores.lacks_work(equation)
     if where == "host":
-        return host_libraries.is_callback(equation) or (
-            platform != "tpu" and host_libraries.is_library_call(equation)
-        )
+        return gpu_host.is_callback(equation) or (platform != "tpu" and gpu_host.is_library_call(equation))
     return False
 
 
@@ -158,9 +161,9 @@ def _in_pieces(
                 if not outside(equation):
                     # A loop or a call around an inner region stays outside, and its body is placed in turn.
                     equations.run(equation, values, **_placed_bodies(placement, equation))
-                elif host_libraries.is_library_call(equation):
+                elif gpu_host.is_library_call(equation):
                     with mark(Region(where=placement.where, name=placement.name)):
-                        host_libraries.run(equation, values)
+                        gpu_host.run(equation, values)
                 else:
                     equations.run(equation, values)
             continue
@@ -176,6 +179,8 @@ def _in_pieces(
 
 def _placed_bodies(placement: Placement, equation: core.JaxprEqn) -> dict[str, Any]:
     def placed(body: Any) -> Any:
+        if type(body) is tuple or hasattr(body, "_make"):  # A cond's branches, or a linear solve's parts.
+            return getattr(body, "_make", tuple)(map(placed, body))
         if not isinstance(body, core.Jaxpr) or not body.eqns:
             return body
         inputs = [*body.constvars, *body.invars]
@@ -184,10 +189,7 @@ def _placed_bodies(placement: Placement, equation: core.JaxprEqn) -> dict[str, A
         call = core.new_jaxpr_eqn(inputs, results, _region_p, params, body.effects, ctx=body.eqns[0].ctx)
         return body.replace(eqns=[call], outvars=results)
 
-    return {
-        name: tuple(map(placed, value)) if type(value) is tuple else placed(value)
-        for name, value in equation.params.items()
-    }
+    return {name: placed(value) for name, value in equation.params.items()}
 
 
 core.register_call_primitive_rules(_region_p, transpose_rule=_transpose)

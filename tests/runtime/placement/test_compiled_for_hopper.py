@@ -13,7 +13,7 @@ import shunter
 from shunter.runtime.explain.hlo import Module
 from shunter.runtime.placement.fates import placed_instructions, region_fates
 from tests.hopper import compile_for_hopper, needs_gpu_compiler
-from tests.runtime.placement.test_on_card import awkward
+from tests.runtime.placement.test_on_card import ABORTING, awkward
 
 pytestmark = [pytest.mark.slow, needs_gpu_compiler]
 MIB = 1 << 20
@@ -131,6 +131,15 @@ def test_lapack_in_a_host_region_goes_through_a_callback():
     assert honoured(compiled) == [("host", False)]
     assert "shunter_call" in compiled.as_text()
     assert "cusolver" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("name", ABORTING)
+def test_what_aborts_compute_on_compiles_in_a_host_region(name):
+    compiled = compile_for_hopper(
+        gradient(functools.partial(ABORTING[name], shunter.place("host"))), array(8, 8)
+    )
+    assert honoured(compiled) == [("host", False), ("host", True)]
+    assert not re.search("cusolver|cublas|cusparse|triton", compiled.as_text())
 
 
 @pytest.mark.parametrize("ordered", [True, False])

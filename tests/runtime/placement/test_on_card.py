@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import sparse
 
 import shunter
 from shunter import ops
@@ -192,3 +193,43 @@ def test_lapack_runs_in_a_host_region():
     x = normal(0, (32, 32), scale=0.2)
     with jax.default_matmul_precision("float32"):
         assert_close(with_gradients(shunter.place("host")(root), x), with_gradients(root, x), 1e-5)
+
+
+def draws(x):
+    key = jax.random.key(0)
+    whole = jax.random.poisson(key, 3.0, x.shape) + jax.random.randint(key, x.shape, 0, 9)
+    return x * whole + jax.random.gamma(key, jnp.abs(x) + 1) + jax.random.beta(key, 2.0, 3.0, x.shape)
+
+
+def looped(x):
+    return jax.lax.scan(lambda carry, row: (jnp.tanh(carry + row), carry * row.sum()), x[0], x)[1]
+
+
+# `compute_on` alone cannot compile these. They take the decorator that places, and an 8 x 8 matrix.
+ABORTING = {
+    "random": lambda place, x: place(draws)(x),
+    "expm": lambda place, x: place(jax.scipy.linalg.expm)(x),
+    "ragged_dot": lambda place, x: place(jax.lax.ragged_dot)(x, jnp.stack([x, x.T]), jnp.array([3, 5])),
+    "a sparse product": lambda place, x: place(lambda x: sparse.BCSR.fromdense(x, nse=64) @ x)(x),
+    "an operand as a result": lambda place, x: sum(place(lambda x: (y := jnp.sin(x), y, x, y.T))(x)),
+    "twice, and once in vain": lambda place, x: jnp.where(
+        jnp.arange(3).sum() > 0, place(looped)(x) + place(looped)(x), place(looped)(x.T)
+    ),
+    "in an unrolled loop": lambda place, x: jax.lax.fori_loop(
+        0, 4, lambda _, x: place(looped)(x), x, unroll=2
+    ),
+    "in a cond that XLA drops": lambda place, x: jax.lax.cond(
+        jnp.arange(3).sum() > 0, place(looped), jnp.sin, x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ABORTING)
+def test_what_aborts_compute_on_has_the_plain_values_in_a_host_region(name):
+    x = normal(0, (8, 8), scale=0.3)
+    with jax.default_matmul_precision("float32"):
+        found, expected = (
+            with_gradients(functools.partial(ABORTING[name], place), x)
+            for place in (shunter.place("host"), lambda fn: fn)
+        )
+    assert_close(found, expected, 1e-4)

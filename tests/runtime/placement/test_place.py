@@ -1,6 +1,7 @@
 """`place` changes no result, on functions and modules, under every transformation."""
 
 import functools
+import re
 import runpy
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
 from shunter.runtime.placement import equations, slices
+from tests.hopper import lower_for_hopper
 from tests.numerics import assert_close, normal, with_gradients
 
 PLACES = ["device", "host", "stream:1", "sparsecore"]
@@ -247,3 +250,14 @@ def test_the_two_streams_example_runs(capsys):
     printed = capsys.readouterr().out
     assert "text on stream:1: only a GPU has streams" in printed
     assert "two streams: " in printed
+
+
+def test_for_a_gpu_a_host_region_is_a_finished_call_and_what_needs_a_handler_is_a_callback():
+    @shunter.place("host")
+    def region(x):
+        return sparse.BCSR.fromdense(x, nse=4) @ jnp.linalg.cholesky(x) + jax.lax.top_k(x, 2)[0]
+
+    text = lower_for_hopper(region, jnp.eye(2))
+    targets = re.findall(r"custom_call @(\w+)", text)
+    assert targets.count("shunter_call") == 2 and not [name for name in targets if "ffi" in name]
+    assert "DEVICE_TYPE_HOST" in text and '_xla_compute_type = "host"' not in text
