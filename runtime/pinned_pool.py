@@ -7,6 +7,8 @@ import os
 import sys
 from pathlib import Path
 
+from shunter.runtime import cgroups
+
 VARIABLE, XLA_DEFAULT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 
 # A pool doubles as it grows, up to its limit, so a limit of all memory would leave none for the rest.
@@ -40,17 +42,8 @@ def forget_widening() -> None:
 
 def usable_bytes() -> int:
     """The machine's memory, or the least limit of the cgroups that hold this process."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    listing = _ROOT / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2.
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            file = _ROOT / "sys/fs/cgroup" / controllers / folder / name
-            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-                limits.append(int(text))
-    return min(limits)
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(group.limit for group in cgroups.memory(_ROOT))])
 
 
 def _has_started() -> bool:
