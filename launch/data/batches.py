@@ -1,4 +1,4 @@
-"""Rows of packed documents. A batch is a pure function of the corpus, the seed and the step.
+"""Rows of packed documents. A batch is a pure function of the corpus, its split, the seed and the step.
 
 A run folder stores no more than that, so which rows a step gets is part of its format: it must not change.
 """
@@ -6,6 +6,7 @@ A run folder stores no more than that, so which rows a step gets is part of its 
 import hashlib
 import math
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 
@@ -13,8 +14,13 @@ from shunter.launch.data.corpus import Corpus
 
 IGNORED = -100
 
+# Which tokens are held out. A run keeps its own: "tail" is that of runs that began in format 1.
+type Split = Literal["spread", "tail", "none"]
+
 _HELD_OUT_SHARE = 20  # One token in this many.
 _MOST_HELD_OUT = 1 << 18
+_MOST_SPANS = 64
+_SHORTEST_SPAN = 32
 
 
 def _random(*key: int) -> int:
@@ -36,14 +42,53 @@ def shuffled(index: int, count: int, *key: int) -> int:
             return index
 
 
-class Batches:
-    """The end of the corpus is held out. The rest is a ring, which each epoch cuts anew and shuffles."""
+def held_out_spans(corpus: Corpus, split: Split) -> list[tuple[int, int]]:
+    """Where each span of held-out tokens starts and ends."""
+    size, starts = corpus.tokens.size, corpus.starts
+    wanted = min(size // _HELD_OUT_SHARE, _MOST_HELD_OUT)
+    if split == "none" or wanted < 2:
+        return []
+    if split == "tail":
+        return [(size - wanted, size)]
+    # A span is as long as a document if that leaves a few of them.
+    count = max(1, min(_MOST_SPANS, wanted // _SHORTEST_SPAN, max(4, wanted * starts.size // size)))
+    length = wanted // count
 
-    def __init__(self, corpus: Corpus, *, batch: int, seq: int, seed: int, pack: bool) -> None:
+    def at_a_document(place: int) -> int:
+        after = int(np.searchsorted(starts, place))
+        nearest = min(map(int, starts[max(after - 1, 0) : after + 1]), key=lambda start: abs(start - place))
+        return nearest if abs(nearest - place) <= length // 2 else place
+
+    # In the middle of equal parts, so that the first file and the last are trained on, however small.
+    firsts = [at_a_document((2 * part + 1) * size // (2 * count)) for part in range(count)]
+    return [(first, at_a_document(first + length)) for first in firsts]
+
+
+class _Joined:
+    """Spans of the corpus, one after the other."""
+
+    def __init__(self, spans: list[tuple[int, int]]) -> None:
+        starts, self._ends = np.array(spans, np.int64).reshape(-1, 2).T
+        self._totals = np.cumsum(self._ends - starts)
+        self.size = int((self._ends - starts).sum())
+
+    def places(self, indices: np.ndarray) -> np.ndarray:
+        span = np.searchsorted(self._totals, indices, side="right")
+        return self._ends[span] - self._totals[span] + indices
+
+
+class Batches:
+    """Some spans of the corpus are held out. The rest is a ring, which each epoch cuts anew and shuffles."""
+
+    def __init__(self, corpus: Corpus, *, batch: int, seq: int, seed: int, pack: bool, split: Split) -> None:
         self._corpus, self._batch, self._seq, self._seed, self._pack = corpus, batch, seq, seed, pack
-        held_out = min(corpus.tokens.size // _HELD_OUT_SHARE, _MOST_HELD_OUT)
-        self.held_out_tokens = held_out if held_out > 1 else 0
-        self.training_tokens = corpus.tokens.size - self.held_out_tokens
+        spans = held_out_spans(corpus, split)
+        edges = [0, *(edge for span in spans for edge in span), corpus.tokens.size]
+        self._held_out, self._training = (
+            _Joined(spans),
+            _Joined(list(zip(edges[::2], edges[1::2], strict=True))),
+        )
+        self.held_out_tokens, self.training_tokens = self._held_out.size, self._training.size
         self.held_out_batches = math.ceil(max(self.held_out_tokens - 1, 0) / (batch * seq))
 
     def training(self, step: int, rows: Iterable[int]) -> dict[str, np.ndarray]:
@@ -54,14 +99,15 @@ class Batches:
             epoch, index = divmod((step - 1) * self._batch + int(row), rows_in_epoch)
             turn = _random(self._seed, epoch) % self.training_tokens
             firsts.append(turn + self._seq * shuffled(index, rows_in_epoch, self._seed, epoch))
-        return rows_at(self._corpus, self._spans(firsts) % self.training_tokens, pack=self._pack)
+        places = self._training.places(self._spans(firsts) % self.training_tokens)
+        return rows_at(self._corpus, places, pack=self._pack)
 
     def held_out(self, index: int, rows: Iterable[int]) -> dict[str, np.ndarray]:
-        """Returns these rows of a held-out batch. Labels past the end of the corpus are ignored."""
-        last = self._corpus.tokens.size - 1
-        places = self._spans([self.training_tokens + (index * self._batch + row) * self._seq for row in rows])
-        batch = rows_at(self._corpus, np.minimum(places, last), pack=self._pack)
-        batch["labels"][places[:, 1:] > last] = IGNORED
+        """Returns these rows of a held-out batch. Labels past the end of a span are ignored."""
+        indices = self._spans([(index * self._batch + row) * self._seq for row in rows])
+        places = self._held_out.places(np.minimum(indices, self.held_out_tokens - 1))
+        batch = rows_at(self._corpus, places, pack=self._pack)
+        batch["labels"][np.diff(places) != 1] = IGNORED
         return batch
 
     def _spans(self, firsts: list[int]) -> np.ndarray:
@@ -77,6 +123,7 @@ def rows_at(corpus: Corpus, places: np.ndarray, *, pack: bool) -> dict[str, np.n
     starts = corpus.starts
     begins = np.asarray(starts[np.searchsorted(starts, places, side="right") - 1]) == places
     begins[:, 0] = True
+    begins[:, 1:] |= np.diff(places) != 1  # What follows a held-out span is a document of its own.
     # Nothing in a document tells how the next begins.
     labels[begins[:, 1:]] = IGNORED
     begins, columns = begins[:, :-1], np.arange(inputs.shape[1], dtype=np.int32)

@@ -13,38 +13,32 @@ from typing import IO, Any
 
 import numpy as np
 
-from shunter.launch import decoding
-from shunter.launch.data import files
+from shunter.launch.data import fields, files
 from shunter.launch.errors import UsageError
 
 # A document comes in parts, so that none has to fit in memory. Read each to its end before the next.
 type Document = Iterable[str] | Iterable[np.ndarray]
 
-_USUAL_FIELDS = ("text", "content", "document", "body")
-_SIGNATURES = {b"PAR1\x15": "parquet", b"\x93NUMPY": "npy"}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, or an Office or .npz file",
-    b"BZh91AY": "compressed with bzip2",
-    b"\xfd7zXZ\x00": "compressed with xz",
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "rich text",
-    b"version https://git-lfs": "a Git LFS pointer, and its content was never fetched",
-}
+LONGEST_LINE = 128 << 20  # Characters. A whole book on one line is a few million.
+
+_BLOCK = 1 << 16
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _TOKENS_AT_ONCE = 1 << 20
 
 
 class Reader:
     """Reads files into documents, and notes the text fields that it chose."""
 
-    def __init__(self, field: str | None, vocab_size: int) -> None:
+    def __init__(self, field: str | None, vocab_size: int, *, refuse_ambiguous: bool) -> None:
         self._field, self._vocab_size = field, vocab_size
+        self._checks_fields = refuse_ambiguous and field is None
         self.fields_used: set[str] = set()
 
     def read(self, path: Path, stream: Any) -> Iterator[Document]:
         """Yields the documents of `stream`, the content of `path` from `files.decompressed`."""
-        match _kind(path, stream.peek(64)):
+        match files.kind(path, stream.peek(64)):
             case "text":
-                yield _trimmed(decoding.chunks(stream, str(path)))
+                yield _trimmed(part for _, part in _text(path, stream, by_line=False))
             case "jsonl":
                 yield from self._json_lines(path, stream)
             case "parquet":
@@ -53,37 +47,29 @@ class Reader:
                 yield from self._tokens(path, stream)
 
     def _choose_field(self, where: str, names: Sequence[str], only_text: Sequence[str]) -> str:
-        """`only_text` has the fields that could be the text, should none have a usual name."""
-        for wanted in _USUAL_FIELDS if self._field is None else [self._field]:
-            alike = [name for name in names if name.strip().lower() == wanted.lower()]
-            if wanted in names or len(alike) == 1:
-                field = wanted if wanted in names else alike[0]
-                break
-        else:
-            if self._field is not None or len(only_text) != 1:
-                problem = "cannot tell which field is the text" if self._field is None else "no such field"
-                raise UsageError(
-                    f"{where}: {problem}{'' if self._field is None else f' as {self._field!r}'}. "
-                    f"It has {_listed(names)}: name one with --text-field."
-                )
-            field = only_text[0]
+        field = fields.choose(where, names, only_text, self._field)
         self.fields_used.add(field)
         return field
 
     def _json_lines(self, path: Path, stream: IO[bytes]) -> Iterator[Document]:
         field, guessed = None, False
-        for number, line in decoding.lines(stream, str(path)):
+        for number, line in _text(path, stream, by_line=True):
+            where = f"{path}, line {number}"
+            if len(line) - line.endswith("\n") > LONGEST_LINE:
+                raise UsageError(
+                    f"{where}: it is longer than the limit of {LONGEST_LINE:,} characters. "
+                    "Put each document on a line of its own."
+                )
             # Files that were joined with `cat` keep their byte-order marks, and `copy` ends one with Ctrl-Z.
             if not (line := line.strip().strip("\ufeff\x1a")):
                 continue
-            where = f"{path}, line {number}"
             pairs = _parse_object(line, where)
             if field is None:
                 # Beside a list or an object, such as a chat's messages, a lone string is just its label.
                 nested = any(isinstance(value, list | tuple) for _, value in pairs)
                 strings = [name for name, value in pairs if isinstance(value, str) and not nested]
                 field = self._choose_field(where, [name for name, _ in pairs], strings)
-                guessed = self._field is None and not _is_usual(field)
+                guessed = self._field is None and not fields.is_usual(field)
             elif guessed and (rival := _other_text(pairs, field)):
                 raise UsageError(
                     f"{where}: it has text in {rival!r}, and the first line has none there, so that "
@@ -93,8 +79,10 @@ class Reader:
             if len(values) != 1:
                 raise UsageError(
                     f"{where}: the field {field!r} is {'there twice' if values else 'missing'}; the line has "
-                    f"{_listed([name for name, _ in pairs])}. Give each line one {field!r}."
+                    f"{fields.listed([name for name, _ in pairs])}. Give each line one {field!r}."
                 )
+            if self._checks_fields and len(pairs) > 1:
+                fields.require_alone(where, field, pairs)
             yield [_checked_text(values[0], field, where)]
 
     def _parquet(self, path: Path, stream: IO[bytes]) -> Iterator[Document]:
@@ -117,14 +105,23 @@ class Reader:
                 )
                 columns = list(table.schema_arrow)
                 nested = any(pyarrow.types.is_nested(column.type) for column in columns)
-                strings = [c.name for c in columns if re.search("string|binary", str(c.type)) and not nested]
+                strings = [c.name for c in columns if _holds_text(c) and not nested]
                 field = self._choose_field(str(path), [column.name for column in columns], strings)
-                for batch in table.iter_batches(batch_size=128, columns=[field], use_threads=False):
-                    for value in batch.column(0):
+                others = [
+                    c.name
+                    for c in columns
+                    if self._checks_fields and fields.may_be_content(c.name, field, _holds_text(c))
+                ]
+                for batch in table.iter_batches(batch_size=128, columns=[field, *others], use_threads=False):
+                    beside = [batch.column(name).to_pylist() for name in others]
+                    for value, *rest in zip(batch.column(field), *beside, strict=True):
                         text = value.as_py()
                         text = text.decode() if isinstance(text, bytes) else text
                         row += 1
-                        yield [_checked_text(text, field, f"{path}, row {row}")]
+                        fields.require_alone(
+                            where := f"{path}, row {row}", field, zip(others, rest, strict=True)
+                        )
+                        yield [_checked_text(text, field, where)]
             except (pyarrow.ArrowException, UnicodeDecodeError, OSError) as error:
                 raise UsageError(
                     f"{path}, row {row + 1}: the Parquet is truncated or damaged ({error}). Write it again."
@@ -134,8 +131,10 @@ class Reader:
         shape, dtype = _array_header(path, stream)
 
         def parts(first: int, count: int) -> Iterator[np.ndarray]:
-            for start in range(first, first + count, _TOKENS_AT_ONCE):
-                size = min(_TOKENS_AT_ONCE, first + count - start) * dtype.itemsize
+            # Of equal lengths, so that the last is long enough to hold all of a row's padding.
+            length = math.ceil(count / math.ceil(count / _TOKENS_AT_ONCE))
+            for start in range(first, first + count, length):
+                size = min(length, first + count - start) * dtype.itemsize
                 if len(data := stream.read(size)) != size:
                     raise UsageError(f"{path} ends before its {math.prod(shape):,} tokens do. Copy it again.")
                 tokens = np.frombuffer(data, dtype)
@@ -152,33 +151,39 @@ class Reader:
             raise UsageError(f"{path} holds more than one array. Save each in a file of its own.")
 
 
-def _is_usual(field: str) -> bool:
-    return field.strip().lower() in _USUAL_FIELDS
+def _holds_text(column: Any) -> bool:
+    return bool(re.search("string|binary", str(column.type)))
 
 
 def _other_text(pairs: Iterable[tuple[str, Any]], field: str) -> str | None:
     return next((name for name, value in pairs if name != field and isinstance(value, str)), None)
 
 
-def _kind(path: Path, head: bytes) -> str:
-    for signature, kind in _SIGNATURES.items():
-        if head.startswith(signature):
-            return kind
-    for signature, what in _OTHER_FORMATS.items():
-        if head.startswith(signature):
-            raise UsageError(
-                f"{path} is {what}. Give text, JSON Lines, Parquet or .npy; gzip and zstd are read."
-            )
-    suffix = files.suffix(path)
-    if suffix in (".csv", ".tsv"):
-        raise UsageError(
-            f"{path} is a table, and those are read only as JSON Lines or Parquet. Convert it, or "
-            "rename it to .txt to train on it as it stands."
-        )
-    looks_like_json = re.match(rb'[\xef\xbb\xbf\xff\xfe]*\s*\{\s*"', head.replace(b"\0", b""))
-    if looks_like_json and ".jsonl.txt" in path.name.lower():  # As Notepad and some browsers save it.
-        return "jsonl"
-    return files.KINDS.get(suffix, "jsonl" if looks_like_json else "text")
+def _text(path: Path, stream: Any, *, by_line: bool) -> Iterator[tuple[int, str]]:
+    """Yields the text in parts, each with the number of its first line. Line ends become Unix ones."""
+    encoding, number = json.detect_encoding(stream.peek(4)[:4]), 1
+    # Bad bytes are let through as surrogates, so that their line can be named.
+    text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+    try:
+        while part := text.readline(LONGEST_LINE + 1) if by_line else text.read(_BLOCK):
+            if ("\0" in part or not part.isascii()) and (bad := _NOT_TEXT.search(part)):
+                number += part.count("\n", 0, bad.start())
+                cause = (
+                    "it holds a zero byte, so the file is binary, damaged, or UTF-16 with no byte-order mark"
+                    if bad[0] == "\0"
+                    else f"byte {ord(bad[0]) % 256:#04x} is not UTF-8 text"
+                )
+                raise UsageError(
+                    f"{path}, line {number}: {cause}. Save the file as UTF-8 (from Windows' default: iconv "
+                    "-f cp1252 -t utf-8)."
+                )
+            yield number, part
+            number += part.count("\n")
+    except UnicodeError as error:
+        raise UsageError(f"{path} is truncated or damaged ({error}). Save it again, as UTF-8.") from None
+    finally:
+        if not stream.closed:
+            text.detach()  # It would close the stream, which is the caller's.
 
 
 def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
@@ -244,7 +249,3 @@ def _array_header(path: Path, stream: IO[bytes]) -> tuple[tuple[int, ...], np.dt
             "integers in C order, either [tokens] or [documents, tokens]."
         )
     return shape, dtype
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join([repr(name[:40]) for name in names[:12]] + ["..."] * (len(names) > 12)) or "no fields"

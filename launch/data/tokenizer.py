@@ -1,15 +1,14 @@
-"""Documents to tokens, in flat memory: as bytes, or through a model's tokenizer.json."""
+"""Documents to tokens, in flat memory: as bytes, or through a model's tokenizer."""
 
-import hashlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shunter.launch import decoding
+from shunter.launch.data.boundaries import Boundaries
 from shunter.launch.data.documents import Document
 from shunter.launch.errors import UsageError
 
@@ -29,41 +28,26 @@ class _Piece(NamedTuple):
 
 
 class Tokenizer:
-    """Text as UTF-8 bytes, or, given a folder, as the tokens of its tokenizer.json."""
+    """Text as UTF-8 bytes, or as the tokens of `model`, which is from `LlamaConfig.load_tokenizer`."""
 
-    def __init__(self, vocab_size: int, folder: Path | None = None, end_token: int | None = None) -> None:
+    def __init__(self, vocab_size: int, model: Any = None) -> None:
         self.vocab_size = vocab_size
         self.empty_documents = 0
-        self._end_token = end_token
-        self._file = None if folder is None else folder / "tokenizer.json"
-        self._definition = ""
-        if self._file is not None:
-            with self._file.open("rb") as stream:
-                self._definition = "".join(decoding.chunks(stream, str(self._file)))
+        self.identity: list[Any] = [vocab_size]  # It changes whenever the tokens could.
+        self._model = model
         self._library: Any = None
+        self._end_token: int | None = None
         self._opening: list[int] = []
+        if model is not None:
+            self._use(model.backend, next(iter(model.end_tokens), None))
+            self.identity += [model.digest, model.reader, model.end_tokens, model.pad_tokens]
 
     @property
     def name(self) -> str:
-        return "bytes" if self._file is None else "tokens"
+        return "bytes" if self._library is None else "tokens"
 
-    @property
-    def identity(self) -> list[Any]:
-        """Changes whenever the tokens could."""
-        return [hashlib.sha256(self._definition.encode()).hexdigest(), self.vocab_size, self._end_token]
-
-    def _load(self) -> None:
-        import tokenizers
-
-        try:
-            self._library = tokenizers.Tokenizer.from_str(self._definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise UsageError(
-                f"{self._file} is not a tokenizer ({error}). Copy or download it again."
-            ) from None
-        # A tokenizer that was saved after use keeps these settings, and would cut documents short.
-        self._library.no_truncation()
-        self._library.no_padding()
+    def _use(self, library: Any, end_token: int | None) -> None:
+        self._library, self._end_token = library, end_token
         probe = self._library.encode("a")
         self._opening = probe.ids[: len(list(itertools.takewhile(lambda s: s is None, probe.sequence_ids)))]
 
@@ -85,10 +69,8 @@ class Tokenizer:
 
     def _may_cut(self, text: str, at: int) -> bool:
         """Whether the tokens just before `at` are the same with the text after it, and without."""
-        if self._file is None:
-            return True
         if self._library is None:
-            self._load()
+            return True
         start = max(0, at - _CONTEXT)
         before, across = (
             self._library.encode(text[start:end], add_special_tokens=False).ids for end in (at, at + _CONTEXT)
@@ -97,14 +79,12 @@ class Tokenizer:
 
     def _encode_batch(self, pieces: list[_Piece]) -> Iterator[tuple[np.ndarray, bool]]:
         texts = [piece.context + piece.content for piece in pieces if isinstance(piece.content, str)]
-        if texts and self._file is not None:
-            if self._library is None:
-                self._load()
+        if texts and self._library is not None:
             encodings = iter(self._library.encode_batch_fast(texts, add_special_tokens=False))
         for piece in pieces:
             if isinstance(piece.content, np.ndarray):
-                yield from self._split_at_ends(piece.content, piece.first)
-            elif self._file is None:
+                yield from self._split(piece.content, piece.first, piece.last)
+            elif self._library is None:
                 yield self._checked(np.frombuffer(piece.content.encode(), np.uint8)), piece.first
             else:
                 yield self._checked(self._framed(piece, next(encodings).ids)), piece.first
@@ -125,16 +105,17 @@ class Tokenizer:
     def _checked(self, tokens: np.ndarray) -> np.ndarray:
         if tokens.size and int(tokens.max()) >= self.vocab_size:
             raise UsageError(
-                f"The text has token {tokens.max()} ({self._file or 'a byte'}), and the model's vocabulary "
-                f"is {self.vocab_size}. Put the tokenizer.json that belongs to the model in its folder."
+                f"The text has token {tokens.max()}, and the model's vocabulary is {self.vocab_size}. "
+                "Put the tokenizer.json and tokenizer_config.json that belong to the model in its folder."
             )
         return tokens
 
-    def _split_at_ends(self, tokens: np.ndarray, first: bool) -> Iterator[tuple[np.ndarray, bool]]:
-        """In ready-made tokens, a document starts after each end token."""
-        ends: Any = np.flatnonzero(tokens == self._end_token) + 1 if self._end_token is not None else []
-        for index, run in enumerate(np.split(tokens, ends)):
-            yield run, first or index > 0
+    def _split(self, tokens: np.ndarray, first: bool, last: bool) -> Iterator[tuple[np.ndarray, bool]]:
+        return self._boundaries.split(tokens, first, last)
+
+    @functools.cached_property
+    def _boundaries(self) -> Boundaries:
+        return Boundaries() if self._model is None else Boundaries.of(self._model, self._opening)
 
 
 def _pieces(document: Document, may_cut: Callable[[str, int], bool]) -> Iterator[_Piece]:

@@ -1,12 +1,12 @@
 """`--config FILE.toml`: the flags of `shunter train` as keys."""
 
 import dataclasses
+import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import decoding
 from shunter.launch.errors import UsageError
 from shunter.launch.train import settings
 from shunter.launch.train.settings import Settings
@@ -52,11 +52,14 @@ def _parse(path: Path) -> tuple[str, dict[str, Any]]:
             raise UsageError(
                 f"--config {path} is over the limit of {LARGEST_FILE >> 20} MiB. Name a TOML file."
             )
-        with path.open("rb") as file:
-            text = "".join(decoding.chunks(file, str(path)))
+        content = path.read_bytes()
+        text = re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content)))
         return text, tomllib.loads(text.rstrip("\x1a"))
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. Name a TOML file.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: it is not UTF-8 text. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(
             f"{path} is not TOML: {error}. Write lines like steps = 100, with paths in 'single quotes'."

@@ -27,7 +27,7 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
         if not step:
             raise UsageError(f"{run} has no checkpoint. Let the run save one: --save-every must not be 0.")
         tokenizer = run / "tokenizer"
-        hidden = storage.bits_to_hide([*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.glob("*")], out)
+        hidden = storage.bits_to_hide([*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.rglob("*")], out)
         if hidden and not out.exists():
             storage.make_folder(out, hidden)  # A default ACL overrides the umask, but not a folder's mode.
         with as_usage_errors(), storage.hiding(hidden):

@@ -15,15 +15,15 @@ import psutil
 import shunter
 from shunter.launch import gpus, ranks, storage
 from shunter.launch.console import Console
-from shunter.launch.data import corpus, files
+from shunter.launch.data import files
 from shunter.launch.data.batches import Batches
-from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import base_weights, compiled_programs, memory, run_folder, run_record
 from shunter.launch.train.loop import Loop
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
+from shunter.launch.train.run_data import RunData
 from shunter.launch.train.saves import Saves
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.soundness import Trial
@@ -66,15 +66,15 @@ def train(
     console = Console(silent=jax.process_index() > 0)
     recorder = Recorder(settings, console)
     step = Step(settings, devices=devices, source=source, report=recorder.record)
-    config, tokenizer_folder = step.source.config, step.source.tokenizer_folder()
-    tokenizer = Tokenizer(
-        config.vocab_size, tokenizer_folder, config.eos_token_id if tokenizer_folder else None
+    data = RunData.load(settings, step.source, console)
+    batches = Batches(
+        data.corpus,
+        batch=settings.batch,
+        seq=settings.seq,
+        seed=settings.seed,
+        pack=settings.pack,
+        split=data.split,
     )
-    text = corpus.load(settings.data, tokenizer, settings.text_field, console)
-    if len(set(digests := ranks.gather(text.digest))) > 1:
-        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-        raise UsageError(f"Ranks 0 and {other} read different data. Give every machine the same files.")
-    batches = Batches(text, batch=settings.batch, seq=settings.seq, seed=settings.seed, pack=settings.pack)
 
     with contextlib.ExitStack() as stack:
         lock_checks: list[Callable[[], None]] = []  # Rank 0 alone holds the lock.
@@ -86,11 +86,7 @@ def train(
             folder = out if settings.out else run_folder.default(hidden)
             recorded = dataclasses.replace(settings, precision=step.precision)
             lock_checks.append(stack.enter_context(run_folder.locked(folder, hidden)))
-            return (
-                str(folder),
-                hidden,
-                *run_folder.begin(folder, recorded, step.source, text, tokenizer_folder),
-            )
+            return str(folder), hidden, *run_folder.begin(folder, recorded, step.source, data)
 
         name, hidden, record, notes = ranks.on_first(open_folder)
         folder = Path(name)
@@ -125,7 +121,7 @@ def train(
             if ranks.on_first(lambda: run_record.has_steps(folder)):
                 console.say(f"starting again from step 1: {folder} ended before its first checkpoint")
             state, record["weights"] = base_weights.first_state(step)
-        ranks.on_first(lambda: run_record.write(folder, record | {"known_good": done}))
+        ranks.on_first(lambda: run_folder.commit(folder, record | {"known_good": done}, data))
         if jax.process_index() == 0:
             stack.enter_context(recorder.writing(folder, done))
         loop = Loop(step, compiled, batches, recorder, saves, trial, preemption)
@@ -148,8 +144,12 @@ def _introduce(step: Step, batches: Batches, folder: Path, notes: list[str], con
     epochs = settings.steps * settings.batch * settings.seq / batches.training_tokens
     console.say(
         f"run: {settings.steps} steps of {settings.batch} x {settings.seq} tokens, {epochs:.3g} epochs, "
-        f"with the last {batches.held_out_tokens:,} tokens held out; in {folder}"
+        f"with {batches.held_out_tokens:,} tokens held out; in {folder}"
     )
+    if settings.eval_every != 0 and not batches.held_out_tokens:
+        console.say(
+            "run: there is no held-out loss, since it began with --eval-every 0 or its corpus is tiny"
+        )
     for note in notes:
         console.say(f"changed: {note}")
 

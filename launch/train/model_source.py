@@ -42,14 +42,14 @@ class ModelSource:
         with as_usage_errors():
             return cls(name, shunter.LlamaConfig.from_pretrained(name), pretrained=True)
 
-    def tokenizer_folder(self) -> Path | None:
+    def tokenizer(self) -> Any:
         """None if the model reads bytes: a preset, or what was exported from one."""
         if not self.pretrained:
             return None
         with as_usage_errors():
             folder = shunter.Llama.locate(self.name)
-        if (folder / "tokenizer.json").exists():
-            return folder
+            if (folder / "tokenizer.json").exists():
+                return self.config.load_tokenizer(self.name)
         has_another_tokenizer = any(
             file.name.lower().startswith(("tokenizer", "vocab.")) for file in folder.iterdir()
         )

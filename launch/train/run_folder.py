@@ -5,19 +5,19 @@ import dataclasses
 import itertools
 import json
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from shunter.launch import lifeline, storage
 from shunter.launch.checkpoints.layout import Layout
-from shunter.launch.data.corpus import Corpus
+from shunter.launch.data import format_1
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.run_data import RunData
 from shunter.launch.train.settings import Settings, flag
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
@@ -34,10 +34,6 @@ _MAY_CHANGE = (
     "keep",
     "eval_every",
 )
-_TOKENIZER_FILES = (
-    "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt", "chat_template.jinja", "generation_config.json",
-)  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -93,7 +89,7 @@ def locked(folder: Path, hidden: int = 0) -> Iterator[Callable[[], None]]:
 
 
 def begin(
-    folder: Path, settings: Settings, source: ModelSource, corpus: Corpus, tokenizer: Path | None
+    folder: Path, settings: Settings, source: ModelSource, data: RunData
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the record of this start and notes on what has changed, unless the folder holds another run.
 
@@ -102,39 +98,42 @@ def begin(
     record: dict[str, Any] = {
         "format": run_record.FORMAT,
         "model": {"name": source.name, "config": dataclasses.asdict(source.config)},
-        "corpus": {"tokens": corpus.tokens.size, "documents": corpus.starts.size, "sha256": corpus.digest},
+        "corpus": data.record,
         "settings": dataclasses.asdict(settings),
         "directory": os.getcwd(),
+        "tokenizer": data.tokenizer.names if data.tokenizer else [],
     }
     record, old = json.loads(json.dumps(record)), {}
     with naming_errors(folder):
         if (folder / run_record.NAME).exists():
             old = run_record.read(folder)
             if run_record.has_steps(folder):
-                notes = _compare(folder, old, record)
+                notes = _compare(folder, old, record, data.corrects)
                 _require_checkpoints(folder, old)
                 return old | record, notes
         elif taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
             raise UsageError(
                 f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out."
             )
-        copies = folder / "tokenizer"
-        for file in _tokenizer_files(copies):
-            if "tokenizer" not in old or file.name in old["tokenizer"]:
-                file.unlink()
-        with contextlib.suppress(OSError):
-            copies.rmdir()
-        originals = _tokenizer_files(tokenizer) if tokenizer else []
-        record["tokenizer"] = [file.name for file in originals]
-        run_record.write(folder, record)
-        for file in originals:
-            copies.mkdir(exist_ok=True)
-            shutil.copyfile(file, copies / file.name)
+        if old:
+            _remove_copies(folder / "tokenizer", old.get("tokenizer", format_1.TOKENIZER_FILES))
+        commit(folder, record, data)
     return record, []
 
 
-def _tokenizer_files(folder: Path) -> list[Path]:
-    return [file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)]
+def commit(folder: Path, record: dict[str, Any], data: RunData) -> None:
+    """Writes the record, and the tokenizer's files that the folder lacks."""
+    run_record.write(folder, record)
+    if data.tokenizer:
+        data.tokenizer.save(folder / "tokenizer")
+
+
+def _remove_copies(folder: Path, names: Sequence[str]) -> None:
+    for path in sorted([folder, *folder.rglob("*")], reverse=True):
+        if path.relative_to(folder).as_posix() in names:
+            path.unlink()
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def _require_checkpoints(folder: Path, record: dict[str, Any]) -> None:
@@ -161,7 +160,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any], names: Any) -> dict[str, 
     }
 
 
-def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any], corrects: str | None) -> list[str]:
     config = new["model"]["config"]
     renamed = [f"the model {change}" for change in _changes(old["model"], new["model"], ["name"]).values()]
     # The weights come from the run's checkpoint, so the model's folder may move, as to another machine.
@@ -170,11 +169,20 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str
     refused += [
         f"its {name} {change}" for name, change in _changes(old["model"]["config"], config, config).items()
     ]
-    if not refused and old["corpus"]["sha256"] != new["corpus"]["sha256"]:
+    was, now = (
+        f"{run['corpus']['tokens']:,} tokens in {run['corpus']['documents']:,} documents"
+        for run in (old, new)
+    )
+    corrected = []
+    if old["corpus"]["sha256"] == corrects:
+        corrected.append(
+            f"this version of shunter or of transformers reads the same data as other tokens. "
+            f"The run had {was}, and goes on with the corrected tokens: {now}"
+        )
+    elif not refused and old["corpus"]["sha256"] != new["corpus"]["sha256"]:
         was, now = (
-            f"{run['corpus']['tokens']:,} tokens in {run['corpus']['documents']:,} documents of "
-            f"{', '.join(run['settings']['data'][:3]) or 'the default text'}"
-            for run in (old, new)
+            f"{size} of {', '.join(run['settings']['data'][:3]) or 'the default text'}"
+            for size, run in ((was, old), (now, new))
         )
         refused.append(
             f"the corpus was {was} and is now {now if now != was else 'as long, with other tokens'}"
@@ -185,4 +193,4 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> list[str
             f"{folder} holds another run: {'; '.join(refused[:4])}. Put that back, or give another --out."
         )
     changed = _changes(old["settings"], new["settings"], _MAY_CHANGE)
-    return renamed + [f"{flag(name)} {change}" for name, change in changed.items()]
+    return renamed + corrected + [f"{flag(name)} {change}" for name, change in changed.items()]

@@ -11,7 +11,7 @@ from shunter.launch import storage
 from shunter.launch.errors import UsageError
 from shunter.launch.train.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.json"
 
 # These say only how a step is computed, or where, and so belong to one start and not to the run.
@@ -53,14 +53,17 @@ def has_steps(folder: Path) -> bool:
     )
 
 
+def of_trained_run(folder: Path) -> dict[str, Any] | None:
+    return read(folder) if os.path.exists(folder / NAME) and has_steps(folder) else None
+
+
 def settings_for(given: dict[str, Any]) -> Settings:
     """What is `given`, then the values of the run in `--out` if there is one, then the defaults."""
     if given.get("text_field") == "":  # The way to drop the run's.
         given = given | {"text_field": None}
     folder = Path(given.get("out") or "").expanduser()
-    if not (given.get("out") and os.path.exists(folder / NAME) and has_steps(folder)):
+    if not (record := given.get("out") and of_trained_run(folder)):
         return Settings.for_model(**given)
-    record = read(folder)
     names = (field.name for field in dataclasses.fields(Settings) if field.name not in _OF_ONE_START)
     kept = {name: record["settings"][name] for name in names if name in record["settings"]}
     if kept.get("save_every") == 0 and not (folder / "checkpoints").exists():

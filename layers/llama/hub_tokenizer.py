@@ -44,10 +44,19 @@ class HubTokenizer:
     _files: dict[str, _File]
 
     @property
+    def names(self) -> list[str]:
+        """Of the files."""
+        return list(self._files)
+
+    @property
     def digest(self) -> str:
         """Of the files."""
         parts = [[name, hashlib.sha256(file.content).hexdigest()] for name, file in self._files.items()]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def read(self, name: str) -> str:
+        """The text of one of the files."""
+        return self._files[name].content.decode()
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         """A conversation as text, through `apply_chat_template`."""
@@ -60,8 +69,8 @@ class HubTokenizer:
                 raise ValueError(f"The model's chat template fails ({hub_library.cause(error)}).") from None
 
     def save(self, folder: Path) -> None:
-        """Copies the tokenizer's files into `folder`."""
-        _write(self._files, folder)
+        """Copies into `folder` those of the files that it lacks."""
+        _write({name: file for name, file in self._files.items() if not (folder / name).exists()}, folder)
 
 
 def load(source: str | os.PathLike[str], config: LlamaConfig) -> HubTokenizer:

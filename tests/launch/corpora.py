@@ -1,5 +1,6 @@
 """What the tests of the data pipeline share."""
 
+import dataclasses
 import json
 import random
 from pydoc_data.topics import topics
@@ -8,6 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
+import shunter
 from shunter.launch.console import Console
 from shunter.launch.data import corpus
 from shunter.launch.data.tokenizer import Tokenizer
@@ -42,8 +44,15 @@ def json_lines(documents, field="text"):
     return "".join(json.dumps({field: document}, ensure_ascii=False) + "\n" for document in documents)
 
 
-def load(*paths, tokenizer=None, field=None):
-    return corpus.load([str(path) for path in paths], tokenizer or Tokenizer(256), field, Console())
+def load(*paths, tokenizer=None, field=None, **options):
+    return corpus.load(
+        [str(path) for path in paths], tokenizer or Tokenizer(256), field, Console(), **options
+    )
+
+
+def tokenizer_of(folder, vocab_size=410, **token_ids):
+    config = dataclasses.replace(shunter.LlamaConfig.preset("tiny"), vocab_size=vocab_size, **token_ids)
+    return Tokenizer(vocab_size, config.load_tokenizer(folder))
 
 
 def token_lists(loaded):

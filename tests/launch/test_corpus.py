@@ -1,23 +1,30 @@
 """Tokenising, and the cache of its results."""
 
+import errno
+import fcntl
 import os
+import shutil
 import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
 
-from shunter.launch.data import corpus, tokenizer
-from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch import storage
+from shunter.launch.data import cache, corpus, tokenizer
 from shunter.launch.errors import UsageError
 from tests.launch.corpora import (
     END,
+    TURN,
     json_lines,
     load,
+    model_folder,
     random_text,
     texts,
     token_lists,
+    tokenizer_of,
     trained_tokenizer,
 )
 from tests.launch.processes import Program, launch, write_script
@@ -43,17 +50,24 @@ def test_a_text_in_pieces_gets_the_tokens_that_the_library_gives_it_whole(tmp_pa
     words = topics["specialnames"].split()[:600]
     documents += [separator.join(["list", *words]) for separator in ("\n    ", "\t", ".\n\n", "")]
     (tmp_path / "a.jsonl").write_text(json_lines(documents))
-    loaded = load(tmp_path / "a.jsonl", tokenizer=Tokenizer(400, tmp_path, END))
+    loaded = load(tmp_path / "a.jsonl", tokenizer=tokenizer_of(tmp_path, eos_token_id=END))
     assert token_lists(loaded) == [[*library.encode(document).ids, END] for document in documents]
 
 
-def test_a_tokenizer_that_is_damaged_or_another_models_is_named(tmp_path):
+def test_another_models_tokenizer_is_refused(tmp_path):
     trained_tokenizer(tmp_path)
-    with pytest.raises(UsageError, match=r"tokenizer.json.* vocabulary is 100"):
-        load(tokenizer=Tokenizer(100, tmp_path))
-    (tmp_path / "tokenizer.json").write_text('{"model": ')
-    with pytest.raises(UsageError, match=r"tokenizer.json is not a tokenizer"):
-        load(tokenizer=Tokenizer(400, tmp_path))
+    with pytest.raises(UsageError, match=r"vocabulary is 100.* tokenizer.json"):
+        load(tokenizer=tokenizer_of(tmp_path, 100))
+
+
+def test_a_document_has_the_special_tokens_of_every_file_of_the_tokenizer(tmp_path):
+    library = model_folder(tmp_path)
+    (path := tmp_path / "a.txt").write_text("the<|end|>")
+    assert token_lists(load(path, tokenizer=tokenizer_of(tmp_path))) == [
+        [*library.encode("the").ids, TURN, END]
+    ]
+    model_folder(tmp_path, eos_token="<|end|>")
+    assert token_lists(load(path, tokenizer=tokenizer_of(tmp_path))) == [[*library.encode("the").ids, TURN]]
 
 
 def test_the_cache_is_used_until_the_file_changes_even_if_it_keeps_its_size_and_date(tmp_path, builds):
@@ -73,8 +87,11 @@ def test_the_cache_notices_another_tokenizer_or_field(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "the object of the class", "title": "other"}')
     for size in (200, 400):
         library = trained_tokenizer(tmp_path, size=size)
-        loaded = load(path, tokenizer=Tokenizer(400, tmp_path))
-        assert token_lists(loaded) == [library.encode("the object of the class").ids]
+        loaded = load(path, tokenizer=tokenizer_of(tmp_path))
+        assert (
+            token_lists(loaded)[0][: len(expected := library.encode("the object of the class").ids)]
+            == expected
+        )
     assert (texts(path), texts(path, field="title")) == (["the object of the class"], ["other"])
 
 
@@ -98,6 +115,89 @@ corpus.load([{str(path)!r}], tokenizer.Tokenizer(256), None, Console())
     assert Program(tmp_path, [sys.executable, "-c", script], SHUNTER_CACHE_DIR=str(empty_cache)).wait() == -9
     assert list(empty_cache.glob("tokens/*/tokens"))
     assert texts(path) == ["first", "second"]
+    assert len(list(empty_cache.glob("tokens/*"))) == 1
+
+
+def entries(folder):
+    return sorted(path.read_text() for path in folder.glob("tokens/*/tokens"))
+
+
+def test_only_its_owner_can_read_an_entry_and_the_cache_keeps_its_mode(tmp_path, empty_cache):
+    (old := empty_cache / "tokens" / ("0" * 32)).mkdir(parents=True)
+    old.parent.chmod(0o1777)
+    (path := tmp_path / "a.txt").write_text("a secret")
+    loaded = load(path)
+    assert {each.stat().st_mode & 0o077 for each in old.parent.rglob("*")} == {0}
+    assert (old.parent.stat().st_mode & 0o7777, bytes(loaded.tokens)) == (0o1777, b"a secret")
+
+
+def test_machines_with_their_own_copies_share_an_entry_and_remove_none_that_is_mapped(tmp_path, builds):
+    def on_a_machine_that_has(text):
+        (path := tmp_path / "a.txt").unlink(missing_ok=True)
+        path.write_text(text)
+        os.utime(path, (0, len(mapped)))
+        mapped.append(load(path))
+
+    mapped = []
+    for text in ("the same", "the same", "another"):
+        on_a_machine_that_has(text)
+    assert len(builds) == 2
+    assert all(os.path.exists(each.tokens.filename) for each in mapped)
+    mapped.clear()
+    on_a_machine_that_has("another")
+    assert entries(tmp_path / "cache") == ["another"]
+
+
+def test_another_machines_claim_holds_until_it_is_no_longer_renewed(tmp_path, empty_cache, monkeypatch):
+    (path := tmp_path / "a.txt").write_text("before")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(cache, "_machine", lambda: ["another"])
+        elsewhere.setattr(cache.Entry, "release", lambda self: None)
+        load(path)
+    path.write_text("and after")
+    load(path)
+    assert entries(empty_cache) == ["and after", "before"]
+    os.utime(next(empty_cache.glob("tokens/*.claim")), (0, time.time() - 2 * 86400))
+    load(path)
+    assert entries(empty_cache) == ["and after"]
+
+
+def test_entries_go_with_their_files_or_with_age_and_nothing_else_does(tmp_path, empty_cache):
+    for name in ("deleted", "unused", "kept"):
+        (tmp_path / name).write_text(name)
+        folder = os.path.dirname(load(tmp_path / name).tokens.filename)
+        if name == "unused":
+            aged = [folder, shutil.copytree(folder, empty_cache / "tokens" / ("0" * 32))]
+    (empty_cache / "tokens/mine").mkdir()
+    for folder in (*aged, empty_cache / "tokens/mine"):
+        os.utime(folder, (0, time.time() - 15 * 86400))
+    (tmp_path / "deleted").unlink()
+    (tmp_path / "new").write_text("new")
+    load(tmp_path / "new")
+    assert entries(empty_cache) == ["kept", "new"]
+    assert len(list(empty_cache.glob("tokens/*"))) == 3
+
+
+def test_without_flock_the_lock_of_a_job_that_was_killed_runs_out(tmp_path, empty_cache, monkeypatch):
+    (path := tmp_path / "a.txt").write_text("some text")
+    script = f"""
+import fcntl, os
+from shunter.launch import storage
+from shunter.launch.console import Console
+from shunter.launch.data import corpus, tokenizer
+def flock(*_): raise OSError({errno.ENOSYS}, "no flock")
+fcntl.flock, storage.LEASE_SECONDS, corpus._build = flock, 0.5, lambda *_: os.kill(os.getpid(), 9)
+corpus.load([{str(path)!r}], tokenizer.Tokenizer(256), None, Console())
+"""
+    assert Program(tmp_path, [sys.executable, "-c", script], SHUNTER_CACHE_DIR=str(empty_cache)).wait() == -9
+    assert list(empty_cache.glob("tokens/*.lease"))
+
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "no flock")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.5)
+    assert texts(path) == ["some text"]
 
 
 def test_of_several_readers_at_once_one_does_the_work(builds):
@@ -110,10 +210,10 @@ def test_of_several_readers_at_once_one_does_the_work(builds):
 def test_the_rank_that_tokenises_shows_it_and_all_give_signs_of_life(tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines(["some words"] * 40))
     source = """
-        from shunter.launch import console, lifeline
+        from shunter.launch import console, lifeline, storage
         from shunter.launch.data import corpus, documents, tokenizer
         console._SECONDS_BETWEEN_LINES = lifeline._SECONDS_BETWEEN_SIGNS = 0
-        corpus._WAIT_SECONDS, rank = 0.05, os.environ["SHUNTER_RANK"]
+        storage._POLL_SECONDS, rank = 0.05, os.environ["SHUNTER_RANK"]
         report, signs, checked = lifeline.report, [], documents._checked_text
 
         def noted(message):

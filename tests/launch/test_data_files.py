@@ -11,10 +11,9 @@ import sys
 import numpy as np
 import pytest
 
-from shunter.launch import decoding
-from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch.data import documents as reading
 from shunter.launch.errors import UsageError
-from tests.launch.corpora import json_lines, load, random_text, texts, token_lists
+from tests.launch.corpora import json_lines, load, random_text, texts
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
 pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")
@@ -54,6 +53,7 @@ def saved(tmp_path):
         ("a.JSONL", json_lines(DOCUMENTS).encode(), DOCUMENTS),
         ("no extension", json_lines(DOCUMENTS).encode(), DOCUMENTS),
         ("a.jsonl.txt", json_lines(DOCUMENTS).encode(), DOCUMENTS),
+        ("a.log", "Écrit à la main".encode("utf-16-le"), ["Écrit à la main"]),
         ("spaced.jl", b'\n{ "text": "a b" }', ["a b"]),
         ("a.parquet", parquet(id=range(5), text=DOCUMENTS), DOCUMENTS),
         ("a.npy", npy(np.array([[104, 105], [121, 111]], ">i4")), ["hi", "yo"]),
@@ -67,13 +67,13 @@ def test_each_format_compressed_or_not(saved, name, content, expected, compressi
 @pytest.mark.parametrize("seed", range(25))
 def test_however_it_was_saved_a_file_gives_the_same_tokens(saved, monkeypatch, seed):
     choose = random.Random(seed).choice
-    monkeypatch.setattr(decoding, "_BLOCK", choose([128, 131, 1 << 16]))
+    monkeypatch.setattr(reading, "_BLOCK", choose([128, 131, 1 << 16]))
     documents = [random_text(seed * 10 + number, choose([0, 5, 300])) for number in range(4)]
 
     def as_saved(name, text):
         text = choose(["", "\n", " \n\n"]) + text + choose(["", "\n", "\n \n", "\n\x1a"])
         text = text.replace("\n", choose(["\n", "\r\n", "\r"]))
-        content = text.encode(choose(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        content = text.encode(choose(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]))
         return saved(name, choose(list(COMPRESSIONS.values()))(content))
 
     rows = [
@@ -123,6 +123,10 @@ def test_the_text_field_is_found_or_named(saved, capsys, row, field):
 REFUSED = {
     "empty": ("a.txt", " \n", "the corpus is empty"),
     "cp1252": ("a.txt", "one\ncafé au lait".encode("cp1252"), "line 2: byte 0xe9 .* iconv"),
+    "late bad byte": ("a.txt", b"line\r\n" * 30000 + b"\xe9 ", "line 30001: byte 0xe9"),
+    "cut character": ("a.jsonl", '{"text": "a"}\r{"text": "é'.encode()[:-1], "line 2: byte 0xc3"),
+    "zero": ("a.txt", b"one\ntwo\0", "line 2: it holds a zero byte"),
+    "cut UTF-16": ("a.txt", "text".encode("utf-16")[:-1], "truncated or damaged"),
     "broken line": ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: it is not JSON .* column 10"),
     "array": ("a.json", '[{"text": "a"}]', "line 1: .* jq"),
     "missing": ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: the field 'text' is missing.*'txt'"),
@@ -157,6 +161,108 @@ def test_a_broken_or_ambiguous_file_is_named_with_the_cause(saved, name, content
     with pytest.raises(UsageError, match=cause) as refusal:
         load(path)
     assert str(path) in str(refusal.value)
+
+
+def test_a_line_past_the_limit_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(reading, "LONGEST_LINE", 13)
+    with pytest.raises(UsageError, match="line 2: it is longer than the limit of 13 characters"):
+        load(saved("a.jsonl", json_lines(["a", "ab"])))
+
+
+PROSE = "The cat sat on the mat."
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": PROSE, "answer": 4},
+        {"q": PROSE, "a": True},
+        {"text": PROSE, "prompt": "Go"},
+        {"document": PROSE, "summary": "Cat"},
+        {"text": PROSE, "content": "Cat"},
+        {"text": PROSE, "correctAnswers": [4]},
+        {"text": PROSE, "german": "Die Katze sass auf der Matte."},
+        {"text": PROSE, "zh": "那只猫一直安静地坐在垫子上面。"},
+    ],
+    ids=lambda row: ",".join(row),
+)
+def test_a_record_with_several_fields_of_content_is_refused(saved, row):
+    first, second = row
+    rows = [row | {second: None}, row]
+    columns = {name: [each[name] for each in rows] for name in row}
+    for path in saved("a.jsonl", "\n".join(map(json.dumps, rows))), saved("a.parquet", parquet(**columns)):
+        with pytest.raises(UsageError, match=f"2: .* several fields, '{first}', '{second}'.* --text-field"):
+            load(path)
+        assert texts(path, field=first) == [PROSE] * 2
+
+
+def test_what_only_describes_the_text_may_stand_beside_it(saved):
+    row = {"id": "<urn:1>", "url": "a.org", "title": PROSE, "text": "yes", "label": 1, "prompt_id": 7}
+    row |= {"meta": {"summary": PROSE}, "language_score": 0.9, "book": "War and Peace", "input": ""}
+    assert texts(saved("a.jsonl", json.dumps(row))) == ["yes"]
+    assert texts(saved("a.parquet", parquet(**{k: [v] for k, v in row.items()}))) == ["yes"]
+
+
+TOKENS = np.array([72, 105, 32, 1500, 20000, 97], "<u2")
+NOT_DATA = {
+    "b.jsonl.gz": b'{"error": "Invalid username or password."}',
+    "c.jsonl.gz": gzip.compress(b'{"error": "The token has expired"}'),
+    "b.jsonl": b'{"message": "Not Found"}',
+    "b.txt.gz": b"Entry not found",
+    "c.txt.gz": gzip.compress(b"Entry not found"),
+    "d.txt.zst": b"Please try again later\n",
+    "b.txt": b"404: Not Found",
+    "c.txt": b"<html>\n<head><title>502 Bad Gateway</title>" + b"<br>\n" * 2000,
+    "d.txt": b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
+    "progress.json": b'{"step": 5, "status": "done"}',
+    "train.bin": TOKENS.tobytes(),
+    "bytes.bin": bytes(range(33, 99)),
+    "train.tokens": TOKENS.astype("<u4").tobytes(),
+    "tokens.txt": np.insert(TOKENS, 0, 1).tobytes(),
+}
+
+
+@pytest.mark.parametrize("name", NOT_DATA)
+def test_what_is_not_data_stops_a_new_run_and_is_left_out_of_a_resumed_one(saved, capsys, name):
+    good, bad = (
+        saved("a.jsonl.gz", gzip.compress(json_lines(DOCUMENTS).encode())),
+        saved(name, NOT_DATA[name]),
+    )
+    for _ in ("new", "in the cache"):
+        with pytest.raises(UsageError, match=re.escape(str(bad))):
+            load(good, bad)
+        assert texts(good, bad, resuming=True) == DOCUMENTS
+        assert f"left out {bad}" in capsys.readouterr().out
+
+
+def test_short_files_that_are_data_are_read(saved):
+    saved("a.jsonl", json_lines(["one", "two"], "story"))
+    saved("b.jsonl", json_lines(["three"], "story"))
+    saved("c.jsonl", '{"text": "Not found", "error": null}')
+    saved("d.txt", "It was forbidden.")
+    folder = saved("e.txt", page := "<html><title>Forbidden fruit</title>").parent
+    assert texts(folder) == ["one", "two", "three", "Not found", "It was forbidden.", page]
+
+
+@pytest.mark.parametrize("pattern", [".", "*", "**", "**/*.*"])
+def test_what_tools_and_runs_write_beside_the_data_is_left_out(saved, capsys, monkeypatch, pattern):
+    names = [
+        "state.json",
+        "README.md",
+        "_log.txt",
+        "_temporary/0/a.txt",
+        "__MACOSX/a.txt",
+        "model/merges.txt",
+    ]
+    names += ["model/config.json", "runs/a/run.json", "runs/a/metrics.jsonl", "runs/a/checkpoints/1/a.txt"]
+    for name in names:
+        saved(name, "no")
+    saved("runs/a/notes.txt", "notes")
+    saved("model/a.txt", "more")
+    monkeypatch.chdir(saved("a.txt", "yes").parent)
+    assert texts(pattern) == ["yes", "more", "notes"]
+    assert "as not data" in capsys.readouterr().out
+    assert texts("_log.txt", "_temp*/*/*.txt", "READ*") == ["no"] * 3
 
 
 def test_a_text_field_that_no_file_has_is_refused(saved):
@@ -197,13 +303,6 @@ def test_what_is_no_file_is_refused(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
             load(tmp_path / name)
-
-
-def test_ready_made_tokens_are_split_after_each_end_token(saved):
-    loaded = load(
-        saved("a.npy", npy(np.array([5, 70000, 2, 6, 2, 7]))), tokenizer=Tokenizer(70001, end_token=2)
-    )
-    assert token_lists(loaded) == [[5, 70000, 2], [6, 2], [7]]
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"\n<!DOCTYPE html><p>404", "a web page")])

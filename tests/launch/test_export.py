@@ -13,12 +13,15 @@ import shunter
 from shunter.launch import cli
 from shunter.launch.train.model_source import ModelSource, parameters_of, with_parameters
 from tests.launch.corpora import END, trained_tokenizer
-from tests.launch.runs import SMALL, column, rows, train
+from tests.launch.processes import launch, write_script
+from tests.launch.runs import SMALL, column, contents, rows, train
 
 # Stopped after step 6, with a checkpoint of step 4. Never write it again: add a folder for a new format.
 FORMAT_1 = Path(__file__).with_name("format_1")
 # The losses of its steps 5 to 8, had it gone on.
 LATER_LOSSES = [4.125619, 4.032975, 3.973351, 3.941984]
+# The same in format 2, with the model that it began from in `model`, and a loop's checkpoint in `ranks`.
+FORMAT_2 = Path(__file__).with_name("format_2")
 
 
 @pytest.fixture
@@ -55,6 +58,30 @@ def test_a_run_of_format_1_is_exported_and_can_be_trained_on(old_run, tmp_path, 
     source = ModelSource.find(str(tmp_path / "model"))
     assert train(tmp_path / "on", source=source, steps=1, stock=True) == 0
     assert column(tmp_path / "on")[0] < column(old_run)[0] - 0.3
+
+
+def test_a_run_of_format_2_is_exported_and_resumes_with_the_losses_that_it_would_have_had(tmp_path):
+    run = shutil.copytree(FORMAT_2, tmp_path / "run")
+    assert export(run, tmp_path / "model") == 0
+    assert contents(run / "tokenizer").items() <= contents(tmp_path / "model").items()
+    assert shunter.LlamaConfig.from_pretrained(tmp_path / "model").pad_token_id == 2
+    source = ModelSource.find(str(run / "model"))
+    assert train(run, source=source, steps=8, save_every=4, eval_every=4, stock=True) == 0
+    assert rows(run)[:4] == rows(FORMAT_2)[:4]
+    losses = [*column(run)[4:], rows(run)[-1]["held_out_loss"]]
+    np.testing.assert_allclose(losses, [2.634717, 2.629593, 2.612383, 2.613393, 2.601499], rtol=0, atol=1e-4)
+
+
+def test_a_checkpoint_of_format_2_gives_each_rank_its_own_values(tmp_path):
+    source = f"""
+        import jax, numpy as np
+        shunter.init()
+        like = {{"position": 0, "epoch": 0, "order": np.zeros(2 + jax.process_index(), np.int32)}}
+        step, state = shunter.Checkpoints({str(FORMAT_2 / "ranks")!r}).restore(like)
+        print(step, state["epoch"], state["position"], state["order"])
+    """
+    output = launch(tmp_path, "-n", 2, write_script(tmp_path, source)).succeeds().out
+    assert {"[rank 0] 2 3 7 [0 1]", "[rank 1] 2 3 1007 [0 1 2]"} <= set(output.splitlines())
 
 
 def test_what_cannot_be_exported_gets_one_line(old_run, tmp_path, capsys):

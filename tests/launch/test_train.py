@@ -50,7 +50,9 @@ def saved_state(folder, step=None):
 
 def test_it_trains_as_a_plain_optax_loop_does(undisturbed):
     settings = Settings(steps=10, lr=0.02, stock=True)
-    batches = Batches(corpora.load(undisturbed.with_name("sums.jsonl")), batch=8, seq=32, seed=0, pack=True)
+    batches = Batches(
+        corpora.load(undisturbed.with_name("sums.jsonl")), batch=8, seq=32, seed=0, pack=True, split="spread"
+    )
     first = Step(settings, source=SMALL, devices=jax.devices()[:1]).first_state()["params"]
     model = with_parameters(nnx.eval_shape(lambda: shunter.Llama(SMALL.config, rngs=nnx.Rngs(0))), first)
     warm_up = optax.linear_schedule(0.02, 0.02, 1)
@@ -163,10 +165,10 @@ def test_the_models_folder_may_move_but_not_give_way_to_another(run, tmp_path, c
 @pytest.mark.parametrize("name", ["tokenizer.model", "vocab.json", "TOKENIZER.JSON"])
 def test_a_model_with_another_kind_of_tokenizer_is_not_fed_bytes(tmp_path, name):
     source = dataclasses.replace(SMALL, name=str(tmp_path), pretrained=True)
-    assert source.tokenizer_folder() is None
+    assert source.tokenizer() is None
     (tmp_path / name).touch()
     with pytest.raises(UsageError, match=r"has no tokenizer\.json"):
-        source.tokenizer_folder()
+        source.tokenizer()
 
 
 def test_a_folder_that_is_in_use_or_not_ours_is_refused(run, monkeypatch):
@@ -189,7 +191,7 @@ def test_a_signal_saves_the_step_that_was_begun(undisturbed, tmp_path, monkeypat
         return training(self, step, rows)
 
     monkeypatch.setattr(Batches, "training", interrupted)
-    assert train(tmp_path / "run", save_every=4, preemption=preemption) == 128 + signal.SIGTERM
+    assert train(tmp_path / "run", **SAVING, preemption=preemption) == 128 + signal.SIGTERM
     assert "stopped by SIGTERM after step 3, which is saved" in capsys.readouterr().out
     assert column(tmp_path / "run") == column(undisturbed)[:3]
     assert saved_state(tmp_path / "run")["step"] == 3

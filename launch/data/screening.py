@@ -1,0 +1,81 @@
+"""Files that would read as text and are not data: failed downloads, raw tokens and stray notes."""
+
+import collections
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shunter.launch import lifeline
+from shunter.launch.data import fields, files
+
+_HEAD = 4096  # Bytes. A server's refusal is shorter, unless it is a web page.
+_REFUSAL = (
+    r"(?:\w+ )?not found|unauthori[sz]ed|forbidden|access denied|bad (?:request|gateway)|too many requests"
+    r"|rate limit exceeded|service (?:temporarily )?unavailable|gateway time-?out|internal server error"
+    r"|invalid (?:username or password|credentials.*)|access to \w+ \S+ is restricted.*"
+)
+_REPLY = re.compile(rf"(?:(?:http\S*|error|code|[45]\d\d)\W+)*(?:{_REFUSAL}|[45]\d\d)\W*", re.IGNORECASE)
+_PAGE = re.compile(
+    rf"<(?:!doctype html|html).*?<title>\s*(?:(?:error )?[45]\d\d\b|(?:{_REFUSAL})\s*<)"
+    r"|(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>",
+    re.IGNORECASE | re.DOTALL,
+)
+_STRING_FIELD = re.compile(r'"([^"]{1,60})"\s*:\s*"')
+
+
+def not_data(paths: Sequence[Path], field: str | None) -> dict[Path, str]:
+    """What each such file is, and how to mend it. Only the start of each is read."""
+    found, notes = {}, {}
+    holders: collections.Counter[str] = collections.Counter()
+    for path in paths:
+        lifeline.preparing()
+        with files.naming_errors(path), path.open("rb") as file:
+            stream = files.decompressed(file)
+            head, misnamed = stream.read(_HEAD), stream is file and files.is_named_compressed(path)
+        if (kind := files.kind(path, head)) in ("parquet", "npy"):
+            continue
+        text = head.decode(json.detect_encoding(head), "ignore").strip()
+        whole = len(head) < _HEAD
+        holders.update(names := set(_STRING_FIELD.findall(text)))
+        record = _record_without_text(text, field) if whole else {}
+        if _is_raw(path, kind, head, text):
+            found[path] = (
+                "is binary, such as raw tokens, or text in an unknown encoding. Save tokens with "
+                "numpy.save, as in numpy.save('train.npy', numpy.fromfile('train.bin', 'uint16')), and "
+                "text as UTF-8 in a .txt file."
+            )
+        elif (
+            _PAGE.match(text)
+            or (whole and _REPLY.fullmatch(text))
+            or "error" in record
+            or any(isinstance(value, str) and _REPLY.fullmatch(value) for value in record.values())
+            # A browser unpacks some files and keeps their names, but no shard is one short line.
+            or (misnamed and whole and kind == "text" and "\n" not in text and len(paths) > 1)
+        ):
+            found[path] = f"holds a server's error, {text[:60]!r}. Download it again, or remove it."
+        elif record and kind == "jsonl" and len(paths) > 1:
+            notes[path] = names
+    for path, names in notes.items():
+        if all(holders[name] == 1 for name in names):
+            found[path] = "is one JSON object, with none of the other files' fields. Move it out of the data."
+    return found
+
+
+def _record_without_text(text: str, field: str | None) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    if not isinstance(record, dict) or any(map(fields.is_usual, record)):
+        return {}
+    return {} if field and field.lower() in (name.strip().lower() for name in record) else record
+
+
+def _is_raw(path: Path, kind: str, head: bytes, text: str) -> bool:
+    """Tokens of 16 or 32 bits decode as UTF-16 or UTF-32 whenever the first is below 256."""
+    unmarked = json.detect_encoding(head).endswith(("-le", "-be"))
+    latin = " " in text and sum(letter < "\u0250" for letter in text) > 0.9 * len(text)
+    readable = (latin or files.suffix(path) in files.KINDS) and not re.search("[\0-\x07\x0e-\x19]", text)
+    return kind == "text" and (files.suffix(path) == ".bin" or (unmarked and not readable))

@@ -1,0 +1,69 @@
+"""The data of a run: its corpus, what is held out of it, and whether it is what the run has trained on."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from shunter.launch import ranks
+from shunter.launch.console import Console
+from shunter.launch.data import corpus, format_1
+from shunter.launch.data.batches import Split
+from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch.errors import UsageError
+from shunter.launch.train import run_record
+from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    corpus: corpus.Corpus
+    split: Split
+    tokenizer: Any  # The model's, or None for bytes.
+    corrects: str | None = None  # The digest of other tokens that the stored run made of this same data.
+
+    @classmethod
+    def load(cls, settings: Settings, source: ModelSource, console: Console) -> "RunData":
+        """Every rank calls it."""
+        folder = Path(settings.out or "").expanduser()
+        stored = ranks.on_first(lambda: run_record.of_trained_run(folder)) if settings.out else None
+        tokenizer = source.tokenizer()
+        text = corpus.load(
+            settings.data,
+            Tokenizer(source.config.vocab_size, tokenizer),
+            settings.text_field,
+            console,
+            resuming=stored is not None,
+        )
+        if len(set(digests := ranks.gather(text.digest))) > 1:
+            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+            raise UsageError(f"Ranks 0 and {other} read different data. Give every machine the same files.")
+        if stored is None:
+            return cls(text, "none" if settings.eval_every == 0 else "spread", tokenizer)
+
+        old = stored["corpus"]
+        data = cls(text, old.get("held_out", "tail"), tokenizer)
+        if old["sha256"] == text.digest:
+            return data
+        if "text_sha256" in old:
+            same = all(old[key] == data.record[key] for key in ("text_sha256", "tokenizer_sha256"))
+        else:
+            field = stored["settings"]["text_field"]
+            # On every rank, so that all show signs of life. Naming another field makes it other data.
+            then = format_1.read(settings.data, field, source.config, tokenizer, folder)
+            same = all(
+                ranks.gather(bool(then and then.digest == old["sha256"] and text.fields <= then.fields))
+            )
+        return dataclasses.replace(data, corrects=old["sha256"] if same else None)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The `corpus` of run.json."""
+        return {
+            "tokens": self.corpus.tokens.size,
+            "documents": self.corpus.starts.size,
+            "sha256": self.corpus.digest,
+            "text_sha256": self.corpus.text_digest,
+            "tokenizer_sha256": self.tokenizer and self.tokenizer.digest,
+            "held_out": self.split,
+        }
