@@ -121,9 +121,12 @@ def export(source: Path, config: LlamaConfig, folder: Path) -> dict[str, Any]:
     if not files:
         raise ValueError(f"{source} holds no tokenizer. Name a folder with a tokenizer.json.")
     changes: dict[str, Any] = {}
-    if "tokenizer.json" in files and (ends := load(source, config).end_tokens):
-        if ends[0] not in (config.eos_token_id, *config.other_eos_token_ids):
-            changes["eos_token_id"] = list(ends) if len(ends) > 1 else ends[0]
+    if "tokenizer.json" in files and (ends := (tokenizer := load(source, config)).end_tokens):
+        if ends[0] not in (configured := (config.eos_token_id, *config.other_eos_token_ids)):
+            # The model may have learnt to end with one of those too.
+            special = tokenizer.backend.get_added_tokens_decoder()
+            stops = [*ends, *(end for end in configured if end in special and end not in ends)]
+            changes["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         generation = _generation(files)
         if _GENERATION in files and ends[0] not in _listed(generation.get("eos_token_id")):
             files[_GENERATION] = _edited(files[_GENERATION], eos_token_id=list(ends))

@@ -64,7 +64,8 @@ def test_documents_end_in_a_token_at_which_the_export_stops(tmp_path, config, ge
             settings.append(transformers.GenerationConfig.from_pretrained(out))
             assert settings[-1].top_k == 3
     for stops in (each.eos_token_id for each in settings):
-        assert stops == expected[0] or expected[0] in stops
+        assert stops == expected[0] or (expected[0] in stops and 77 not in stops)
+    assert config != [END] or END in settings[0].eos_token_id
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
