@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from shunter.runtime.placement import equations
+from shunter.runtime.jaxpr import interpreter
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf exp
@@ -48,22 +48,22 @@ class Partition:
 
 
 def flattened(fn: Callable[..., Sequence[Any]], *args: Any) -> tuple[Jaxpr, list[Any]]:
-    """As `equations.traced`, with calls inlined and conditionals turned into selections."""
-    jaxpr, constants = equations.traced(fn, *args)
-    return equations.traced(lambda *args: equations.evaluate(jaxpr, [*constants, *args], _inline), *args)
+    """As `interpreter.traced`, with calls inlined and conditionals turned into selections."""
+    jaxpr, constants = interpreter.traced(fn, *args)
+    return interpreter.traced(lambda *args: interpreter.evaluate(jaxpr, [*constants, *args], _inline), *args)
 
 
-def _inline(equation: JaxprEqn, values: equations.Values) -> None:
+def _inline(equation: JaxprEqn, values: interpreter.Values) -> None:
     name, params = equation.primitive.name, equation.params
-    operands = [equations.read(values, atom) for atom in equation.invars]
+    operands = [interpreter.read(values, atom) for atom in equation.invars]
     if name in ("jit", "custom_jvp_call"):
-        results = equations.evaluate(params["jaxpr" if name == "jit" else "call_jaxpr"], operands, _inline)
-    elif name == "cond" and not equation.effects and not equations.equation_contains(equation, _is_costly):
+        results = interpreter.evaluate(params["jaxpr" if name == "jit" else "call_jaxpr"], operands, _inline)
+    elif name == "cond" and not equation.effects and not interpreter.equation_contains(equation, _is_costly):
         index, *operands = operands
-        branches = [equations.evaluate(branch, operands, _inline) for branch in params["branches"]]
+        branches = [interpreter.evaluate(branch, operands, _inline) for branch in params["branches"]]
         results = [jax.lax.select_n(index, *cases) for cases in zip(*branches, strict=True)]
     else:
-        return equations.run(equation, values)
+        return interpreter.run(equation, values)
     values.update(zip(equation.outvars, results, strict=True))
 
 
@@ -93,7 +93,7 @@ def partition(jaxpr: Jaxpr, successors: Mapping[Var, int | None]) -> Partition:
 
     early, late, late_values = list[JaxprEqn](), list[JaxprEqn](), set[Var]()
     for equation in jaxpr.eqns:
-        operands = equations.variables(equation.invars)
+        operands = interpreter.variables(equation.invars)
         streamed = [operand for operand in operands if operand in leaders]
         if not streamed and late_values.isdisjoint(operands) and not (equation.effects and late):
             early.append(equation)
@@ -108,18 +108,21 @@ def partition(jaxpr: Jaxpr, successors: Mapping[Var, int | None]) -> Partition:
             late.append(equation)
             late_values.update(equation.outvars)
 
-    bundles = {leader(state): Bundle(equations.type_of(state).shape) for state in successors}
+    bundles = {leader(state): Bundle(interpreter.type_of(state).shape) for state in successors}
     stored = set()
     for state, position in successors.items():
         new: Any = None if position is None else jaxpr.outvars[position]
         if new is state or not isinstance(new, Var) or new not in leaders:
             continue
-        if leader(new) is leader(state) and equations.type_of(new).dtype == equations.type_of(state).dtype:
+        if (
+            leader(new) is leader(state)
+            and interpreter.type_of(new).dtype == interpreter.type_of(state).dtype
+        ):
             bundles[leader(state)].stores[state] = new
             stored.add(position)
     wanted = [atom for position, atom in enumerate(jaxpr.outvars) if position not in stored]
     wanted += [atom for equation in late for atom in equation.invars]
-    for value in dict.fromkeys(equations.variables(wanted)):
+    for value in dict.fromkeys(interpreter.variables(wanted)):
         if value in leaders and value not in successors:
             bundles[leader(value)].results.append(value)
 
@@ -144,7 +147,7 @@ def _collect(bundle: Bundle, makers: Mapping[Var, JaxprEqn], state: Mapping[Var,
         if value in state:
             bundle.state.append(value)
         elif value in makers and _shape(value) == bundle.shape:
-            for operand in equations.variables(makers[value].invars):
+            for operand in interpreter.variables(makers[value].invars):
                 visit(operand)
             bundle.equations.append(makers[value])
         else:

@@ -19,8 +19,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
 from shunter.runtime import private_api
 from shunter.runtime.host import calls
+from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.kernel.stage import Stage
-from shunter.runtime.placement import equations
 
 _CALLBACKS = frozenset(
     {"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host", "shunter_host_effect"}
@@ -36,7 +36,7 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], compiler_options: dict[str, Any]
         # A call that XLA drops or merges leaves its loops behind, on which it then fails. To XLA, drawing
         # this number is a side effect.
         jax.lax.rng_uniform(0.0, 1.0, ())
-        return equations.evaluate(jaxpr, args)
+        return interpreter.evaluate(jaxpr, args)
 
     placed = compute_on(
         compute_type="device",
@@ -77,12 +77,14 @@ def _shapes(atoms: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms)
 
 
-def run(equation: JaxprEqn, values: equations.Values) -> None:
+def run(equation: JaxprEqn, values: interpreter.Values) -> None:
     on_cpu, shapes = _alone(equation.primitive, equation.params), list(_shapes(equation.outvars))
 
     def host_region(*operands: Any) -> list[Any]:
         return jax.device_get(jax.tree.leaves(on_cpu(*operands)))
 
-    with equations.context_of(equation):
-        results = calls.call(host_region, shapes, *(equations.read(values, atom) for atom in equation.invars))
+    with interpreter.context_of(equation):
+        results = calls.call(
+            host_region, shapes, *(interpreter.read(values, atom) for atom in equation.invars)
+        )
     values.update(zip(equation.outvars, results, strict=True))

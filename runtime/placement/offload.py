@@ -9,7 +9,8 @@ import numpy as np
 import optax
 from jax.extend.core import Jaxpr, Var
 
-from shunter.runtime.placement import elementwise, equations, streaming
+from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.placement import elementwise, streaming
 from shunter.runtime.placement.host_state import belongs_on_host, made_on_host
 from shunter.runtime.placement.memory import DEVICE, HOST, is_array, is_traced, moved, parked, parking
 
@@ -93,7 +94,7 @@ def _update(
     parameters = {
         update: parameter
         for update, parameter in zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False)
-        if isinstance(update, Var) and equations.type_of(update).shape == np.shape(parameter)
+        if isinstance(update, Var) and interpreter.type_of(update).shape == np.shape(parameter)
     }
     results = _run(jaxpr, values, on_host, successors, spare, parameters, count)
     return update_tree.unflatten(results[:count]), new_state_tree.unflatten(results[count:])
@@ -101,7 +102,7 @@ def _update(
 
 def _run(
     jaxpr: Jaxpr,
-    values: equations.Values,
+    values: interpreter.Values,
     on_host: dict[Var, Any],
     successors: dict[Var, int | None],
     spare: set[Var],
@@ -110,11 +111,11 @@ def _run(
 ) -> Sequence[Any]:
     parts = elementwise.partition(jaxpr, successors)
     for equation in parts.early:
-        equations.run(equation, values)
+        interpreter.run(equation, values)
     with parking("optimizer state"):
         stored = streaming.stream(parts.bundles, on_host, values, spare, parameters)
     for equation in parts.late:
-        equations.run(equation, values)
+        interpreter.run(equation, values)
 
     streamed = {successors[state]: new for state, new in stored.items()}
 
@@ -122,9 +123,9 @@ def _run(
         if position in streamed:
             return streamed[position]
         if position < update_count or not belongs_on_host(atom.aval):
-            return equations.read(values, atom)
+            return interpreter.read(values, atom)
         if isinstance(atom, Var) and atom in on_host:
             return on_host[atom]
-        return moved(equations.read(values, atom), HOST)
+        return moved(interpreter.read(values, atom), HOST)
 
     return [result(position, atom) for position, atom in enumerate(jaxpr.outvars)]

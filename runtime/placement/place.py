@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from shunter.runtime import options
-from shunter.runtime.placement import equations
+from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.placement.memory import DEVICE, HOST, moved
 from shunter.runtime.placement.regions import Placement, region
 from shunter.runtime.placement.wrapping import wrapped
@@ -106,7 +106,7 @@ class _Place:
             body = jax.checkpoint(body, policy=_all_but_moves, prevent_cse=False)
         # An op keeps its backend for the gradient, so either pass on the host calls for a CPU backend.
         with options.on_host("host" in (self.where, self.backward)):
-            jaxpr, constants = equations.traced(body, *arrays)
+            jaxpr, constants = interpreter.traced(body, *arrays)
         placement = Placement(
             self.where, self.backward, name, self.compiler_options, options.current().strict
         )

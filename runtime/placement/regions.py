@@ -18,8 +18,9 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
+from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.kernel import partitioning
-from shunter.runtime.placement import equations, gpu_host, slices, sparse_cores, streams
+from shunter.runtime.placement import gpu_host, slices, sparse_cores, streams
 from shunter.runtime.records import Region, mark, report_fallback
 
 
@@ -67,7 +68,7 @@ def _why_absent(where: str, platform: str) -> str | None:
 
 def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placement: Placement) -> Any:
     where, absent = placement.where, _why_absent(placement.where, platform)
-    if where == "sparsecore" and not absent and not equations.contains(call_jaxpr, sparse_cores.takes):
+    if where == "sparsecore" and not absent and not interpreter.contains(call_jaxpr, sparse_cores.takes):
         absent = sparse_cores.NOTHING_TO_TAKE
     if absent:
         message = f"{placement.name} runs inline and not on {where}: {absent}."
@@ -75,7 +76,7 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
 
     is_inline = absent or platform == "cpu" or (where == "device" and placement.compiler_options is None)
     outside = _is_region if is_inline else functools.partial(_stays_outside, where, platform)
-    if equations.contains(call_jaxpr, outside):
+    if interpreter.contains(call_jaxpr, outside):
         return mlir.lower_fun(functools.partial(_in_pieces, placement, outside, call_jaxpr))(ctx, *args)
 
     if where == "host" and platform != "cpu":
@@ -91,7 +92,7 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
     def marked(*args: Any) -> list[Any]:
         with mark(Region(where=where, name=placement.name, reason=absent)):
             return (
-                equations.evaluate(call_jaxpr, args)
+                interpreter.evaluate(call_jaxpr, args)
                 if is_inline
                 else _computed_on(placement, platform, call_jaxpr, args, is_split)
             )
@@ -116,7 +117,7 @@ def _computed_on(
     )
     if placement.where.startswith("stream:"):
         jaxpr, args = slices.with_hidden_offsets(jaxpr, args, is_split)
-    results = placed(lambda *args: equations.evaluate(jaxpr, args))(*args)
+    results = placed(lambda *args: interpreter.evaluate(jaxpr, args))(*args)
     # XLA regroups host work, and its runtime fails if that parts a sort or a loop from one of its results.
     return jax.lax.optimization_barrier(results) if placement.where == "host" else results
 
@@ -132,7 +133,7 @@ def _stays_outside(where: str, platform: str, equation: core.JaxprEqn) -> bool:
     if where.startswith("stream:"):
         # A transfer has a stream of its own.
         return equation.primitive.name == "device_put" and any(
-            equations.type_of(before).memory_space != equations.type_of(after).memory_space
+            interpreter.type_of(before).memory_space != interpreter.type_of(after).memory_space
             for before, after in zip(equation.invars, equation.outvars, strict=True)
         )
     if where == "sparsecore":
@@ -148,33 +149,37 @@ def _in_pieces(
     """Runs each stretch of plain equations as a region, and what lies between them outside."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
     last_use = {
-        value: at for at, equation in enumerate(jaxpr.eqns) for value in equations.variables(equation.invars)
+        value: at
+        for at, equation in enumerate(jaxpr.eqns)
+        for value in interpreter.variables(equation.invars)
     }
-    last_use |= dict.fromkeys(equations.variables(jaxpr.outvars), len(jaxpr.eqns))
+    last_use |= dict.fromkeys(interpreter.variables(jaxpr.outvars), len(jaxpr.eqns))
 
     end = 0
-    for apart, group in itertools.groupby(jaxpr.eqns, lambda eqn: equations.equation_contains(eqn, outside)):
+    for apart, group in itertools.groupby(
+        jaxpr.eqns, lambda eqn: interpreter.equation_contains(eqn, outside)
+    ):
         stretch = list(group)
         end += len(stretch)
         if apart:
             for equation in stretch:
                 if not outside(equation):
                     # A loop or a call around an inner region stays outside, and its body is placed in turn.
-                    equations.run(equation, values, **_placed_bodies(placement, equation))
+                    interpreter.run(equation, values, **_placed_bodies(placement, equation))
                 elif gpu_host.is_library_call(equation):
                     with mark(Region(where=placement.where, name=placement.name)):
                         gpu_host.run(equation, values)
                 else:
-                    equations.run(equation, values)
+                    interpreter.run(equation, values)
             continue
         made = [value for equation in stretch for value in equation.outvars]
-        used = equations.variables([atom for equation in stretch for atom in equation.invars])
+        used = interpreter.variables([atom for equation in stretch for atom in equation.invars])
         inputs = [value for value in dict.fromkeys(used) if value in values]
         outputs = [value for value in made if last_use.get(value, -1) >= end]
         effects = frozenset().union(*(equation.effects for equation in stretch))
         piece = jaxpr.replace(constvars=(), invars=inputs, outvars=outputs, eqns=stretch, effects=effects)
         values.update(zip(outputs, region(placement, piece, *map(values.get, inputs)), strict=True))
-    return [equations.read(values, atom) for atom in jaxpr.outvars]
+    return [interpreter.read(values, atom) for atom in jaxpr.outvars]
 
 
 def _placed_bodies(placement: Placement, equation: core.JaxprEqn) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from shunter.runtime.placement import equations
+from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.placement.memory import DEVICE, HOST, parking
 from shunter.runtime.placement.wrapping import wrapped
 
@@ -59,8 +59,8 @@ class _Remat:
         if not self.offload:
             return jax.checkpoint(fn, policy=self.policy)(*arrays)
         # What `fn` closes over becomes an argument, since a custom gradient cannot reach it otherwise.
-        jaxpr, constants = equations.traced(fn, *arrays)
-        recomputed = jax.checkpoint(lambda *args: equations.evaluate(jaxpr, args), policy=self.policy)
+        jaxpr, constants = interpreter.traced(fn, *arrays)
+        recomputed = jax.checkpoint(lambda *args: interpreter.evaluate(jaxpr, args), policy=self.policy)
         parked = _with_parked_residuals(recomputed, name, [False] * len(constants) + activations)
         return parked(*constants, *arrays)
 

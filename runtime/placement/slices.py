@@ -15,9 +15,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 from jax.interpreters.ad import zeros_like_aval
 
+from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.kernel import partitioning
 from shunter.runtime.kernel.stage import Stage, untracked
-from shunter.runtime.placement import equations
 
 # Which operands are offsets. XLA makes slices of some gathers and scatters.
 _OFFSETS = {
@@ -45,7 +45,7 @@ def with_hidden_offsets(jaxpr: Jaxpr, args: Sequence[Any], is_split: bool) -> tu
     if not any(_has_offsets(equation, is_split) for equation in jaxpr.eqns):
         return jaxpr, args
     zero = jax.lax.optimization_barrier(jnp.int32(0))
-    hidden, constants = equations.traced(
+    hidden, constants = interpreter.traced(
         lambda zero, *args: _Hider(zero, is_split).evaluate(jaxpr, *args), zero, *args
     )
     return hidden, (*constants, zero, *args)
@@ -78,7 +78,7 @@ def _traced_stage(stage: Stage, is_split: bool, types: tuple[Any, ...]) -> tuple
     else:
         return None
     with untracked(stage):
-        return equations.traced(code, *types)
+        return interpreter.traced(code, *types)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,17 +87,17 @@ class _Hider:
     is_split: bool
 
     def evaluate(self, jaxpr: Jaxpr, *args: Any) -> list[Any]:
-        return equations.evaluate(jaxpr, args, self._step)
+        return interpreter.evaluate(jaxpr, args, self._step)
 
-    def _step(self, equation: JaxprEqn, values: equations.Values) -> None:
+    def _step(self, equation: JaxprEqn, values: interpreter.Values) -> None:
         results = None
         if _has_offsets(equation, self.is_split):
-            with equations.context_of(equation):
+            with interpreter.context_of(equation):
                 results = self._rewritten(
-                    equation, [equations.read(values, atom) for atom in equation.invars]
+                    equation, [interpreter.read(values, atom) for atom in equation.invars]
                 )
         if results is None:
-            return equations.run(equation, values)
+            return interpreter.run(equation, values)
         values.update(zip(equation.outvars, results, strict=True))
 
     def _rewritten(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
@@ -115,10 +115,10 @@ class _Hider:
             return jax.lax.switch(operands[0], branches, *operands[1:])
         if name == "shard_map":
             return self._shard_map(params, operands)
-        if name in equations.CALLS:
+        if name in interpreter.CALLS:
             # The barrier is what keeps a recomputation apart from the first computation.
             apart = jax.lax.optimization_barrier(operands) if params.get("differentiated") else operands
-            return self.evaluate(params[equations.CALLS[name]], *apart)
+            return self.evaluate(params[interpreter.CALLS[name]], *apart)
         if code := _kernel_code(equation, self.is_split):
             with untracked(params["stage"]):
                 plain = [_retype_p.bind(operand, to=_plain(jax.typeof(operand))) for operand in operands]

@@ -17,7 +17,7 @@ from jax.lax import GatherScatterMode
 
 from shunter.runtime import options
 from shunter.runtime.hardware import default_hardware
-from shunter.runtime.placement import equations
+from shunter.runtime.jaxpr import interpreter
 
 _WIDEST_SCATTER = 128  # Wider rows overflow a SparseCore's memory, and the program does not compile.
 _SUMS = ("psum", "psum_invariant")
@@ -35,39 +35,39 @@ def takes(equation: JaxprEqn) -> bool:
         window = equation.params["dimension_numbers"].update_window_dims if name == "scatter-add" else ()
         return math.prod(shapes[1][:-1]) > 1 and math.prod(shapes[2][d] for d in window) <= _WIDEST_SCATTER
     if name in _ALL_GATHERS:
-        with equations.context_of(equation):
+        with interpreter.context_of(equation):
             if (options.current().target or default_hardware()).kind in ("TPU v5", "TPU v5p"):
                 return False
     return name in (*_SUMS, *_ALL_GATHERS, "reduce_scatter") and all(math.prod(shape) > 1 for shape in shapes)
 
 
 def lacks_work(equation: JaxprEqn) -> bool:
-    return not equations.equation_contains(equation, takes)
+    return not interpreter.equation_contains(equation, takes)
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Any], compiler_options: Mapping[str, Any] | None) -> list[Any]:
     """Runs equations that `takes` accepts."""
-    return equations.evaluate(jaxpr, args, functools.partial(_step, compiler_options))
+    return interpreter.evaluate(jaxpr, args, functools.partial(_step, compiler_options))
 
 
-def _step(compiler_options: Mapping[str, Any] | None, equation: JaxprEqn, values: equations.Values) -> None:
-    name, operands = equation.primitive.name, [equations.read(values, atom) for atom in equation.invars]
+def _step(compiler_options: Mapping[str, Any] | None, equation: JaxprEqn, values: interpreter.Values) -> None:
+    name, operands = equation.primitive.name, [interpreter.read(values, atom) for atom in equation.invars]
     fills = name == "gather" and equation.params["mode"] == GatherScatterMode.FILL_OR_DROP
     if name in _SUMS and compiler_options is None:
         compiler_options = {"sparse_core_config": {"core_ids": [0]}}  # With no core named, a sum stays put.
 
     def alone(*operands: Any) -> list[Any]:
-        own = dict(zip(equations.variables(equation.invars), operands, strict=True))
-        equations.run(equation, own, **({"mode": GatherScatterMode.CLIP} if fills else {}))
+        own = dict(zip(interpreter.variables(equation.invars), operands, strict=True))
+        interpreter.run(equation, own, **({"mode": GatherScatterMode.CLIP} if fills else {}))
         return [own[result] for result in equation.outvars]
 
     results = compute_on(
         compute_type="tpu_sparsecore",
         out_memory_spaces=[jax.memory.Space.Device] * len(equation.outvars),
         compiler_options=compiler_options and dict(compiler_options),
-    )(alone)(*(values[variable] for variable in equations.variables(equation.invars)))
+    )(alone)(*(values[variable] for variable in interpreter.variables(equation.invars)))
     if fills:  # As `jnp.take` does. Left inside, this select would be the region's last op.
-        with equations.context_of(equation):
+        with interpreter.context_of(equation):
             results = [_filled(results[0], operands[0], operands[1], equation.params)]
     values.update(zip(equation.outvars, results, strict=True))
 

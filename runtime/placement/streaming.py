@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import Var
 
-from shunter.runtime.placement import equations, transfers
+from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.placement import transfers
 from shunter.runtime.placement.elementwise import Bundle
 from shunter.runtime.placement.memory import DEVICE, HOST, moved
 
@@ -73,7 +74,7 @@ class _Beat(NamedTuple):
 def stream(
     bundles: Sequence[Bundle],
     on_host: Mapping[Var, Any],
-    values: equations.Values,
+    values: interpreter.Values,
     spare: Collection[Var],
     parameters: Mapping[Var, Any],
 ) -> dict[Var, Any]:
@@ -130,7 +131,7 @@ def _compute(
         for result in bundle.results:
             fits = next((operand for operand in free if operand.aval == result.aval), None)
             if fits is None:
-                latest[result] = jnp.zeros_like(latest[bundle.state[0]], equations.type_of(result).dtype)
+                latest[result] = jnp.zeros_like(latest[bundle.state[0]], interpreter.type_of(result).dtype)
             else:
                 free.remove(fits)
                 latest[result], overwritten[result] = latest[fits], fits
@@ -142,22 +143,22 @@ def _compute(
     for equation in bundle.equations:
         if "shape" in equation.params and piece.axis is not None:
             shape = (*bundle.shape[: piece.axis], piece.size, *bundle.shape[piece.axis + 1 :])
-            equations.run(equation, rows, shape=shape)
+            interpreter.run(equation, rows, shape=shape)
         else:
-            equations.run(equation, rows)
+            interpreter.run(equation, rows)
     piece.on_device = {state: rows[new] for state, new in bundle.stores.items()}
     latest.update({result: piece.pasted(latest.get(result), rows[result]) for result in bundle.results})
 
 
 def _state_bytes(bundle: Bundle) -> int:
     """On one device, as far as types tell."""
-    sharding = equations.type_of(bundle.state[0]).sharding
+    sharding = interpreter.type_of(bundle.state[0]).sharding
     size = math.prod(sharding.shard_shape(bundle.shape) if sharding.mesh.explicit_axes else bundle.shape)
-    return size * sum(equations.type_of(state).dtype.itemsize for state in bundle.state)
+    return size * sum(interpreter.type_of(state).dtype.itemsize for state in bundle.state)
 
 
 def _pieces(bundle: Bundle, stage_bytes: int) -> list[_Piece]:
-    sharding, total = equations.type_of(bundle.state[0]).sharding, _state_bytes(bundle)
+    sharding, total = interpreter.type_of(bundle.state[0]).sharding, _state_bytes(bundle)
     # Types do not say which dimension an Auto axis splits, and slicing that one would gather the array.
     hidden = math.prod(sharding.mesh.shape[name] for name in sharding.mesh.auto_axes)
     whole = [axis for axis, size in enumerate(bundle.shape) if size > 1 and not sharding.spec[axis]]

@@ -14,7 +14,8 @@ from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
-from shunter.runtime.placement import equations, slices
+from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.placement import slices
 from tests.hopper import lower_for_hopper
 from tests.numerics import assert_close, normal, with_gradients
 
@@ -239,8 +240,10 @@ def test_hiding_offsets_changes_no_result():
         spec = jax.P("rows")
         return [jax.shard_map(flipped, mesh=on_mesh(AxisType.Auto), in_specs=spec, out_specs=spec)(rows)]
 
-    jaxpr, constants = equations.traced(awkward, X)
-    hidden = jax.jit(lambda x: equations.evaluate(*slices.with_hidden_offsets(jaxpr, [*constants, x], True)))
+    jaxpr, constants = interpreter.traced(awkward, X)
+    hidden = jax.jit(
+        lambda x: interpreter.evaluate(*slices.with_hidden_offsets(jaxpr, [*constants, x], True))
+    )
     assert_close(hidden(X), jax.jit(awkward)(X), 1e-6)
 
 
