@@ -27,6 +27,15 @@ def read(values: Values, atom: Var | Literal) -> Any:
     return atom.val if isinstance(atom, Literal) else values[atom]
 
 
+def operands(values: Values, equation: JaxprEqn) -> list[Any]:
+    return [read(values, atom) for atom in equation.invars]
+
+
+def inputs(jaxpr: Jaxpr, args: Sequence[Any]) -> Values:
+    """The values with which `jaxpr` starts."""
+    return dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+
+
 def type_of(atom: Var | Literal) -> Any:
     return atom.aval
 
@@ -48,15 +57,13 @@ def run(equation: JaxprEqn, values: Values, **changed_params: Any) -> None:
     """Applies `equation` to its operands in `values`, and adds its results. It keeps its names and source."""
     primitive = equation.primitive
     with context_of(equation):
-        results = primitive.bind(
-            *(read(values, atom) for atom in equation.invars),
-            **primitive.get_bind_params(equation.params | changed_params),
-        )
+        params = primitive.get_bind_params(equation.params | changed_params)
+        results = primitive.bind(*operands(values, equation), **params)
     values.update(zip(equation.outvars, results if primitive.multiple_results else [results], strict=True))
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Any], step: Callable[[JaxprEqn, Values], None] = run) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+    values = inputs(jaxpr, args)
     for equation in jaxpr.eqns:
         step(equation, values)
     return [read(values, atom) for atom in jaxpr.outvars]

@@ -19,6 +19,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
 from shunter.runtime import private_api, records
+from shunter.runtime.jaxpr import walking
 from shunter.runtime.kernel.layout import Arrival, Axes, Spec, named_spec, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ANY, ELLIPSIS, Dims, Shape, is_leading
 
@@ -114,13 +115,6 @@ def has_shards_to_decide(ctx: mlir.LoweringRuleContext) -> bool:
     if isinstance(context, mlir.SPMDAxisContext):
         return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
     return getattr(context, "num_devices", 1) > 1
-
-
-def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def partitioned(
@@ -244,7 +238,8 @@ class _CallbackSlots:
     """
 
     def __init__(self, ctx: mlir.LoweringRuleContext, jaxpr: Any) -> None:
-        count = 0 if jaxpr is None else sum(eq.primitive.name == "pure_callback" for eq in equations(jaxpr))
+        equations = () if jaxpr is None else walking.equations(jaxpr)
+        count = sum(equation.primitive.name == "pure_callback" for equation in equations)
         self.first = len(ctx.module_context.host_callbacks)
         self.slots: list[Any] = [None] * count
         for index in range(count):

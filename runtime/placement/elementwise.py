@@ -55,9 +55,9 @@ def flattened(fn: Callable[..., Sequence[Any]], *args: Any) -> tuple[Jaxpr, list
 
 def _inline(equation: JaxprEqn, values: interpreter.Values) -> None:
     name, params = equation.primitive.name, equation.params
-    operands = [interpreter.read(values, atom) for atom in equation.invars]
+    operands = interpreter.operands(values, equation)
     if name in ("jit", "custom_jvp_call"):
-        results = interpreter.evaluate(params["jaxpr" if name == "jit" else "call_jaxpr"], operands, _inline)
+        results = interpreter.evaluate(params[interpreter.CALLS[name]], operands, _inline)
     elif name == "cond" and not equation.effects and not interpreter.equation_contains(equation, _is_costly):
         index, *operands = operands
         branches = [interpreter.evaluate(branch, operands, _inline) for branch in params["branches"]]
@@ -114,10 +114,8 @@ def partition(jaxpr: Jaxpr, successors: Mapping[Var, int | None]) -> Partition:
         new: Any = None if position is None else jaxpr.outvars[position]
         if new is state or not isinstance(new, Var) or new not in leaders:
             continue
-        if (
-            leader(new) is leader(state)
-            and interpreter.type_of(new).dtype == interpreter.type_of(state).dtype
-        ):
+        same_dtype = interpreter.type_of(new).dtype == interpreter.type_of(state).dtype
+        if same_dtype and leader(new) is leader(state):
             bundles[leader(state)].stores[state] = new
             stored.add(position)
     wanted = [atom for position, atom in enumerate(jaxpr.outvars) if position not in stored]

@@ -15,11 +15,11 @@ from typing import Any
 import jax
 from jax.experimental.compute_on import compute_on
 from jax.experimental.xla_metadata import xla_metadata_call
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from shunter.runtime import private_api
 from shunter.runtime.host import calls
-from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.jaxpr import interpreter, walking
 from shunter.runtime.kernel.stage import Stage
 
 _CALLBACKS = frozenset(
@@ -53,7 +53,7 @@ def is_callback(equation: JaxprEqn) -> bool:
 def is_library_call(equation: JaxprEqn) -> bool:
     if equation.primitive.name == "ffi_call" or isinstance(equation.params.get("stage"), Stage):
         return True
-    if equation.effects or is_callback(equation) or any(jaxprs_in_params(equation.params)):
+    if equation.effects or is_callback(equation) or walking.bodies(equation):
         return False
     return _calls_a_handler(equation.primitive, tuple(equation.params.items()), _shapes(equation.invars))
 
@@ -84,7 +84,5 @@ def run(equation: JaxprEqn, values: interpreter.Values) -> None:
         return jax.device_get(jax.tree.leaves(on_cpu(*operands)))
 
     with interpreter.context_of(equation):
-        results = calls.call(
-            host_region, shapes, *(interpreter.read(values, atom) for atom in equation.invars)
-        )
+        results = calls.call(host_region, shapes, *interpreter.operands(values, equation))
     values.update(zip(equation.outvars, results, strict=True))

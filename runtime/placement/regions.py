@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
-from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.jaxpr import interpreter, walking
 from shunter.runtime.kernel import partitioning
 from shunter.runtime.placement import gpu_host, slices, sparse_cores, streams
 from shunter.runtime.records import Region, mark, report_fallback
@@ -147,25 +147,20 @@ def _in_pieces(
     placement: Placement, outside: Callable[[core.JaxprEqn], bool], jaxpr: core.Jaxpr, *args: Any
 ) -> list[Any]:
     """Runs each stretch of plain equations as a region, and what lies between them outside."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
-    last_use = {
-        value: at
-        for at, equation in enumerate(jaxpr.eqns)
-        for value in interpreter.variables(equation.invars)
-    }
-    last_use |= dict.fromkeys(interpreter.variables(jaxpr.outvars), len(jaxpr.eqns))
+    values = interpreter.inputs(jaxpr, args)
+    users = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
+    last_use = {value: at for at, atoms in enumerate(users) for value in interpreter.variables(atoms)}
 
-    end = 0
-    for apart, group in itertools.groupby(
-        jaxpr.eqns, lambda eqn: interpreter.equation_contains(eqn, outside)
-    ):
+    end, is_apart = 0, functools.partial(interpreter.equation_contains, wanted=outside)
+    for apart, group in itertools.groupby(jaxpr.eqns, is_apart):
         stretch = list(group)
         end += len(stretch)
         if apart:
             for equation in stretch:
                 if not outside(equation):
                     # A loop or a call around an inner region stays outside, and its body is placed in turn.
-                    interpreter.run(equation, values, **_placed_bodies(placement, equation))
+                    params = walking.map_bodies(functools.partial(_as_region, placement), equation.params)
+                    interpreter.run(equation, values, **params)
                 elif gpu_host.is_library_call(equation):
                     with mark(Region(where=placement.where, name=placement.name)):
                         gpu_host.run(equation, values)
@@ -182,19 +177,14 @@ def _in_pieces(
     return [interpreter.read(values, atom) for atom in jaxpr.outvars]
 
 
-def _placed_bodies(placement: Placement, equation: core.JaxprEqn) -> dict[str, Any]:
-    def placed(body: Any) -> Any:
-        if type(body) is tuple or hasattr(body, "_make"):  # A cond's branches, or a linear solve's parts.
-            return getattr(body, "_make", tuple)(map(placed, body))
-        if not isinstance(body, core.Jaxpr) or not body.eqns:
-            return body
-        inputs = [*body.constvars, *body.invars]
-        results = [core.Var(atom.aval) for atom in body.outvars]
-        params = {"call_jaxpr": body.replace(constvars=(), invars=inputs), "placement": placement}
-        call = core.new_jaxpr_eqn(inputs, results, _region_p, params, body.effects, ctx=body.eqns[0].ctx)
-        return body.replace(eqns=[call], outvars=results)
-
-    return {name: placed(value) for name, value in equation.params.items()}
+def _as_region(placement: Placement, body: core.Jaxpr) -> core.Jaxpr:
+    if not body.eqns:
+        return body
+    inputs = [*body.constvars, *body.invars]
+    results = [core.Var(atom.aval) for atom in body.outvars]
+    params = {"call_jaxpr": body.replace(constvars=(), invars=inputs), "placement": placement}
+    call = core.new_jaxpr_eqn(inputs, results, _region_p, params, body.effects, ctx=body.eqns[0].ctx)
+    return body.replace(eqns=[call], outvars=results)
 
 
 core.register_call_primitive_rules(_region_p, transpose_rule=_transpose)

@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 from jax.interpreters.ad import zeros_like_aval
 
-from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.jaxpr import interpreter, walking
 from shunter.runtime.kernel import partitioning
 from shunter.runtime.kernel.stage import Stage, untracked
 
@@ -56,7 +56,7 @@ def _has_offsets(equation: JaxprEqn, is_split: bool) -> bool:
         return True
     if equation.primitive.name == "pallas_call":
         return False
-    bodies = [code[0]] if (code := _kernel_code(equation, is_split)) else jaxprs_in_params(equation.params)
+    bodies = [code[0]] if (code := _kernel_code(equation, is_split)) else walking.bodies(equation)
     return any(_has_offsets(inner, is_split) for body in bodies for inner in body.eqns)
 
 
@@ -93,9 +93,7 @@ class _Hider:
         results = None
         if _has_offsets(equation, self.is_split):
             with interpreter.context_of(equation):
-                results = self._rewritten(
-                    equation, [interpreter.read(values, atom) for atom in equation.invars]
-                )
+                results = self._rewritten(equation, interpreter.operands(values, equation))
         if results is None:
             return interpreter.run(equation, values)
         values.update(zip(equation.outvars, results, strict=True))

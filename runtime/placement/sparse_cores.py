@@ -51,7 +51,7 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], compiler_options: Mapping[str, A
 
 
 def _step(compiler_options: Mapping[str, Any] | None, equation: JaxprEqn, values: interpreter.Values) -> None:
-    name, operands = equation.primitive.name, [interpreter.read(values, atom) for atom in equation.invars]
+    name, operands = equation.primitive.name, interpreter.operands(values, equation)
     fills = name == "gather" and equation.params["mode"] == GatherScatterMode.FILL_OR_DROP
     if name in _SUMS and compiler_options is None:
         compiler_options = {"sparse_core_config": {"core_ids": [0]}}  # With no core named, a sum stays put.
