@@ -11,7 +11,7 @@ import jax
 from flax import linen, nnx
 
 from shunter.runtime import private_api
-from shunter.runtime.module_calls import intercepted, overridden
+from shunter.runtime.module_calls import copied, intercepted, overridden
 from shunter.runtime.module_paths import Globs, joined
 from shunter.runtime.placement.lifting import Transform, call_on_arrays, faithfully
 
@@ -81,8 +81,7 @@ class _NnxCall:
 
 
 def _wrapped_nnx(model: nnx.Module, transform: Transform, globs: Globs | None) -> nnx.Module:
-    # The variables are shared, so that `place(where)(self.norm)(x)` updates `self.norm`.
-    model = nnx.clone(model, variables=False, graph=True)
+    model = copied(model)  # It shares the variables, so `place(where)(self.norm)(x)` updates `self.norm`.
     parts = {path: module for path, module in nnx.iter_modules(model, graph=True) if callable(module)}
     if globs is None:
         if not callable(model):

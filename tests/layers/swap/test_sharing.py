@@ -37,7 +37,10 @@ class Noisy(nnx.Module):
         return jax.random.key_data(self.rngs.dropout()), jax.random.key_data(self.streams["dropout"][0]())
 
 
-def test_parts_that_share_rngs_draw_what_they_drew():
+@pytest.mark.parametrize(
+    "copy", [shunter.swap, shunter.remat, shunter.place("host")], ids=["swap", "remat", "place"]
+)
+def test_parts_that_share_rngs_draw_what_they_drew(copy):
     def draws(change):
         rngs = nnx.Rngs(dropout=0)
         parts = nnx.List([change(Noisy(rngs)), change(Noisy(rngs)), Noisy(rngs)])
@@ -46,7 +49,7 @@ def test_parts_that_share_rngs_draw_what_they_drew():
         with nnx.split_rngs(parts, splits=2):
             return first, nnx.vmap(draw)(parts)
 
-    jax.tree.map(np.testing.assert_array_equal, draws(shunter.swap), draws(unchanged))
+    jax.tree.map(np.testing.assert_array_equal, draws(copy), draws(unchanged))
 
 
 def test_state_that_a_swapped_copy_writes_reaches_the_model():
