@@ -23,10 +23,10 @@ KINDS = {
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _ERROR_PAGES = (b"<!doctype html", b"<html", b"<?xml")
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-# What `datasets`, `transformers` and Orbax write beside data or a model.
+# What `datasets`, `transformers`, Orbax and our launcher write beside data or a model.
 _BOOKKEEPING = re.compile(
     r"(state|config|dataset_dict|tokenizer|(tokenizer|generation|adapter)_config|special_tokens_map|added_tokens"
-    r"|vocab|.*\.index)\.json|merges\.txt|dummy_data\.zip|commit_success\.txt"
+    r"|vocab|.*\.index)\.json|merges\.txt|dummy_data\.zip|commit_success\.txt|rank-\d+\.log"
 )
 _OF_A_RUN = ("run.json", "lock", "metrics.jsonl", "checkpoints", "tensorboard", "tokenizer")
 _SIGNATURES = {b"PAR1\x15": "parquet", b"\x93NUMPY": "npy"}

@@ -255,7 +255,7 @@ def test_what_tools_and_runs_write_beside_the_data_is_left_out(saved, capsys, mo
         "model/merges.txt",
     ]
     names += ["model/config.json", "runs/a/run.json", "runs/a/metrics.jsonl", "runs/a/checkpoints/1/a.txt"]
-    for name in names:
+    for name in [*names, "runs/logs/1/rank-0.log"]:
         saved(name, "no")
     saved("runs/a/notes.txt", "notes")
     saved("model/a.txt", "more")
