@@ -2,18 +2,24 @@
 
 A record travels as a named scope, which XLA keeps in the metadata of each instruction. So a record is found
 only if some of the work that it covers is still in the compiled program.
+
+The tables here are weak. A record lives while a traced or lowered program has its scope. XLA's executable
+keeps only the scope's text, so the latest scopes are also kept for executables that outlive their functions.
 """
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import re
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware, default_hardware
@@ -69,29 +75,46 @@ class Module:
 Record = KernelCall | Region | Callback | Module
 HOST_MEMORY = "host memory"  # The `where` of an offload's `Region`.
 
-_MARK = re.compile(r"shunter\.(?:site(\d+)|([0-9a-f]{12})(?:\.(\w+)\.(\w+))?)")
-_records: dict[str, list[Record]] = {}
+
+class Scope(str):
+    """A scope's name, which keeps its records alive. JAX stores this very object in each equation."""
+
+    records: list[Record]
+
+
+_MARK = re.compile(r"shunter\.(?:site(\d+)|[0-9a-f]{12}(?:\.(\w+)\.(\w+))?)")
+_LATEST = 4096
+_scopes: weakref.WeakValueDictionary[str, Scope] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_warned: set[str] = set()
 
 # By the id of its custom call, which stays when the partitioner replaces the instruction's name.
-callbacks: dict[str | None, Callback] = {}
+callbacks: weakref.WeakValueDictionary[str | None, Callback] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=_LATEST)
+def _scope(name: str) -> Scope:
+    return _scopes.setdefault(name, Scope(name))
 
 
 def mark(record: Record) -> contextlib.AbstractContextManager[Any]:
     """Attaches `record` to everything that is traced in the block."""
     digest = hashlib.sha256(repr(record).encode()).hexdigest()[:12]
-    _records[digest] = [record]
     # The label is for people who read a profile, and for a process that never made this record.
     label = (record.op, record.implementation) if isinstance(record, KernelCall) else ()
-    return jax.named_scope(".".join(["shunter", digest, *(re.sub(r"(?a)\W", "_", part) for part in label)]))
+    scope = _scope(".".join(["shunter", digest, *(re.sub(r"(?a)\W", "_", part) for part in label)]))
+    scope.records = [record]
+    # What a lowering rule traces is dropped at once, but the lowered program keeps its MLIR context.
+    if (lowering := ir.Context.current) is not None:
+        vars(lowering).setdefault("shunter_scopes", set()).add(scope)
+    return jax.named_scope(scope)
 
 
-def mark_later(found: list[Record]) -> contextlib.AbstractContextManager[Any]:
-    """Like `mark`, for records that the compiler's callbacks will add to `found`."""
-    digest = f"{next(_numbers):012x}"
-    _records[digest] = found
-    return jax.named_scope(f"shunter.{digest}")
+def empty_scope() -> Scope:
+    """For records that the compiler's callbacks will add. Those keep it alive, and the program keeps them."""
+    name = f"shunter.{next(_numbers):012x}"
+    scope = _scopes[name] = Scope(name)
+    scope.records = []
+    return scope
 
 
 @contextlib.contextmanager
@@ -113,16 +136,14 @@ def records_in(op_name: str) -> list[Record]:
 def sited_records_in(op_name: str) -> Iterator[tuple[int, Record]]:
     """Each record, with the number of its call site. XLA joins the names of instructions that it merges."""
     site = -1
-    for number, digest, op, implementation in _MARK.findall(op_name):
+    for match in _MARK.finditer(op_name):
+        number, op, backend = match.groups()
         if number:
             site = int(number)
-        elif digest in _records:
-            yield from ((site, record) for record in _records[digest])
+        elif scope := _scopes.get(match[0]):
+            yield from ((site, record) for record in scope.records)
         elif op:
-            yield (
-                site,
-                KernelCall(op, implementation, "chosen by the process that compiled the program"),
-            )
+            yield site, KernelCall(op, backend, "chosen by the process that compiled the program")
 
 
 def module_scope(path: str) -> contextlib.AbstractContextManager[Any]:
@@ -137,9 +158,13 @@ def report_fallback(message: str, hardware: Hardware | None = None, strict: bool
         raise FallbackError(f"{message} This is an error under shunter.options(strict=True).")
     hardware = hardware or active.target or default_hardware()
     # A report for an absent target lists the fallback itself.
-    if hardware.platform != "cpu" and active.target is None and message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+    if hardware.platform != "cpu" and active.target is None:
+        _warn_once(message)
+
+
+@functools.lru_cache(maxsize=_LATEST)
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
 @contextlib.contextmanager

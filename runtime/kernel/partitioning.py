@@ -126,7 +126,7 @@ def partitioned(
 ) -> Function:
     """A function of global arrays that the compiler replaces with the plan for their shards."""
     callbacks = _CallbackSlots(ctx, partition.sample_jaxpr())
-    decided: list[records.Record] = []
+    decided = records.empty_scope()
     keys, output_keys = _keys(inputs), _keys(outputs)
     devices = np.array(ctx.module_context.axis_context.device_assignment)  # type: ignore[union-attr]
 
@@ -144,7 +144,7 @@ def partitioned(
         specs = [to_spec(spec, len(d.names))[: len(d.names)] for spec, d in zip(specs, dims, strict=True)]
         arrival = Arrival(dims, tuple(specs), tuple(mesh.shape.items()), len(inputs))
         program = partition.plan(platform, arrival)
-        decided.extend(filter(None, [program.record]))
+        decided.records.extend(filter(None, [program.record]))
 
         def function(*args: jax.Array) -> Sequence[jax.Array]:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -168,7 +168,7 @@ def partitioned(
             ),
         )
         # XLA gives the shard's instructions the name of this call, in place of their own.
-        with records.mark_later(decided):
+        with jax.named_scope(decided):
             return typed(shell(*raw(args, keys)), output_keys)
 
     return call

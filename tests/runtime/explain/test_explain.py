@@ -149,7 +149,7 @@ def test_static_and_keyword_arguments_and_each_stage_of_jit():
 
 def test_a_program_that_another_process_compiled_still_names_its_kernels(monkeypatch):
     compiled = jax.jit(picky()).lower(jnp.ones((2, 64))).compile()
-    monkeypatch.setattr(shunter.runtime.records, "_records", {})
+    monkeypatch.setattr(shunter.runtime.records, "_scopes", {})
     assert shunter.explain(compiled).summary() == "wide_only=fast"
 
 
