@@ -21,6 +21,7 @@ def pytest_configure(config):
 
     import jax
 
+    jax.config.update("jax_platforms", "cpu")  # A folder's conftest may have imported JAX already.
     # Set through the config and not the environment, so that child processes do not inherit them.
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_disable_most_optimizations", True)

@@ -14,6 +14,7 @@ import psutil
 import shunter
 from shunter.launch import gpus
 from shunter.launch.doctor.findings import Finding
+from shunter.runtime import pinned_pool
 
 GIB = 2**30
 
@@ -47,8 +48,8 @@ def host(cards: int) -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     cores = len(gpus.allowed_cores()) or os.cpu_count()
     yield Finding("host", f"{cores} cores, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free")
-    pool = os.environ.get(gpus.HOST_POOL_VARIABLE, gpus.HOST_POOL_GIB)
-    yield Finding("XLA's pinned pool", f"up to {pool} GiB a process ({gpus.HOST_POOL_VARIABLE})")
+    pool = f"up to {pinned_pool.limit_gib():g} GiB a process ({pinned_pool.VARIABLE})"
+    yield Finding("XLA's pinned pool", pool)
 
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if locked == resource.RLIM_INFINITY:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import textwrap
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -130,6 +131,7 @@ def test_on_hopper(tmp_path):
 def test_sources_with_no_native_library_say_what_to_do(tmp_path):
     (tmp_path / "shunter").mkdir()
     shutil.copy(shunter.__file__, tmp_path / "shunter")
+    (tmp_path / "shunter/runtime").symlink_to(Path(shunter.__file__).with_name("runtime"))
     program = Program(tmp_path, [sys.executable, "-S", "-c", "from shunter import _native"])
     assert program.wait() == 1
     assert "has no native library" in program.err
