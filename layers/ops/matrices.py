@@ -1,4 +1,4 @@
-"""What `linear` and `gated_mlp` share: their checks, and activations seen as matrices."""
+"""What the ops with a matmul share: their checks, their biases, and activations seen as matrices."""
 
 import math
 
@@ -36,6 +36,22 @@ def check_quantize(op: str, quantize: str | None, dtype: DTypeLike) -> None:
     if quantize and (intercepted := interception.reason()):
         # It would be handed the rounded matrices, and add its adapter before they are scaled back.
         raise ValueError(f"{op} cannot quantize to FP8 while {intercepted}. Pass quantize=None.")
+
+
+def check_bias(op: str, name: str, bias: ArrayLike | None, size: int) -> None:
+    if bias is not None and jnp.shape(bias) != (size,):
+        raise ValueError(f"{op} got {name} of shape {jnp.shape(bias)}. Pass one of shape {(size,)}.")
+
+
+def plus_bias(y: jax.Array, bias: ArrayLike | None) -> jax.Array:
+    """Adds along the last axis, in the dtype of `y`."""
+    if bias is None:
+        return y
+    bias, sharding = jnp.asarray(bias).astype(y.dtype), jax.typeof(y).sharding
+    if any(jax.typeof(bias).sharding.spec) and any(sharding.spec):
+        # On Explicit axes, FSDP may split the bias over an axis that already splits the rows.
+        bias = jax.reshard(bias, sharding.update(spec=jax.P(sharding.spec[-1])))
+    return y + jnp.expand_dims(bias, range(y.ndim - 1))
 
 
 def as_rows(x: jax.Array, multiple: int = 1) -> jax.Array:

@@ -1,6 +1,7 @@
-"""Sizes and calls the CuTe kernel that both norms share. This file imports without the DSL."""
+"""The `"cutlass"` backend of both norms: sizes and calls their kernel. This file imports without the DSL."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,11 @@ _MULTIPROCESSORS = 132  # H100 SXM and H200. Not read from the card, so that sum
 # With these the backward pass moves 3.0 TB/s on an H100, at 2048 and at 8192 features.
 _FORWARD_PER_LANE, _BACKWARD_PER_LANE, _RESIDENT_THREADS = 16, 8, 1024
 
+residuals = "... features, features, features"
 
-def unsupported(
-    x: jax.ShapeDtypeStruct, *others: jax.ShapeDtypeStruct | None, dtype: jnp.dtype, epsilon: float
+
+def supports(
+    x: jax.ShapeDtypeStruct, *others: jax.ShapeDtypeStruct | None, dtype: jnp.dtype, **unused: Any
 ) -> str | None:
     if x.shape[-1] > _MAX_FEATURES:
         return f"it holds a row in registers, so takes at most {_MAX_FEATURES} features, not {x.shape[-1]}"
@@ -32,9 +35,9 @@ def _rows(x: jax.Array | None) -> jax.Array | None:
 
 def forward(
     x: jax.Array,
-    residual: jax.Array | None,
     scale: jax.Array | None,
     bias: jax.Array | None,
+    residual: jax.Array | None,
     *,
     epsilon: float,
     dtype: jnp.dtype,
@@ -58,19 +61,15 @@ def forward(
     return out.reshape(x.shape), None if summed is None else summed.reshape(x.shape)
 
 
-def backward(
-    summed: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    d_out: jax.Array,
-    d_summed: jax.Array | None,
-    *,
-    epsilon: float,
-    centered: bool,
-) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """Returns the gradients of the sum, the scale and the bias."""
+def _forward_and_save(x: jax.Array, *others: jax.Array | None, **static: Any) -> tuple[Any, Any]:
+    out, summed = forward(x, *others, **static)
+    return (out, summed), (x if summed is None else summed, *others[:2])
+
+
+def _backward(saved: Any, cotangents: Any, *, epsilon: float, dtype: jnp.dtype, centered: bool) -> Any:
     from shunter.layers.ops import norm_kernel
 
+    (summed, scale, bias), (d_out, d_summed) = saved, cotangents
     rows, features = summed.size // summed.shape[-1], summed.shape[-1]
     lanes = _lanes(features, _BACKWARD_PER_LANE)
     threads = max(lanes, 128)
@@ -96,4 +95,8 @@ def backward(
         None if weight is None else sums.sum(0).astype(weight.dtype)
         for weight, sums in zip((scale, bias), partials, strict=True)
     )
-    return d_x.reshape(summed.shape), d_scale, d_bias
+    d_x = d_x.reshape(summed.shape)
+    return d_x, d_scale, d_bias, None if d_summed is None else d_x
+
+
+vjp = (_forward_and_save, _backward)

@@ -194,6 +194,7 @@ def test_loss_on_a_split_vocabulary():
         (lambda x: ops.attention(x, x, x, bias=x[0]), "no bias"),
         (lambda x: ops.gated_mlp(x, x[0], x[0], x[0], activation=jnp.tanh), "activations that have a name"),
         (lambda x: ops.linear_cross_entropy(x[0], x[0], jnp.arange(8), quantize="fp8"), "no FP8"),
+        (lambda x: ops.linear_cross_entropy(x[0], x[0], jnp.arange(8), bias=x[0, 0]), "no bias"),
     ],
 )
 def test_what_a_kernel_cannot_take_falls_back_with_the_reason(call, reason):

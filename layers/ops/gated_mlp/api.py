@@ -4,16 +4,17 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.gated_mlp import fp8_reference, reference
 from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
 from shunter.layers.ops.matmul.schedule import occupancy, pair_tiles, waves
-from shunter.layers.ops.matrices import check_quantize, in_compute_dtype
+from shunter.layers.ops.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
 from shunter.runtime.kernel import kernel
 
-_RULE = "... in, in hidden, in hidden, hidden out -> ... out"
+_RULE = "... in, in hidden, in hidden, hidden out, hidden, hidden -> ... out"
 
 
 def _gains(x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object) -> bool:
@@ -47,12 +48,15 @@ def gated_mlp(
     up: ArrayLike,
     down: ArrayLike,
     *,
+    gate_bias: ArrayLike | None = None,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
     activation: Activation = "silu",
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """Computes `(activation(x @ gate) * (x @ up)) @ down`.
+    """Computes `(activation(x @ gate + gate_bias) * (x @ up + up_bias)) @ down + down_bias`.
 
     Of the three wide intermediates, the backward pass keeps only `x @ gate` and `x @ up`, or less in FP8.
 
@@ -61,6 +65,9 @@ def gated_mlp(
         gate: Weights, `[in, hidden]`. `hidden` may be sharded. A sharded `in` is gathered, as in FSDP.
         up: Weights, like `gate`.
         down: Weights, `[hidden, out]`.
+        gate_bias: `[hidden]`, or None.
+        up_bias: `[hidden]`, or None.
+        down_bias: `[out]`, or None.
         activation: `"silu"`, `"gelu"` (JAX's default, the tanh form), `"gelu_exact"` or `"relu"`, or an
             elementwise function. Functions other than those three of `jax.nn` have no fused kernel.
         quantize: `"fp8"` runs every product of both passes in FP8.
@@ -84,6 +91,9 @@ def gated_mlp(
             f"{x.shape}, {gate.shape}, {up.shape} and {down.shape}. Transpose weights that are stored the "
             "other way round."
         )
+    check_bias("gated_mlp", "gate_bias", gate_bias, len(down))
+    check_bias("gated_mlp", "up_bias", up_bias, len(down))
+    check_bias("gated_mlp", "down_bias", down_bias, down.shape[1])
     check_quantize("gated_mlp", quantize, x.dtype)
     activation = next((name for name, known in ACTIVATIONS.items() if known is activation), activation)
     if not callable(activation) and activation not in ACTIVATIONS:
@@ -94,6 +104,9 @@ def gated_mlp(
     if callable(activation) and not jax.tree_util.all_leaves([getattr(activation, "__self__", activation)]):
         # A module. Ops keep a trace for each activation, which would hold its parameters as they first were.
         activation = functools.partial(activation)
-    return (_fp8 if quantize else _plain)(
-        x, gate, up, down, activation=activation, implementation=implementation
+    biases = (None if bias is None else jnp.asarray(bias).astype(x.dtype) for bias in (gate_bias, up_bias))
+    op = _fp8 if quantize else _plain
+    # The last bias stays outside the op, or each shard of `hidden` would add it.
+    return plus_bias(
+        op(x, gate, up, down, *biases, activation=activation, implementation=implementation), down_bias
     )

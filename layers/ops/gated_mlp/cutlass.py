@@ -14,7 +14,7 @@ from shunter.layers.ops.matmul.schedule import Schedule, occupancy
 from shunter.layers.ops.matrices import as_rows, shaped_like
 
 tilings = (8, 16, 4)  # Bands of rows. The weights are read from memory once for each.
-residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
+residuals = "... in, in hidden, in hidden, hidden out, hidden, hidden, ... hidden, ... hidden"
 
 
 def supports(*shards: jax.ShapeDtypeStruct, activation: Activation) -> str | None:
@@ -22,7 +22,7 @@ def supports(*shards: jax.ShapeDtypeStruct, activation: Activation) -> str | Non
         return "it has kernels only for the activations that have a name"
     if shards[0].dtype not in (jnp.bfloat16, jnp.float16):
         return f"it computes in bfloat16 or float16, not {shards[0].dtype.name}"
-    for weight in shards[1:]:
+    for weight in shards[1:4]:
         if any(size % 8 for size in weight.shape):
             return f"it needs feature sizes that are multiples of 8, and a weight is {weight.shape}"
     return cute_call.unsupported(*shards)
@@ -34,22 +34,30 @@ def _as_rows(x: jax.Array) -> jax.Array:
 
 
 def _forward(
-    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: str, tiling: int, save: bool
+    x: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    *biases: jax.Array | None,
+    activation: str,
+    tiling: int,
+    save: bool,
 ) -> tuple[jax.Array, Any]:
     rows = _as_rows(x)
     hidden = jax.ShapeDtypeStruct((len(rows), len(down)), x.dtype)
     *saved, product = cute_call.call(
         fused_kernel.forward,
         (hidden, hidden, hidden) if save else (None, None, hidden),
-        *(rows, gate, up),
+        *(rows, gate, up, *(None if bias is None else bias[None] for bias in biases)),
         activation=activation,
         schedule=Schedule(tiling),
     )
-    return shaped_like(product @ down, x), save and (x, gate, up, down, *(shaped_like(s, x) for s in saved))
+    y = shaped_like(product @ down, x)
+    return y, save and (x, gate, up, down, *biases, *(shaped_like(s, x) for s in saved))
 
 
-def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[jax.Array, ...]:
-    x, gate, up, down, gated, raised = saved
+def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[Any, ...]:
+    x, gate, up, down, *biases, gated, raised = saved
     rows, dy, gated, raised = map(_as_rows, (x, cotangent, gated, raised))
     d_gated, d_raised, product = cute_call.call(
         fused_kernel.backward,
@@ -63,7 +71,8 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         dx = matmul(Term(d_gated, gate), Term(d_raised, up), dtype=x.dtype)
     else:
         dx = d_gated @ gate.T + d_raised @ up.T
-    return shaped_like(dx, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ dy
+    d_biases = (None if b is None else d.sum(0) for b, d in zip(biases, (d_gated, d_raised), strict=True))
+    return shaped_like(dx, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ dy, *d_biases
 
 
 def forward(*shards: jax.Array, **static: Any) -> jax.Array:

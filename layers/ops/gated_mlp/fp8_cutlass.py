@@ -27,10 +27,12 @@ tilings = (16, 8)
 expects = EXPECTED
 
 
-def supports(*shards: ShapeDtypeStruct, activation: reference.Activation) -> str | None:
+def supports(*shards: Any, activation: reference.Activation) -> str | None:
     if not isinstance(activation, str):
         return "it has kernels only for the activations that have a name"
-    return cutlass.unsupported(*shards)
+    if any(bias is not None for bias in shards[4:]):
+        return "in FP8 it takes no gate_bias or up_bias"
+    return cutlass.unsupported(*shards[:4])
 
 
 def _guess_scales(rows: jax.Array, gate: jax.Array, up: jax.Array, activation: str) -> jax.Array:
@@ -49,7 +51,14 @@ def _longest_row(matrix: jax.Array) -> jax.Array:
 
 
 def _forward(
-    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: str, tiling: int, save: bool
+    x: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    *no_biases: None,
+    activation: str,
+    tiling: int,
+    save: bool,
 ) -> tuple[jax.Array, Any]:
     matrix = as_rows(x, cutlass.ALIGNMENT)
     rows, rows_t = cutlass.quantize(matrix, VALUES)
@@ -73,7 +82,7 @@ def _forward(
     return y, ((gate, up, down), rows_t, *weights, Operand(hidden_t, scales[0]), slopes, scales[1:], steepest)
 
 
-def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[jax.Array, ...]:
+def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[Any, ...]:
     operands, rows_t, gate, up, down, hidden_t, slopes, slope_scales, steepest = saved
     dtype, (dy, dy_t) = cotangent.dtype, cutlass.quantize(as_rows(cotangent, cutlass.ALIGNMENT), GRADIENTS)
     # By Cauchy and Schwarz, the product of the longest rows bounds the gated product's cotangent. Rounding
@@ -93,10 +102,11 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
     return (
         shaped_like(cutlass.matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
         *(cutlass.matmul(term, dtype=dtype).astype(w.dtype) for term, w in zip(terms, operands, strict=True)),
+        *(None, None),
     )
 
 
-def forward(*shards: jax.Array, **static: Any) -> jax.Array:
+def forward(*shards: Any, **static: Any) -> jax.Array:
     return _forward(*shards, **static, save=False)[0]
 
 

@@ -1,6 +1,7 @@
 # The gated MLP's two fused kernels in 16 bits: epilogues for the product in matmul/kernel.py.
 #
-# Forward:  x @ gate and x @ up share each tile of x. The epilogue writes both, and their gated product.
+# Forward:  x @ gate and x @ up share each tile of x. The epilogue adds their biases, and writes both
+#           sums and their gated product.
 # Backward: The product's cotangent, dy @ down.T, never reaches memory. The epilogue reads the two
 #           pre-activations, overwrites them with their gradients, and makes the product again.
 # Tiling:   A thread takes 8 columns of a row, and neighbouring threads take neighbouring columns.
@@ -20,6 +21,17 @@ from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PAN
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 
 
+def _plus_bias(packed: list[Int32], bias: cute.Tensor | None, column: Int32) -> list[Int32]:
+    """Rounds the sum, so that both passes see the same pre-activation."""
+    if bias is None:
+        return packed
+    dtype, exists = bias.element_type, column < bias.shape[1]
+    shifts = words.unpack(words.load(words.address(bias, 0, column), 4, exists), dtype)
+    return words.pack(
+        [x + shift for x, shift in zip(words.unpack(packed, dtype), shifts, strict=True)], dtype
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Forward(Epilogue):
     activation: str
@@ -32,13 +44,15 @@ class _Forward(Epilogue):
             self._vector(tensors, row + line, column + thread % 8 * 8, source)
 
     def _vector(self, tensors: Any, row: Int32, column: Int32, source: Int32) -> None:
-        dtype = tensors[-1].element_type
+        gate_bias, up_bias, *results = tensors
+        dtype = results[-1].element_type
         gate, up = words.load_shared(source), words.load_shared(source + PANEL)
+        gate, up = _plus_bias(gate, gate_bias, column), _plus_bias(up, up_bias, column)
         product = activation_kernel.product(
             self.activation, words.unpack(gate, dtype), words.unpack(up, dtype)
         )
-        exists = words.inside(tensors[-1].shape, row, column, FORWARD_TILE)
-        for matrix, packed in zip(tensors, (gate, up, words.pack(product, dtype)), strict=True):
+        exists = words.inside(results[-1].shape, row, column, FORWARD_TILE)
+        for matrix, packed in zip(results, (gate, up, words.pack(product, dtype)), strict=True):
             if matrix is not None:
                 words.store(words.address(matrix, row, column), packed, exists, words.STREAMING)
 
@@ -90,6 +104,8 @@ def forward(
     x: cute.Tensor,
     gate: cute.Tensor,
     up: cute.Tensor,
+    gate_bias: cute.Tensor | None,  # Each is `[1, hidden]`.
+    up_bias: cute.Tensor | None,
     gated: cute.Tensor | None,
     raised: cute.Tensor | None,
     product: cute.Tensor,
@@ -101,7 +117,7 @@ def forward(
         stream,
         [(x, *weights)],
         _Forward(activation),
-        (gated, raised, product),
+        (gate_bias, up_bias, gated, raised, product),
         x.element_type,
         schedule,
     )

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     hidden: int
 
 
-def tilings(x: Any, gate: Any, up: Any, down: Any, **unused: Any) -> list[Tiling]:
+def tilings(x: Any, gate: Any, up: Any, down: Any, *_: Any, **unused: Any) -> list[Tiling]:
     width, size = tpu_chip.round_up(max(x.shape[-1], down.shape[1]), tpu_chip.LANES), x.dtype.itemsize
 
     def footprint(tiling: Tiling) -> int:
@@ -48,6 +48,8 @@ def tilings(x: Any, gate: Any, up: Any, down: Any, **unused: Any) -> list[Tiling
 def supports(*shards: Any, activation: reference.Activation) -> str | None:
     if not isinstance(activation, str):
         return "it has kernels only for the activations that have a name"
+    if any(bias is not None for bias in shards[4:]):
+        return "it takes no gate_bias or up_bias"
     return tpu_chip.unsupported(*shards) or (
         None if tilings(*shards) else tpu_chip.current().too_small(f"{shards[0].shape[-1]} features")
     )
@@ -145,8 +147,9 @@ def _walk(
 
 
 def _forward(
-    x: jax.Array, *weights: Any, activation: str, tiling: Tiling, save: bool
+    x: jax.Array, *others: Any, activation: str, tiling: Tiling, save: bool
 ) -> tuple[jax.Array, Any]:
+    weights = others[:3]
     kernel, features = functools.partial(_forward_kernel, activation=activation), weights[2].shape[1]
     out, saved = _walk(
         kernel, "gated_mlp", as_rows(x), weights, [], features=features, wide_results=2 * save, tiling=tiling
@@ -154,7 +157,7 @@ def _forward(
     return shaped_like(out, x), (x, *weights, *(shaped_like(matrix, x) for matrix in saved))
 
 
-def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: Tiling) -> tuple[jax.Array, ...]:
+def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: Tiling) -> tuple[Any, ...]:
     x, gate, up, down, gated, raised = saved
     rows, d_out = as_rows(x), as_rows(cotangent)
     d_x, (d_gated, d_raised, product) = _walk(
@@ -167,7 +170,7 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: Tili
         wide_results=3,
         tiling=tiling,
     )
-    return shaped_like(d_x, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ d_out
+    return shaped_like(d_x, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ d_out, None, None
 
 
 def forward(*shards: jax.Array, **static: Any) -> jax.Array:

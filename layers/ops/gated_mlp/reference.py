@@ -6,6 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from shunter.layers.ops.matrices import plus_bias
+
 type Activation = str | Callable[[jax.Array], jax.Array]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -21,7 +23,12 @@ def product(gated: jax.Array, raised: jax.Array, activation: Activation) -> jax.
 
 
 def gated_mlp(
-    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *, activation: Activation
+    x: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    *biases: jax.Array | None,
+    activation: Activation,
 ) -> jax.Array:
     # The backward pass keeps the two pre-activations alone, and makes their product again.
     @jax.checkpoint
@@ -29,4 +36,4 @@ def gated_mlp(
         return jnp.dot(product(gated, raised, activation), down)
 
     gate, up, down = (weight.astype(x.dtype) for weight in (gate, up, down))
-    return project(jnp.dot(x, gate), jnp.dot(x, up), down)
+    return project(*map(plus_bias, (jnp.dot(x, gate), jnp.dot(x, up)), biases), down)

@@ -1,15 +1,39 @@
 """The public LayerNorm, and its backends."""
 
+from typing import overload
+
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from shunter.layers.ops.layer_norm import reference
-from shunter.layers.ops.norm_reference import check_weights
-from shunter.runtime.kernel import kernel
+from shunter.layers.ops import norm_op
 
-_op = kernel(reference.layer_norm, rule="... features, features, features -> ... features")
-_op.register("cutlass", "shunter.layers.ops.layer_norm.cutlass", platform="cuda", capability="9.0")
+_op = norm_op.make("layer_norm")
+
+
+@overload
+def layer_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    residual: None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array: ...
+
+
+@overload
+def layer_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-6,
+    residual: jax.Array,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]: ...
 
 
 def layer_norm(
@@ -18,9 +42,10 @@ def layer_norm(
     bias: jax.Array | None = None,
     *,
     epsilon: float = 1e-6,
+    residual: jax.Array | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
-) -> jax.Array:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
 
     It works in float32 or wider. The variance is taken about the mean, so a large mean costs no accuracy.
@@ -30,14 +55,18 @@ def layer_norm(
         scale: `[features]`, or `None` for no scaling.
         bias: `[features]`, or `None` for no shift.
         epsilon: Added to the variance.
-        dtype: The result's dtype. Defaults to that of `x`.
+        residual: Shaped like `x`, and added to it first in the same pass over memory.
+        dtype: The norm's dtype. Defaults to that of `x`, or of `x + residual`.
         implementation: `"cutlass"` or `"xla"`. By default the runtime chooses.
+
+    Returns:
+        The norm, shaped like `x`. With `residual`, the pair `(norm(x + residual), x + residual)`.
 
     Example:
         >>> import jax.numpy as jnp
         >>> layer_norm(jnp.array([1.0, 5.0])).round().tolist()
         [-1.0, 1.0]
     """
-    check_weights("layer_norm", x, scale=scale, bias=bias)
-    dtype = jnp.result_type(x, float) if dtype is None else jnp.dtype(dtype)
-    return _op(x, scale, bias, epsilon=float(epsilon), dtype=dtype, implementation=implementation)
+    return norm_op.call(
+        _op, x, scale, bias, residual, epsilon, dtype, centered=True, implementation=implementation
+    )

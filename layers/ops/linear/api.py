@@ -1,13 +1,12 @@
 """The public `linear`."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.linear import reference
 from shunter.layers.ops.linear.fp8 import Passes
-from shunter.layers.ops.matrices import check_quantize, in_compute_dtype
+from shunter.layers.ops.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
 from shunter.runtime.kernel import kernel as make_op
 
 _RULE = "... in, in out -> ... out"
@@ -55,12 +54,8 @@ def linear(
             f"linear takes x as [..., in] and kernel as [in, out], but got {x.shape} and {kernel.shape}. "
             "Transpose a kernel that is stored as [out, in]."
         )
-    if bias is not None and jnp.shape(bias) != kernel.shape[1:]:
-        raise ValueError(
-            f"linear got a bias of shape {jnp.shape(bias)}. Pass one of shape {kernel.shape[1:]}."
-        )
+    check_bias("linear", "bias", bias, kernel.shape[1])
     check_quantize("linear", quantize, x.dtype)
 
-    y = (_fp8 if quantize else _plain)(x, kernel, implementation=implementation)
-    # Outside the op, or each shard of a split contraction would add it.
-    return y if bias is None else y + jnp.expand_dims(jnp.asarray(bias).astype(y.dtype), range(y.ndim - 1))
+    # The bias stays outside the op, or each shard of a split contraction would add it.
+    return plus_bias((_fp8 if quantize else _plain)(x, kernel, implementation=implementation), bias)

@@ -11,11 +11,11 @@ from shunter.layers.ops.fp8.reference import EXPECTED
 from shunter.layers.ops.linear_cross_entropy import cutlass, reference, uncounted, xla
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from shunter.layers.ops.matrices import check_quantize
+from shunter.layers.ops.matrices import check_bias, check_quantize
 from shunter.runtime.kernel import kernel
 from shunter.runtime.kernel.routes import mesh_of
 
-_OPERANDS = "... features, vocab features, ..."
+_OPERANDS = "... features, vocab features, ..., vocab"
 _each = kernel(reference.each, rule=f"{_OPERANDS} -> ...", name="linear_cross_entropy")
 _summed = kernel(reference.summed, rule=f"{_OPERANDS}, ... -> ", name="linear_cross_entropy")
 
@@ -25,9 +25,8 @@ def _register(name: str, backend: Chunked, **where: Any) -> None:
     vjp = (backend.each_and_save, backend.each_backward)
     _each.register(name, backend.each, vjp=vjp, residuals=f"{_OPERANDS}, ...", collectives="vocab", **where)
     vjp = (backend.summed_and_save, backend.summed_backward)
-    _summed.register(
-        name, backend.summed, vjp=vjp, residuals="grad(0), grad(1), grad(3)", collectives="vocab", **where
-    )
+    formed = "grad(0), grad(1), grad(3), grad(4)"
+    _summed.register(name, backend.summed, vjp=vjp, residuals=formed, collectives="vocab", **where)
 
 
 _register("xla", xla.backend)
@@ -41,6 +40,7 @@ def linear_cross_entropy(
     table: jax.Array,
     labels: ArrayLike,
     *,
+    bias: ArrayLike | None = None,
     weights: jax.Array | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
@@ -52,12 +52,13 @@ def linear_cross_entropy(
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """Computes the softmax cross entropy of `hidden @ table.T`, a chunk of tokens at a time.
+    """Computes the softmax cross entropy of `hidden @ table.T + bias`, a chunk of tokens at a time.
 
     Args:
         hidden: `[..., features]`. Under a mesh, any axis but the last may be sharded.
         table: `[vocab, features]`. `vocab` may be sharded. Its gradient is summed in float32.
         labels: Integers, `[...]`. One that counts but is outside the vocabulary makes the loss NaN.
+        bias: `[vocab]`, added to the logits before the cap. `-inf` rules a word out.
         weights: What each token's loss is multiplied by. Broadcasts to `[...]`.
         ignore_index: The label of tokens that do not count. Nor do those of weight 0. Their rows of `hidden`
             may hold anything, NaN included.
@@ -82,6 +83,7 @@ def linear_cross_entropy(
     """
     labels = jnp.asarray(labels)
     _check_operands(hidden, table, labels, weights)
+    check_bias("linear_cross_entropy", "bias", bias, len(table))
     _check_settings(reduction, soft_cap, label_smoothing, chunk_size)
     dtype = jnp.result_type(hidden, float) if dtype is None else jnp.dtype(dtype)
     check_quantize("linear_cross_entropy", quantize, dtype)
@@ -99,16 +101,16 @@ def linear_cross_entropy(
 
     hidden, labels, weights = _weigh(hidden, labels, weights, ignore_index, len(table), dtype)
     if reduction == "none":
-        return _each(hidden, table, labels, **static) * weights
+        return _each(hidden, table, labels, bias, **static) * weights
     count = jnp.sum(weights)
     share = 1 if reduction == "sum" else jnp.where(count == 0, 0, 1 / jnp.where(count == 0, 1, count))
     if dtype == jnp.float16:
         # The logits' gradient is formed before a loss scale can reach it, so it needs weights near 1.
         largest = jax.lax.stop_gradient(jnp.max(jnp.abs(weights), initial=0))
         unit = jnp.where(largest > 0, largest, 1)
-        return _summed(hidden, table, labels, weights / unit, **static) * (unit * share)
+        return _summed(hidden, table, labels, bias, weights / unit, **static) * (unit * share)
     # This way the usual cotangent is the constant 1, and scaling the table's gradient compiles to nothing.
-    return _summed(hidden, table, labels, weights * share, **static)
+    return _summed(hidden, table, labels, bias, weights * share, **static)
 
 
 def _weigh(
@@ -119,13 +121,13 @@ def _weigh(
     vocabulary: int,
     dtype: jnp.dtype,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Labels become int32. A token that does not count gets zeros, and an impossible label a NaN weight."""
+    """Labels become int32. A token that does not count is cleared; an impossible label weighs NaN."""
     # -100 is not a uint8's 156.
     labels = labels.astype(jnp.int32 if labels.dtype.itemsize <= 4 else jnp.int64)
     wide = jnp.promote_types(dtype, jnp.float32)
     weights = jnp.ones_like(labels, wide) * jnp.asarray(1 if weights is None else weights, wide)
     ignored = jnp.zeros_like(labels, bool) if ignore_index is None else labels == ignore_index
-    hidden, weights = uncounted.cleared(hidden, weights, ignored, dtype)
+    hidden, labels, weights = uncounted.cleared(hidden, labels, weights, ignored, dtype)
     impossible = ((labels < 0) | (labels >= vocabulary)) & (weights != 0)
     return hidden, labels.astype(jnp.int32), jnp.where(impossible, jnp.nan, weights)
 

@@ -31,12 +31,14 @@ class SoftmaxPass(Protocol):
         weights: jax.Array | None,
         log_sums: jax.Array | None,
         *,
+        bias: jax.Array | None,
         columns: int,
         objective: Objective,
     ) -> tuple[Any, Any]:
         """Returns the weighted loss's gradient if given `weights`, and `Statistics` unless given `log_sums`.
 
-        Only the first `columns` logits count. A label outside them belongs to another shard.
+        `bias` is added to each row. Only the first `columns` logits count. A label outside them belongs to
+        another shard.
         """
 
 
@@ -61,23 +63,23 @@ class Chunked:
         self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **static: Any
     ) -> tuple[Any, ...]:
         *operands, log_sums = saved
-        d_hidden, d_table, _ = _Shard(self, *operands, **static).gradients(cotangent, log_sums)
-        return d_hidden, d_table, None
+        d_hidden, d_table, d_bias, _ = _Shard(self, *operands, **static).gradients(cotangent, log_sums)
+        return d_hidden, d_table, None, d_bias
 
     def summed(self, *operands: jax.Array, **static: Any) -> jax.Array:
         return jnp.sum(self.each(*operands[:-1], **static) * operands[-1])
 
     def summed_and_save(self, *operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         shard, weights = _Shard(self, *operands[:-1], **static), operands[-1]
-        d_hidden, d_table, statistics = shard.gradients(weights, None)
+        *gradients, statistics = shard.gradients(weights, None)
         losses = shard.losses(statistics)
-        return shard.part.complete(jnp.sum(losses * weights)), (d_hidden, d_table, losses)
+        return shard.part.complete(jnp.sum(losses * weights)), (*gradients, losses)
 
     def summed_backward(
         self, saved: tuple[jax.Array, ...], cotangent: jax.Array, **unused: Any
     ) -> tuple[Any, ...]:
-        d_hidden, d_table, d_weights = (cotangent * gradient for gradient in saved)
-        return d_hidden, d_table, None, d_weights
+        d_hidden, d_table, d_bias, d_weights = jax.tree.map(lambda gradient: cotangent * gradient, saved)
+        return d_hidden, d_table, None, d_bias, d_weights
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -99,6 +101,7 @@ class _Shard:
         hidden: jax.Array,
         table: jax.Array,
         labels: jax.Array,
+        bias: jax.Array | None,
         *,
         objective: Objective,
         dtype: jnp.dtype,
@@ -110,6 +113,8 @@ class _Shard:
         self.token_shape, self.tokens, self.columns = labels.shape, labels.size, len(table)
         self.wide = jnp.promote_types(dtype, jnp.float32)
         self.table = table = jnp.pad(table, ((0, -self.columns % _ALIGNMENT), (0, 0)))
+        # As extra features, a bias would set FP8's scale for the whole table, and could not be infinite.
+        self.bias = None if bias is None else jnp.pad(bias.astype(dtype), (0, -self.columns % _ALIGNMENT))
         self.products = (
             FP8Products(table, dtype, self.wide, backend.arithmetic)
             if quantize
@@ -135,7 +140,9 @@ class _Shard:
         )
 
     def _pass(self, *operands: Any) -> tuple[Any, Any]:
-        return self.backend.softmax_pass(*operands, columns=self.columns, objective=self.objective)
+        return self.backend.softmax_pass(
+            *operands, bias=self.bias, columns=self.columns, objective=self.objective
+        )
 
     def _chunk_statistics(self, logits: jax.Array, labels: jax.Array) -> Statistics:
         return self.part.with_whole_log_sum(self._pass(logits, labels, None, None)[1])
@@ -143,6 +150,8 @@ class _Shard:
     def _fused_chunk(self) -> Callable[..., tuple[Any, Any]] | None:
         """What takes a chunk with no softmax pass, if anything serves this loss."""
         products = self.products
+        if self.bias is not None:
+            return None
         if isinstance(products, FP8Products):
             return (
                 functools.partial(self._fused_fp8, products) if fp8_cutlass.serves(self.objective) else None
@@ -180,13 +189,15 @@ class _Shard:
 
         return jax.tree.map(self._join, jax.lax.map(chunk, (self.hidden, self.labels)))
 
-    def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
-        """Returns the weighted sum's gradients, unrounded, and `Statistics` unless given `log_sums`."""
+    def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[Any, ...]:
+        """The unrounded gradients of `hidden`, `table` and `bias`; `Statistics` unless given `log_sums`."""
         fused = self._fused_chunk() if self.backend.fuses and log_sums is None else None
 
-        def chunk(d_table: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+        def chunk(sums: tuple[Any, Any], operands: tuple[Any, ...]) -> tuple[Any, Any]:
+            d_table, d_bias = sums
             if fused:
-                return fused(d_table, operands)
+                d_table, results = fused(d_table, operands)
+                return (d_table, None), results
             hidden, labels, weights, log_sums = operands
             logits = self.products.logits(hidden)
             if self.part.axes and log_sums is None:
@@ -196,15 +207,16 @@ class _Shard:
                 d_logits, statistics = self._pass(logits, labels, weights, log_sums)
             bound = None if self.objective.z_loss else fp8.peak(weights)
             d_hidden, d_table = self.products.gradients(hidden, d_logits, bound, d_table)
-            return d_table, (d_hidden, statistics)
+            d_bias = None if self.bias is None else d_bias + d_logits.sum(0, self.wide)
+            return (d_table, d_bias), (d_hidden, statistics)
 
         chunks = (self.hidden, self.labels, *jax.tree.map(self._cut, (weights, log_sums)))
         # The first chunk starts the sum, which saves writing a table of zeros and reading it back. The
         # barrier keeps XLA from holding that chunk's logits through the loop.
-        d_table, first = jax.lax.optimization_barrier(chunk(None, jax.tree.map(lambda x: x[0], chunks)))
+        sums, first = jax.lax.optimization_barrier(chunk((None, 0), jax.tree.map(lambda x: x[0], chunks)))
         stacked = jax.tree.map(lambda x: x[None], first)
         if len(self.hidden) > 1:
-            d_table, rest = jax.lax.scan(chunk, d_table, jax.tree.map(lambda x: x[1:], chunks))
+            sums, rest = jax.lax.scan(chunk, sums, jax.tree.map(lambda x: x[1:], chunks))
             stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), stacked, rest)
         d_hidden, statistics = jax.tree.map(self._join, stacked)
-        return d_hidden, d_table[: self.columns], statistics
+        return d_hidden, *jax.tree.map(lambda total: total[: self.columns], sums), statistics

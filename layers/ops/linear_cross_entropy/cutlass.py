@@ -31,6 +31,7 @@ def softmax_pass(
     weights: jax.Array | None,
     log_sums: jax.Array | None,
     *,
+    bias: jax.Array | None = None,
     columns: int,
     objective: Objective,
 ) -> tuple[jax.Array | None, Statistics | None]:
@@ -43,7 +44,7 @@ def softmax_pass(
             None if weights is None else jax.ShapeDtypeStruct(logits.shape, logits.dtype),
             jax.ShapeDtypeStruct((3, rows), jnp.float32) if log_sums is None else None,
         ),
-        *(logits, labels, weights, log_sums),
+        *(logits, labels, weights, log_sums, bias),
         aliases=None if weights is None else {0: 0},
         threads=min(_THREADS, max(32, 1 << (padded * logits.dtype.itemsize // 256).bit_length())),
         parked_bytes=_PARKED_BYTES if weights is not None and log_sums is None else 0,

@@ -5,6 +5,7 @@
 #           memory, in slots that no other thread touches. One reduction then gives the log-sum.
 # Sweep 2:  Forms the gradient from the parked copy, so that the row crosses memory once each way. What did
 #           not fit is read again, first, while it is still in the L2 cache.
+# Bias:     Added to each logit as it is read from global memory, and so already in the parked copy.
 # Split:    With a split vocabulary each sweep is a launch of its own, and a collective lies between them.
 # Limits:   Rows are padded to whole vectors. Only `columns` count, and the padding's gradient is zero.
 
@@ -24,6 +25,14 @@ _FLOOR = -1e38  # A maximum of -inf would make the running sum NaN.
 
 def _exp2(value: Any) -> Any:
     return cute.math.exp2(value, fastmath=True)
+
+
+def _read(logits: cute.Tensor, bias: Any, row: Any, at: Any, *place: Any) -> cute.TensorSSA:
+    """The vector `at(logits, row, *place)`, plus the same columns of the bias, in the logits' dtype."""
+    raw = load(at(logits, row, *place))
+    if bias is None:
+        return raw
+    return (raw.to(Float32) + load(at(bias, 0, *place)).to(Float32)).to(logits.element_type)
 
 
 def _cap(raw: cute.TensorSSA, soft_cap: float | None) -> tuple[cute.TensorSSA, Any]:
@@ -54,6 +63,7 @@ def _without_padding(
 
 def _first_sweep(
     logits: cute.Tensor,
+    bias: Any,
     parked: Any,
     row: Any,
     lane: Any,
@@ -67,7 +77,7 @@ def _first_sweep(
     for first in range(0, tiling.steps, group):
         steps = range(first, min(first + group, tiling.steps))
         values = []
-        for step, raw in [(step, load(tiling.at(logits, row, lane, step))) for step in steps]:
+        for step, raw in [(step, _read(logits, bias, row, tiling.at, lane, step)) for step in steps]:
             if parked is not None and step < parked.shape[0]:
                 store(raw, vector(parked, step, lane * tiling.width, tiling.width))
             value = _cap(raw, objective.soft_cap)[0]
@@ -94,6 +104,7 @@ def _gradient(
 
 def _second_sweep(
     logits: cute.Tensor,
+    bias: Any,
     parked: Any,
     row: Any,
     lane: Any,
@@ -104,14 +115,14 @@ def _second_sweep(
     log_sum: Float32,
     weight: Float32,
 ) -> None:
-    def source(step: int) -> cute.Tensor:
+    def read(step: int) -> cute.TensorSSA:
         if parked is not None and step < parked.shape[0]:
-            return vector(parked, step, lane * tiling.width, tiling.width)
-        return tiling.at(logits, row, lane, step)
+            return load(vector(parked, step, lane * tiling.width, tiling.width))
+        return _read(logits, bias, row, tiling.at, lane, step)
 
     for last in range(tiling.steps, 0, -group):
         # No load can move above a store to the same tensor, so a whole group is read first.
-        for step, raw in [(step, load(source(step))) for step in range(max(last - group, 0), last)]:
+        for step, raw in [(step, read(step)) for step in range(max(last - group, 0), last)]:
             gradient = _gradient(raw, objective.on_each, log_sum, weight, objective)
             gradient = _without_padding(gradient, 0.0, tiling, lane, step, columns)
             store(gradient, tiling.at(logits, row, lane, step), tiling.inside(lane, step))
@@ -121,8 +132,9 @@ def _second_sweep(
 def _softmax(
     logits: cute.Tensor,
     labels: cute.Tensor,
-    weights: Any,  # Each of these three is a tensor or None.
+    weights: Any,  # Each of these four is a tensor or None.
     log_sums: Any,
+    bias: Any,
     statistics: Any,
     tiling: Constexpr,
     parked_steps: Constexpr,
@@ -141,10 +153,10 @@ def _softmax(
     present = (label >= 0) & (label < columns)
     column = cutlass.min(cutlass.max(label, 0), columns - 1)
     owner = lane == column // tiling.width % tiling.lanes
-    picked = load(vector(logits, row, column, 1))
+    picked = _read(logits, bias, row, vector, column, 1)
 
     if cutlass.const_expr(log_sums is None):
-        log_sum, plain = _first_sweep(logits, parked, row, lane, tiling, columns, objective, group)
+        log_sum, plain = _first_sweep(logits, bias, parked, row, lane, tiling, columns, objective, group)
         capped = Float32(cutlass.select_(present, _cap(picked, objective.soft_cap)[0][0], Float32(0.0)))
         if owner:
             statistics[0, row] = log_sum
@@ -155,7 +167,7 @@ def _softmax(
 
     if cutlass.const_expr(weights is not None):
         weight = weights[row]
-        _second_sweep(logits, parked, row, lane, tiling, columns, objective, group, log_sum, weight)
+        _second_sweep(logits, bias, parked, row, lane, tiling, columns, objective, group, log_sum, weight)
         gradient = _gradient(picked, objective.on_label + objective.on_each, log_sum, weight, objective)
         store(gradient, vector(logits, row, column, 1), owner & present)
 
@@ -167,6 +179,7 @@ def softmax(
     labels: cute.Tensor,
     weights: cute.Tensor | None,
     log_sums: cute.Tensor | None,
+    bias: cute.Tensor | None,
     gradient: cute.Tensor | None,
     statistics: cute.Tensor | None,
     *,
@@ -184,5 +197,5 @@ def softmax(
     tiling = Tiling(padded, vector_width(logits, padded), threads)
     parked_steps = min(tiling.steps, parked_bytes // (16 * threads))
     _softmax(
-        logits, labels, weights, log_sums, statistics, tiling, parked_steps, group, columns, objective
+        logits, labels, weights, log_sums, bias, statistics, tiling, parked_steps, group, columns, objective
     ).launch(grid=(rows, 1, 1), block=(threads, 1, 1), stream=stream)

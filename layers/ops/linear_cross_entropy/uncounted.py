@@ -1,7 +1,8 @@
 """Keeps the tokens that do not count out of the loss, whatever their rows of `hidden` hold.
 
 A weight of 0 is not enough: 0 times NaN is NaN, and in FP8 a large row would set the scale of all the others.
-So those rows become zeros before any backend sees them.
+So those rows become zeros before any backend sees them. Their labels go too: a word that the bias rules out
+has an infinite loss.
 """
 
 import functools
@@ -15,14 +16,15 @@ _LARGEST = 2.0**40  # No model's state, and a z-loss can still square its logits
 
 
 def cleared(
-    hidden: jax.Array, weights: jax.Array, ignored: jax.Array, dtype: jnp.dtype
-) -> tuple[jax.Array, jax.Array]:
-    """`hidden` and `weights`, with zeros and no gradient at the tokens that nothing needs."""
+    hidden: jax.Array, labels: jax.Array, weights: jax.Array, ignored: jax.Array, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The first three, with zeros, no label and no gradient at the tokens that nothing needs."""
     # The gradient of a weight is its token's loss, at 0 too. Unless that is asked for, XLA drops this test.
     has_loss = jnp.all(jnp.abs(hidden.astype(dtype)).astype(jnp.float32) < _LARGEST, axis=-1)
     unweighted = ignored | (weights == 0)
     unneeded = ignored | (unweighted & ~(_is_differentiated(weights) & _beside(has_loss, unweighted)))
-    return jnp.where(_beside(unneeded, hidden)[..., None], 0, hidden), jnp.where(unneeded, 0, weights)
+    hidden = jnp.where(_beside(unneeded, hidden)[..., None], 0, hidden)
+    return hidden, jnp.where(unneeded, -1, labels), jnp.where(unneeded, 0, weights)
 
 
 @jax.custom_jvp

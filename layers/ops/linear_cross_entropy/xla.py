@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
+from shunter.layers.ops.matrices import plus_bias
 
 
 def softmax_pass(
@@ -13,10 +14,11 @@ def softmax_pass(
     weights: jax.Array | None,
     log_sums: jax.Array | None,
     *,
+    bias: jax.Array | None = None,
     columns: int,
     objective: Objective,
 ) -> tuple[jax.Array | None, Statistics | None]:
-    capped = objective.cap(logits[:, :columns])
+    capped = objective.cap(plus_bias(logits, bias)[:, :columns])
     statistics = None
     if log_sums is None:
         statistics = objective.statistics(capped, labels)

@@ -3,15 +3,11 @@
 from typing import overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from shunter.layers.ops.norm_reference import check_weights
-from shunter.layers.ops.rms_norm import reference
-from shunter.runtime.kernel import kernel
+from shunter.layers.ops import norm_op
 
-_op = kernel(reference.rms_norm, rule="... features, features, ... features -> ... features, ... features")
-_op.register("cutlass", "shunter.layers.ops.rms_norm.cutlass", platform="cuda", capability="9.0")
+_op = norm_op.make("rms_norm")
 _op.register("mosaic_tpu", "shunter.layers.ops.rms_norm.mosaic_tpu", platform="tpu", priority=0)
 
 
@@ -67,15 +63,6 @@ def rms_norm(
         >>> round(float(normed[0, 0]), 3), float(summed[0, 0])
         (1.0, 4.0)
     """
-    check_weights("rms_norm", x, scale=scale)
-    if residual is not None and jnp.shape(residual) != jnp.shape(x):
-        raise ValueError(
-            f"rms_norm needs a residual shaped like x, {jnp.shape(x)}, not {jnp.shape(residual)}. "
-            "Broadcast it first."
-        )
-    if dtype is None:
-        dtype = jnp.result_type(x, x if residual is None else residual, float)
-    out, summed = _op(
-        x, scale, residual, epsilon=float(epsilon), dtype=jnp.dtype(dtype), implementation=implementation
+    return norm_op.call(
+        _op, x, scale, None, residual, epsilon, dtype, centered=False, implementation=implementation
     )
-    return out if residual is None else (out, summed)

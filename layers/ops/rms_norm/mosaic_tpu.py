@@ -28,7 +28,7 @@ def tilings(x: jax.ShapeDtypeStruct, *_: Any, **unused: Any) -> list[int]:
     return tpu_chip.current().fitting(blocks, lambda block: block * features * _BYTES_AN_ELEMENT)
 
 
-def supports(*shards: Any, dtype: jnp.dtype, epsilon: float) -> str | None:
+def supports(*shards: Any, dtype: jnp.dtype, **unused: Any) -> str | None:
     x = shards[0]
     return tpu_chip.unsupported(*shards, jax.ShapeDtypeStruct(x.shape, dtype)) or (
         None if tilings(x) else tpu_chip.current().too_small(f"{x.shape[-1]} features")
@@ -94,11 +94,13 @@ def _call(kernel: Any, name: str, block: int, results: Any, x: jax.Array, scale:
 def forward(
     x: jax.Array,
     scale: jax.Array | None,
+    bias: None,
     residual: jax.Array | None,
     *,
     epsilon: float,
     dtype: jnp.dtype,
     tiling: int,
+    **unused: Any,
 ) -> _Results:
     shape = (x.size // x.shape[-1], x.shape[-1])
     summed = None if residual is None else jax.ShapeDtypeStruct(shape, jnp.result_type(x, residual))
@@ -110,14 +112,14 @@ def forward(
 
 
 def _forward_and_save(
-    x: jax.Array, scale: jax.Array | None, residual: jax.Array | None, **static: Any
+    x: jax.Array, scale: jax.Array | None, bias: None, residual: jax.Array | None, **static: Any
 ) -> tuple[_Results, _Results]:
-    out, summed = forward(x, scale, residual, **static)
+    out, summed = forward(x, scale, bias, residual, **static)
     return (out, summed), (x if summed is None else summed, scale)
 
 
 def _backward(
-    saved: _Results, cotangents: _Results, *, epsilon: float, dtype: jnp.dtype, tiling: int
+    saved: _Results, cotangents: _Results, *, epsilon: float, tiling: int, **unused: Any
 ) -> tuple[Any, ...]:
     x, scale = saved
     rows, features = x.size // x.shape[-1], x.shape[-1]
@@ -126,7 +128,7 @@ def _backward(
     kernel = functools.partial(_backward_kernel, epsilon=epsilon, rows=rows)
     d_x, sums = _call(kernel, "rms_norm_backward", tiling, results, x, scale, *cotangents)
     d_x = d_x.reshape(x.shape)
-    return d_x, None if scale is None else sums.sum((0, 1)), None if cotangents[1] is None else d_x
+    return d_x, None if scale is None else sums.sum((0, 1)), None, None if cotangents[1] is None else d_x
 
 
 vjp = (_forward_and_save, _backward)

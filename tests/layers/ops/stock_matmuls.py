@@ -51,11 +51,28 @@ def _fp8_dot_backward(saved, cotangent):
 fp8_dot.defvjp(lambda *operands: (fp8_dot(*operands), operands), _fp8_dot_backward)
 
 
-def gated_mlp(x, gate, up, down, activation="silu", dot=dot):
-    return dot(ACTIVATIONS.get(activation, activation)(dot(x, gate)) * dot(x, up), down)
+def mlp_biases(gate, down, dtype=jnp.float32):
+    sizes = gate.shape[1], gate.shape[1], down.shape[1]
+    return widened(normal(7 + i, (size,), dtype) for i, size in enumerate(sizes))
 
 
-def losses(hidden, table, labels, dot=dot, z_loss=0.0):
-    logits = dot(hidden, table.T).astype(jnp.float32)
+def with_biases(mlp, **settings):
+    """`mlp` with its three biases as the last operands."""
+    return lambda x, gate, up, down, a, b, c, **more: mlp(
+        x, gate, up, down, gate_bias=a, up_bias=b, down_bias=c, **settings, **more
+    )
+
+
+def dense(x, kernel, bias, dot):
+    return dot(x, kernel) if bias is None else dot(x, kernel) + bias.astype(x.dtype)
+
+
+def gated_mlp(x, gate, up, down, activation="silu", dot=dot, gate_bias=None, up_bias=None, down_bias=None):
+    gated = ACTIVATIONS.get(activation, activation)(dense(x, gate, gate_bias, dot))
+    return dense(gated * dense(x, up, up_bias, dot), down, down_bias, dot)
+
+
+def losses(hidden, table, labels, dot=dot, z_loss=0.0, bias=None):
+    logits = dense(hidden, table.T, bias, dot).astype(jnp.float32)
     each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return jnp.where(labels < 0, 0, each + z_loss * jax.nn.logsumexp(logits, -1) ** 2)

@@ -17,7 +17,10 @@ def rms_norm(x, scale=None, residual=None, epsilon=1e-6):
     return out if residual is None else (out, summed)
 
 
-def layer_norm(x, scale=None, bias=None, epsilon=1e-6):
+def layer_norm(x, scale=None, bias=None, residual=None, epsilon=1e-6):
+    if residual is not None:
+        summed = jax.lax.optimization_barrier(x + residual)
+        return layer_norm(summed, scale, bias, epsilon=epsilon), summed
     module = linen.LayerNorm(
         epsilon,
         dtype=x.dtype,
@@ -43,9 +46,21 @@ def rotary(x, cos, sin, interleaved=False, key_heads=None):
 
 
 def cross_entropy(
-    hidden, table, labels, *, weights=1.0, reduction="mean", soft_cap=None, z_loss=0.0, label_smoothing=0.0
+    hidden,
+    table,
+    labels,
+    *,
+    bias=None,
+    weights=1.0,
+    reduction="mean",
+    soft_cap=None,
+    z_loss=0.0,
+    label_smoothing=0.0,
 ):
-    logits = (hidden @ table.astype(hidden.dtype).T).astype(jnp.promote_types(hidden.dtype, jnp.float32))
+    logits = hidden @ table.astype(hidden.dtype).T
+    if bias is not None:
+        logits += bias.astype(logits.dtype)
+    logits = logits.astype(jnp.promote_types(hidden.dtype, jnp.float32))
     if soft_cap:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
     targets = optax.smooth_labels(jax.nn.one_hot(labels, len(table), dtype=logits.dtype), label_smoothing)

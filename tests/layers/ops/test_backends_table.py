@@ -48,6 +48,11 @@ CHANGES = {
     "`interleaved`": lambda: {"interleaved": True},
     "`key_heads`": lambda: {"key_heads": 1},
     "an activation of your own": lambda: {"activation": jnp.tanh},
+    "`gate_bias`, `up_bias`": lambda: {"gate_bias": jnp.ones(4096), "up_bias": jnp.ones(4096)},
+    "FP8, `gate_bias`, `up_bias`": lambda: {"quantize": "fp8", **CHANGES["`gate_bias`, `up_bias`"]()},
+    "`down_bias`": lambda: {"down_bias": jnp.ones(4096)},
+    "`bias`": lambda: {"bias": jnp.ones(128)},
+    "FP8, `bias`": lambda: {"quantize": "fp8", "bias": jnp.ones(128)},
     '`reduction="none"`': lambda: {"reduction": "none"},
     "`soft_cap`, `z_loss`, `label_smoothing`": lambda: {
         "soft_cap": 9.0,

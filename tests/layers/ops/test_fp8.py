@@ -42,6 +42,25 @@ def test_the_head_rounds_as_little_as_the_usual_recipe(chunk_size):
     assert_close(summed, jax.jit(jax.grad(lambda *args: each(*args) @ weights, (0, 1)))(*args), 1e-5)
 
 
+def test_biases_are_added_outside_fp8():
+    """So a huge one costs the weights no range."""
+    operands, labels = stock.mlp_operands((33,), 27, 45), jnp.arange(45) * 2
+    loss = functools.partial(ops.linear_cross_entropy, quantize="fp8", reduction="none", chunk_size=16)
+    for ours, plain, args in [
+        (
+            *map(stock.with_biases, (gated_mlp, stock.gated_mlp)),
+            (*operands, *stock.mlp_biases(*operands[1::2])),
+        ),
+        (
+            lambda hidden, table, bias: loss(hidden, table, labels, bias=bias),
+            lambda hidden, table, bias, dot=stock.dot: stock.losses(hidden, table, labels, dot, bias=bias),
+            (normal(0, (45, 24)), normal(1, (101, 24), scale=0.3), normal(2, (101,)).at[1].set(-1e9)),
+        ),
+    ]:
+        usual = with_gradients(functools.partial(plain, dot=stock.fp8_dot), *args)
+        assert_as_accurate(with_gradients(ours, *args), usual, with_gradients(plain, *args))
+
+
 @pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS])
 def test_a_scale_is_the_least_power_of_two_that_fits(dtype):
     largest = float(jnp.finfo(dtype).max)

@@ -17,14 +17,17 @@ EVERYTHING = {"soft_cap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}
 
 
 def of_floats(loss, labels, **settings):
-    return lambda hidden, table, weights=1.0: loss(hidden, table, labels, weights=weights, **settings)
+    return lambda hidden, table, weights=1.0, bias=None: loss(
+        hidden, table, labels, weights=weights, bias=bias, **settings
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("settings", [{}, EVERYTHING], ids=["plain", "everything"])
 def test_it_equals_optax_with_a_ragged_last_chunk(reduction, settings):
     hidden, table, labels = stock.loss_inputs((3, 7), 16, 131)
-    args, settings = (hidden, table, abs(normal(3, (3, 7)))), settings | {"reduction": reduction}
+    bias = normal(4, (131,)) if settings else None
+    args, settings = (hidden, table, abs(normal(3, (3, 7))), bias), settings | {"reduction": reduction}
     ours = of_floats(linear_cross_entropy, labels, chunk_size=8, **settings)
     expected = with_gradients(of_floats(stock.cross_entropy, labels, **settings), *args)
     assert_close(with_gradients(ours, *args), expected, 1e-5)
@@ -61,6 +64,31 @@ def test_the_error_of_the_tables_gradient_does_not_grow_with_the_chunks(reductio
         return relative_error(with_gradients(loss, *args)[1][1], exact[1][1])
 
     assert error(1) < 1.05 * error(1024) < 1e-2
+
+
+def test_a_bias_in_bfloat16_is_as_accurate_as_optax_and_keeps_a_float32_gradient():
+    hidden, table, labels = stock.loss_inputs((64,), 16, 131, jnp.bfloat16)
+    args = hidden, table, abs(normal(3, (64,))), normal(4, (131,))
+    ours = with_gradients(of_floats(linear_cross_entropy, labels, reduction="none", chunk_size=8), *args)
+    plain = of_floats(stock.cross_entropy, labels, reduction="none")
+    assert ours[1][3].dtype == jnp.float32
+    assert_as_accurate(ours, with_gradients(plain, *args), with_gradients(plain, *stock.widened(args)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_bias_of_minus_infinity_rules_out_a_word_that_may_still_label_padding(reduction):
+    hidden, table, _ = stock.loss_inputs((6,), 8, 20)
+    labels, weights = np.array([3, 19, 0, 19, 18, 7]), np.array([1, 0, 1, 0, 1, 1], np.float32)
+    bias = normal(4, (20,)).at[19].set(-jnp.inf)
+
+    def ours(hidden, table, bias):
+        return linear_cross_entropy(hidden, table, labels, bias=bias, weights=weights, reduction=reduction)
+
+    def plain(hidden, table, bias):
+        kept = np.where(weights, labels, -100)
+        return stock.cross_entropy(hidden, table[:19], kept, bias=bias[:19], reduction=reduction)
+
+    assert_close(with_gradients(ours, hidden, table, bias), with_gradients(plain, hidden, table, bias), 1e-5)
 
 
 def test_logits_far_above_the_cap():
@@ -169,17 +197,17 @@ def test_split_tokens_and_vocabulary_are_never_gathered(way, reduction):
     hidden, table, labels = stock.loss_inputs((4, 6), 16, 44)
     weights, cotangent = abs(normal(3, (4, 6))), normal(4, (4, 6) if reduction == "none" else ())
 
-    def gradients(loss, hidden, table, weights, labels, cotangent):
+    def gradients(loss, hidden, table, weights, bias, labels, cotangent):
         fn = of_floats(loss, labels, reduction=reduction, **EVERYTHING)
-        value, pull_back = jax.vjp(fn, hidden, table, weights)
+        value, pull_back = jax.vjp(fn, hidden, table, weights, bias)
         return value, pull_back(cotangent)
 
-    args = hidden, table, weights, labels, cotangent
+    args = hidden, table, weights, normal(5, (44,)), labels, cotangent
     expected = jax.jit(gradients, static_argnums=0)(stock.cross_entropy, *args)
     mesh = jax.make_mesh(
         (2, 4), ("data", "tensor"), (AxisType.Explicit if way == "explicit" else AxisType.Auto,) * 2
     )
-    specs = P("data"), P("tensor"), P("data"), P("data"), P("data") if cotangent.ndim else P()
+    specs = P("data"), P("tensor"), P("data"), P("tensor"), P("data"), P("data") if cotangent.ndim else P()
     args = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in specs))
     ours = jax.jit(functools.partial(gradients, functools.partial(linear_cross_entropy, chunk_size=5)))
     axes = {"batch": "data", "vocab": "tensor"} if way == "named axes" else None
@@ -196,6 +224,7 @@ def test_split_tokens_and_vocabulary_are_never_gathered(way, reduction):
         ({"labels": np.ones((6, 40), np.float32)}, "one-hot"),
         ({"labels": np.ones(6, np.float32)}, "integer label"),
         ({"weights": np.ones(40)}, r"class_weights\[labels\]"),
+        ({"bias": np.ones(8)}, r"Pass one of shape \(40,\)"),
         ({"reduction": "average"}, "'mean', 'sum' or 'none'"),
         ({"soft_cap": 0.0}, "pass None"),
         ({"label_smoothing": 1.5}, "between 0 and 1"),

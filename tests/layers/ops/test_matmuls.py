@@ -36,6 +36,14 @@ def test_gated_mlp_equals_plain_jax(activation):
     assert_close(with_gradients(ours, *args), with_gradients(plain, *args), 1e-6)
 
 
+@pytest.mark.parametrize("given", [(0, 1, 2), (0,), (1,)])
+def test_gated_mlp_with_biases_equals_plain_jax(given):
+    args = stock.mlp_operands((3, 5), 13, 21, out=7)
+    args += tuple(bias if i in given else None for i, bias in enumerate(stock.mlp_biases(*args[1::2])))
+    ours, plain = map(stock.with_biases, (ops.gated_mlp, stock.gated_mlp))
+    assert_close(with_gradients(ours, *args), with_gradients(plain, *args), 1e-6)
+
+
 def test_an_activation_that_is_a_module_is_read_anew_at_each_call():
     args, module = stock.mlp_operands((5,), 8, 16), nnx.PReLU()
     for slope in (0.1, 0.9):
@@ -60,7 +68,8 @@ def test_gated_mlp_in_16_bits_is_as_accurate_as_plain_jax(dtype):
 )
 def test_results_have_the_compute_dtype_and_gradients_their_operands(quantize, given, dtype, result):
     x, gate, up, down = stock.mlp_operands((4,), 16, 32, given)
-    for op, args in [(ops.linear, (x, gate, gate[0])), (ops.gated_mlp, (x, gate, up, down))]:
+    mlp = stock.with_biases(ops.gated_mlp), (x, gate, up, down, *stock.mlp_biases(gate, down))
+    for op, args in [(ops.linear, (x, gate, gate[0])), (ops.gated_mlp, (x, gate, up, down)), mlp]:
         op = functools.partial(op, quantize=quantize, dtype=dtype)
         y, gradients = jax.eval_shape(functools.partial(with_gradients, op), *args)
         assert y.dtype == result
@@ -94,6 +103,9 @@ def test_second_derivatives_equal_plain_jax():
         (lambda x, w: ops.linear(x, w, quantize="int8"), "Pass 'fp8', or None"),
         (lambda x, w: ops.linear(x, w, quantize="fp8", dtype=jnp.complex64), "cannot quantize complex64"),
         (lambda x, w: ops.gated_mlp(x, w, w, w), r"down as \[hidden, out\]"),
+        (lambda x, w: ops.gated_mlp(x, w, w, w.T, gate_bias=x[0]), r"gate_bias of shape \(4,\).*\(6,\)"),
+        (lambda x, w: ops.gated_mlp(x, w, w, w.T, up_bias=w[:1]), r"up_bias of shape \(1, 6\).*\(6,\)"),
+        (lambda x, w: ops.gated_mlp(x, w, w, w.T, down_bias=w[0]), r"down_bias of shape \(6,\).*\(4,\)"),
         (lambda x, w: ops.gated_mlp(x, w, w, w.T, activation="swish"), "no activation 'swish'.*'silu'"),
         (lambda x, w: ops.gated_mlp(x, w, w, w.T, implementation="cutlass"), "xla"),
     ],
@@ -106,22 +118,37 @@ def test_bad_arguments_are_refused_with_the_fix(call, message):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 def test_split_rows_and_features_give_the_same_results_with_no_gather(axis_type, quantize):
-    def layers(x, gate, up, down, bias):
+    def layers(x, gate, up, down, *biases):
         wide = ops.linear(x, gate, quantize=quantize)
-        return ops.gated_mlp(x, gate, up, down, quantize=quantize), ops.linear(
-            wide, down, bias, quantize=quantize
-        )
+        mlp = stock.with_biases(ops.gated_mlp, quantize=quantize)
+        return mlp(x, gate, up, down, *biases), ops.linear(wide, down, biases[2], quantize=quantize)
 
     def both_passes(*args):
         results, pull_back = jax.vjp(layers, *args)
         return results, pull_back(results)
 
-    args = (*stock.mlp_operands((8, 4), 16, 64), normal(5, (16,)))
+    args = stock.mlp_operands((8, 4), 16, 64)
+    args += tuple(stock.mlp_biases(*args[1::2]))
     mesh = jax.make_mesh((4, 2), ("data", "tensor"), (axis_type,) * 2)
-    specs = P("data"), P(None, "tensor"), P(None, "tensor"), P("tensor"), P()
+    specs = P("data"), P(None, "tensor"), P(None, "tensor"), *[P("tensor")] * 3, P()
     sharded = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
     with jax.set_mesh(mesh):
         compiled = jax.jit(both_passes).lower(*sharded).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
     # Each shard has scales of its own, which change only the numbers that they make subnormal.
     assert_close(compiled(*sharded), jax.jit(both_passes)(*args), 1e-2 if quantize else 1e-5)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_biases_may_be_split_over_the_axis_of_the_rows(axis_type):
+    def total(mlp, head, x, gate, up, down, *biases):
+        x = stock.with_biases(mlp)(x, gate, up, down, *biases)
+        return head(x, down, jnp.arange(8), bias=biases[0]).sum()
+
+    args = stock.mlp_operands((8,), 16, 32)
+    args += tuple(stock.mlp_biases(*args[1::2]))
+    step = jax.jit(jax.value_and_grad(total, range(2, 9)), static_argnums=(0, 1))
+    expected = step(stock.gated_mlp, stock.losses, *args)
+    with jax.set_mesh(jax.make_mesh((2,), ("fsdp",), (axis_type,))):
+        head = functools.partial(ops.linear_cross_entropy, reduction="sum")
+        assert_close(step(ops.gated_mlp, head, *jax.device_put(args, P("fsdp"))), expected, 1e-5)

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -30,10 +31,12 @@ def mlp_shapes(rows, features, hidden, dtype=BF16):
 
 
 @pytest.mark.parametrize(
-    ("activation", "dtype"), [("gelu", jnp.float16), ("gelu_exact", BF16), ("relu", BF16)]
+    ("activation", "dtype", "biases"),
+    [("gelu", jnp.float16, ["gate_bias", "up_bias"]), ("gelu_exact", BF16, ["up_bias"]), ("relu", BF16, [])],
 )
-def test_each_activation_compiles_at_odd_sizes(activation, dtype):
-    op = functools.partial(ops.gated_mlp, activation=activation, implementation="cutlass")
+def test_each_activation_and_bias_compiles_at_odd_sizes(activation, dtype, biases):
+    biases = dict.fromkeys(biases, jnp.ones(200))
+    op = functools.partial(ops.gated_mlp, activation=activation, implementation="cutlass", **biases)
     assert len(cute_kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
 
 
@@ -51,6 +54,7 @@ def test_left_to_the_runtime_the_kernels_serve_where_they_gain(rows, features, c
     [
         (mlp_shapes(8, 16, 20), {}, "multiples of 8"),
         (mlp_shapes(8, 16, 24), {"quantize": "fp8"}, "multiples of 16"),
+        (mlp_shapes(8, 16, 32), {"quantize": "fp8", "up_bias": np.ones(32)}, "no gate_bias or up_bias"),
         (mlp_shapes(8, 16, 32, F32), {}, "not float32"),
         (mlp_shapes(8, 16, 32), {"activation": jnp.tanh}, "activations that have a name"),
         (mlp_shapes(0, 16, 32), {}, "empty"),

@@ -47,6 +47,37 @@ def test_gated_mlp(rows, features, hidden, dtype, activation, quantize):
     assert_right(op, plain, quantize, *stock.mlp_operands(rows, features, hidden, dtype))
 
 
+@pytest.mark.parametrize(
+    ("rows", "features", "hidden", "dtype", "given"),
+    [((3, 1333), 1016, 1544, BF16, (0, 1, 2)), ((301,), 72, 200, F16, (0,)), ((512,), 128, 256, BF16, (1,))],
+)
+def test_gated_mlp_with_biases(rows, features, hidden, dtype, given):
+    args = stock.mlp_operands(rows, features, hidden, dtype)
+    biases = stock.mlp_biases(*args[1::2], dtype)
+    names = [("gate_bias", "up_bias", "down_bias")[i] for i in given]
+
+    def biased(mlp):
+        return lambda *args, **settings: mlp(*args[:4], **dict(zip(names, args[4:], strict=True)), **settings)
+
+    assert_right(biased(ops.gated_mlp), biased(stock.gated_mlp), None, *args, *(biases[i] for i in given))
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_the_head_with_a_bias(quantize):
+    labels = jnp.asarray(np.random.default_rng(0).integers(5000, size=701)).at[::9].set(-100)
+
+    def op(hidden, table, bias, quantize):
+        return ops.linear_cross_entropy(
+            hidden, table, labels, bias=bias, reduction="none", chunk_size=240, quantize=quantize
+        )
+
+    def plain(hidden, table, bias, dot=stock.dot):
+        return stock.losses(hidden, table, labels, dot, bias=bias)
+
+    bias = normal(2, (5027,)).at[5000:].set(-jnp.inf)
+    assert_right(op, plain, quantize, normal(0, (701, 144), BF16), normal(1, (5027, 144), scale=0.2), bias)
+
+
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "dtype"), [(9001, 272, 48, BF16), (5, 16, 4112, F32)])
 def test_linear_in_fp8(rows, inputs, outputs, dtype):
     args = stock.mlp_operands((rows,), inputs, outputs, dtype)[:2]

@@ -21,11 +21,13 @@ def test_rms_norm_equals_flax(shape, scaled, added):
     assert_close(ours, with_gradients(lambda *args: stock.rms_norm(*args, epsilon=0.1), *args), 1e-5)
 
 
-@pytest.mark.parametrize(("scaled", "shifted"), [(True, True), (True, False), (False, True), (False, False)])
-def test_layer_norm_equals_flax(scaled, shifted):
-    args = normal(0, (2, 5, 33)), normal(1, (33,)) if scaled else None, normal(2, (33,)) if shifted else None
-    ours = with_gradients(lambda *args: ops.layer_norm(*args, epsilon=0.1), *args)
-    assert_close(ours, with_gradients(lambda *args: stock.layer_norm(*args, epsilon=0.1), *args), 1e-5)
+@pytest.mark.parametrize("given", ["scale bias", "scale", "bias residual", "", "scale bias residual"])
+def test_layer_norm_equals_flax(given):
+    others = {"scale": normal(1, (33,)), "bias": normal(2, (33,)), "residual": normal(3, (2, 5, 33))}
+    args = normal(0, (2, 5, 33)), {name: others[name] for name in given.split()}
+    ours = with_gradients(lambda x, others: ops.layer_norm(x, **others, epsilon=0.1), *args)
+    plain = with_gradients(lambda x, others: stock.layer_norm(x, **others, epsilon=0.1), *args)
+    assert_close(ours, plain, 1e-5)
 
 
 @pytest.mark.parametrize(("op", "plain"), [(rms_norm, stock.rms_norm), (ops.layer_norm, stock.layer_norm)])
@@ -37,9 +39,10 @@ def test_bf16_is_as_accurate_as_flax_and_weights_keep_f32_gradients(op, plain):
     assert_as_accurate(ours, theirs, with_gradients(plain, *stock.widened(args)))
 
 
-def test_a_float32_stream_stays_float32_under_a_bf16_norm():
+@pytest.mark.parametrize("op", [ops.rms_norm, ops.layer_norm])
+def test_a_float32_stream_stays_float32_under_a_bf16_norm(op):
     update, stream = normal(0, (4, 8), jnp.bfloat16), normal(1, (4, 8))
-    out, summed = ops.rms_norm(update, residual=stream, dtype=jnp.bfloat16)
+    out, summed = op(update, residual=stream, dtype=jnp.bfloat16)
     assert out.dtype == jnp.bfloat16
     np.testing.assert_array_equal(summed, update + stream)
 
@@ -64,6 +67,7 @@ def test_zeros_integers_and_empty_batches(op):
         (lambda x: ops.rms_norm(x, jnp.ones(4)), r"scale must have shape \(8,\)"),
         (lambda x: ops.layer_norm(x, bias=x), r"bias must have shape \(8,\)"),
         (lambda x: ops.rms_norm(x, residual=x[0]), "residual shaped like x"),
+        (lambda x: ops.layer_norm(x, residual=x[0]), "layer_norm needs a residual shaped like x"),
         (lambda x: ops.layer_norm(x[0, 0]), "a scalar"),
         (lambda x: ops.rms_norm(x, implementation="cutlass"), "xla"),
     ],

@@ -39,13 +39,16 @@ def test_odd_sizes_and_every_option_compile():
         ops.linear_cross_entropy, reduction="none", soft_cap=30.0, z_loss=1e-4, label_smoothing=0.1
     )
     for fn, args in [
-        (both_passes(ops.layer_norm, 3), (x, weight, weight)),
+        (both_passes(lambda *given: ops.layer_norm(*given[:3], residual=given[3])), (x, weight, weight, x)),
         (both_passes(ops.rms_norm, 1), (Shape((5, 20), jnp.float16),)),
         (
             both_passes(functools.partial(ops.rotary, interleaved=True), 3),
             (Shape((33, 3, 10), BF16), angles, angles),
         ),
-        (both_passes(loss, 2), (x, Shape((5027, 1001), F32), labels)),
+        (
+            both_passes(lambda x, table, bias, labels: loss(x, table, labels, bias=bias), 3),
+            (x, Shape((5027, 1001), F32), Shape((5027,), F32), labels),
+        ),
     ]:
         assert len(cute_kernels(lower_for_hopper(fn, *args))) == 2
 
@@ -73,9 +76,13 @@ def test_a_row_too_wide_for_the_registers_is_refused_by_its_size():
 
 
 @needs_gpu_compiler
-def test_the_loss_of_a_large_model_fits_in_2_gib_and_copies_no_logits():
-    args = Shape((16384, 2048), BF16), Shape((128256, 2048), F32), Shape((16384,), jnp.int32)
-    compiled = compile_for_hopper(jax.value_and_grad(ops.linear_cross_entropy, (0, 1)), *args)
+@pytest.mark.parametrize("bias", [None, Shape((128256,), F32)], ids=["no bias", "bias"])
+def test_the_loss_of_a_large_model_fits_in_2_gib_and_copies_no_logits(bias):
+    def loss(hidden, table, bias, labels):
+        return ops.linear_cross_entropy(hidden, table, labels, bias=bias)
+
+    args = Shape((16384, 2048), BF16), Shape((128256, 2048), F32), bias, Shape((16384,), jnp.int32)
+    compiled = compile_for_hopper(jax.value_and_grad(loss, (0, 1, 2)), *args)
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * 2**30
     assert not re.search(
         r"\[(4096,128256|128256,4096|128256,2048)\]\S* (copy|transpose)\(", compiled.as_text()

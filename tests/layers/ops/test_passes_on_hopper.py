@@ -60,6 +60,12 @@ def test_layer_norm(shape, dtype):
     assert_right(ops.layer_norm, stock.layer_norm, *args)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES[:3])
+def test_layer_norm_with_a_residual(shape, dtype):
+    args = normal(0, shape, dtype) + 2, normal(1, shape[-1:]), normal(2, shape[-1:]), normal(3, shape, dtype)
+    assert_right(lambda *args: ops.layer_norm(*args[:3], residual=args[3]), stock.layer_norm, *args)
+
+
 def test_norms_with_operands_missing_or_of_mixed_dtypes():
     x = normal(0, (65, 256), BF16)
     assert_right(rms_norm, stock.rms_norm, x, None, None)
@@ -98,6 +104,25 @@ def test_loss(vocabulary, dtype, settings):
     with jax.enable_x64(True):  # A float32 sum over a whole vocabulary is too rough to be the truth.
         exact = with_gradients(plain, *(np.asarray(arg, np.float64) for arg in args))
     assert_as_accurate(with_gradients(ours, *args), with_gradients(plain, *args), exact)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype", "settings"),
+    [(128256, BF16, {"reduction": "sum"}), (50257, F32, EVERYTHING | {"reduction": "none"})],
+)
+def test_loss_with_a_bias(vocabulary, dtype, settings):
+    """The first has more logits in a row than shared memory holds, so the bias is added in both sweeps."""
+    *args, labels = stock.loss_inputs((3, 43), 64, vocabulary, dtype)
+    args, settings = (*args, normal(4, (vocabulary,), dtype)), settings | {"weights": abs(normal(3, (3, 43)))}
+
+    def run(loss, *args, **more):
+        return with_gradients(lambda x, w, bias: loss(x, w, labels, bias=bias, **settings, **more), *args)
+
+    with jax.enable_x64(True):
+        exact = run(stock.cross_entropy, *(np.asarray(arg, np.float64) for arg in args))
+    ours = run(ops.linear_cross_entropy, *args, chunk_size=48)
+    assert_close(ours[0], exact[0], 1e-3 if dtype == BF16 else 3e-6)  # One sum's error is a matter of luck.
+    assert_as_accurate(ours[1], run(stock.cross_entropy, *args)[1], exact[1])
 
 
 def test_the_mean_loss_in_float16():

@@ -36,12 +36,16 @@ CASES = {
         [((8, 4, 16), ("data", "tensor")), ((16,), ()), ((8, 4, 16), ("data", "tensor"))],
         [(2, 2, 16), (16,), (2, 2, 16)],
     ),
-    "layer_norm": (ops.layer_norm, [((8, 4, 16), ROWS), ((16,), ()), ((16,), ())], [(2, 4, 16), (16,)]),
+    "layer_norm": (
+        lambda x, scale, bias, residual: ops.layer_norm(x, scale, bias, residual=residual)[0],
+        [((8, 4, 16), ROWS), ((16,), ()), ((16,), ()), ((8, 4, 16), ROWS)],
+        [(2, 4, 16), (16,), (16,), (2, 4, 16)],
+    ),
     "linear": (ops.linear, [((8, 4, 16), ROWS), ((16, 6), COLUMNS)], [(2, 4, 16), (16, 3)]),
     "gated_mlp": (
-        ops.gated_mlp,
-        [((8, 4, 16), ROWS), ((16, 6), COLUMNS), ((16, 6), COLUMNS), ((6, 16), FIRST)],
-        [(2, 4, 16), (16, 3), (16, 3), (3, 16)],
+        lambda x, gate, up, down, bias: ops.gated_mlp(x, gate, up, down, up_bias=bias),
+        [((8, 4, 16), ROWS), ((16, 6), COLUMNS), ((16, 6), COLUMNS), ((6, 16), FIRST), ((6,), FIRST)],
+        [(2, 4, 16), (16, 3), (16, 3), (3, 16), (3,)],
     ),
     "linear_cross_entropy": (
         lambda hidden, table: ops.linear_cross_entropy(hidden, table, LABELS),

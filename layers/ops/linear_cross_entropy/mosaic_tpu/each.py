@@ -14,7 +14,7 @@ from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
 from shunter.layers.ops.matrices import as_rows, shaped_like
 from shunter.layers.ops.tpu_chip import LANES, even_block, padded
 
-residuals = "... features, vocab features, ..., ..."
+residuals = "... features, vocab features, ..., vocab, ..."
 collectives = "vocab"
 
 
@@ -29,10 +29,19 @@ def tilings(hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, **unused: Any) -
 
 
 def supports(
-    hidden: Any, table: Any, *_: Any, dtype: jnp.dtype, quantize: str | None, **unused: Any
+    hidden: Any,
+    table: Any,
+    labels: Any,
+    bias: Any,
+    *_: Any,
+    dtype: jnp.dtype,
+    quantize: str | None,
+    **unused: Any,
 ) -> str | None:
     if quantize:
         return "it has no FP8 kernel"
+    if bias is not None:
+        return "it takes no bias"
     return tpu_chip.unsupported(jax.ShapeDtypeStruct(hidden.shape, dtype)) or (
         None
         if tilings(hidden, table, dtype=dtype)
@@ -63,6 +72,7 @@ def terms(
     hidden: jax.Array,
     table: jax.Array,
     labels: jax.Array,
+    bias: None,
     *,
     objective: Objective,
     axes: dict[str, tuple[str, ...]],
@@ -81,7 +91,7 @@ def terms(
     return part, part.losses(objective, statistics), statistics.log_sum
 
 
-def _forward_and_save(*operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _forward_and_save(*operands: Any, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     part, losses, log_sums = terms(*operands, **static)
     return part.complete(losses), (*operands, log_sums)
 
@@ -92,12 +102,13 @@ def backward(
     *,
     axes: dict[str, tuple[str, ...]],
     **static: Any,
-) -> tuple[jax.Array, jax.Array, None]:
-    hidden, table, labels, log_sums = saved
+) -> tuple[jax.Array, jax.Array, None, None]:
+    hidden, table, labels, _, log_sums = saved
     columns = Part(axes["vocab"], len(table)).columns(labels)
     by_core, d_table = _run(kernels.gradients, hidden, table, columns, cotangent, log_sums, **static)
     words, features = table.shape
-    return shaped_like(as_rows(by_core.sum(0))[:, :features], hidden), d_table[:words, :features], None
+    d_hidden = shaped_like(as_rows(by_core.sum(0))[:, :features], hidden)
+    return d_hidden, d_table[:words, :features], None, None
 
 
 def forward(*operands: jax.Array, **static: Any) -> jax.Array:

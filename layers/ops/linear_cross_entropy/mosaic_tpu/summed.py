@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from shunter.layers.ops.linear_cross_entropy.mosaic_tpu import each
 
 supports, tilings, collectives = each.supports, each.tilings, each.collectives
-residuals = f"{each.residuals}, ..., grad(3)"
+residuals = f"{each.residuals}, ..., grad(4)"
 
 
-def _forward_and_save(*operands: jax.Array, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _forward_and_save(*operands: Any, **static: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     *unweighted, weights = operands
     part, losses, log_sums = each.terms(*unweighted, **static)
     return part.complete(jnp.sum(losses * weights)), (*unweighted, log_sums, weights, losses)
