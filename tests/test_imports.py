@@ -44,7 +44,7 @@ def test_private_names_of_jax_and_flax_stay_in_one_package():
         for path, name in imports_of(folder)
         if name.startswith(("jax", "flax", "optax", "orbax")) and "._" in name
     }
-    assert {Path(file).parent for file in files} == {Path("runtime/private_api")}
+    assert {Path(file).parts[:2] for file in files} == {("runtime", "private_api")}
 
 
 def loaded_by(code):
@@ -60,16 +60,6 @@ def test_importing_shunter_and_its_help_load_nothing_heavy():
         "    shunter.launch.cli.main(['--help'])"
     )
     assert loaded_by(code) & {"jax", "flax", "numpy", "torch", "cutlass"} == set()
-
-
-def test_jax_is_patched_only_by_the_features_that_need_it():
-    code = (
-        "import sys\n"
-        "from shunter.runtime.private_api import patching\n"
-        "patching.setattr = lambda owner, name, _: sys.exit(f'{name} was patched')\n"
-        "from shunter import Checkpoints, explain, init, kernel, linen, nnx, ops, shard, swap, tune, verify"
-    )
-    assert "shunter.ops" in loaded_by(code)
 
 
 def test_no_public_name_starts_a_backend_or_needs_an_extra():

@@ -22,7 +22,8 @@ from shunter.launch.checkpoints import at_exit, leaves, manifest, per_rank
 from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.checkpoints.rebuilding import rebuilt
 from shunter.launch.errors import UsageError
-from shunter.runtime import cgroups, private_api
+from shunter.runtime import cgroups
+from shunter.runtime.private_api import patches
 
 _BARRIER_MILLISECONDS = 4 * 3600 * 1000
 
@@ -85,7 +86,7 @@ class Checkpoints:
         described, common, own = per_rank.split(named)
         try:
             if not ranks.on_first(lambda: self._begin(step)):
-                private_api.lock_checkpoints_without_flock()
+                patches.ORBAX_LOCKS.install()
             writer = leaves.Writer(self._layout.draft(step) / "state", common, self._room)
         except OSError as error:
             raise self._named(step, error) from error

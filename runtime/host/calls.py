@@ -14,10 +14,11 @@ from shunter.runtime.host import deadlocks, failures, scope, values
 from shunter.runtime.host.device_buffer import Lease
 from shunter.runtime.host.peers import Peers
 from shunter.runtime.host.results import Results, promised
-from shunter.runtime.host.site import ORDERED, UNORDERED, Arrays, Function, Place, Site
+from shunter.runtime.host.site import Arrays, Function, Place, Site
 from shunter.runtime.host.values import Arguments, Shape
 from shunter.runtime.kernel.layout import Spec
 from shunter.runtime.kernel.rule import Rule
+from shunter.runtime.private_api.host_effects import ORDERED, UNORDERED
 
 Effects = Literal["ordered", "unordered"] | None
 

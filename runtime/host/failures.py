@@ -1,7 +1,7 @@
 """Brings an exception from a callback to the caller.
 
-XLA carries only text, and jaxlib makes a `JaxRuntimeError` of it. So the text holds a number, and from the
-first failure on, making a `JaxRuntimeError` with that number gives the callback's own exception instead.
+XLA carries only text, and jaxlib makes a `JaxRuntimeError` of it. So the text holds a number, and a patch
+gives the callback's own exception in place of a `JaxRuntimeError` with that number.
 """
 
 import collections
@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from shunter.runtime import private_api
+from shunter.runtime.private_api.patches import exceptions
 
 _NUMBER = re.compile(r"\[shunter failure (\d+)\]")
 _REMEMBERED = 16  # A traceback holds the callback's arrays.
@@ -48,21 +49,23 @@ def as_text(error: BaseException, where: str) -> str:
         _recent[number] = _Failure(error, error.__traceback__)
         if len(_recent) > _REMEMBERED:
             _recent.popitem(last=False)
-    jax.errors.JaxRuntimeError.__new__ = staticmethod(_original_or_new)  # type: ignore[assignment]
     text = f"[shunter failure {number}] {where} raised:\n{''.join(traceback.format_exception(error))}"
     return text.encode(errors="backslashreplace").decode()
 
 
-def _original_or_new(cls: type, *args: Any, **kwargs: Any) -> BaseException:
+def _original(argument: Any) -> BaseException | None:
     # jaxlib raises what it has made as a `JaxRuntimeError`, so Python tries to convert it.
-    if args and any(args[0] is failure.error for failure in list(_recent.values())):
-        return args[0]
-    if match := _NUMBER.search(args[0]) if args and isinstance(args[0], str) else None:
+    if any(argument is failure.error for failure in list(_recent.values())):
+        return argument
+    if match := isinstance(argument, str) and _NUMBER.search(argument):
         # Otherwise the failed token would fail every later program with ordered effects.
         private_api.forget_effect_order()
         if not _thread.waiting and (found := _recent.get(int(match[1]))):
             return _delivered(found)
-    return RuntimeError.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
+    return None
+
+
+exceptions.finders.append(_original)
 
 
 def _delivered(found: _Failure) -> BaseException:

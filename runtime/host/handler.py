@@ -14,8 +14,9 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from shunter.runtime import options, private_api, records
-from shunter.runtime.host import deadlocks, library, values
-from shunter.runtime.host.site import ORDERED, Arrays, Place, Site, effects_of
+from shunter.runtime.host import library, values
+from shunter.runtime.host.site import Arrays, Place, Site
+from shunter.runtime.private_api.host_effects import ORDERED, effects_of
 
 TICKET = values.Shape((), jnp.int32)
 
@@ -92,9 +93,8 @@ def _register(site: Site, place: Place, record: records.Callback) -> library.Reg
 def _lower(
     ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any, record: Any
 ) -> Any:
-    deadlocks.watch()
     # A tap inside a callback is not queued: the thread that empties the queue would wait for room in it.
-    nested = site.is_tap and ctx.module_context.backend is deadlocks.side_device().client
+    nested = site.is_tap and ctx.module_context.backend is private_api.side_device().client
     if nested or place.platform not in library.PLATFORMS:
         return _lower_to_jax_callback(ctx, wires, site, place, results)
     registration = _register(site, place, record)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from shunter import _native
-from shunter.runtime.host import deadlocks
+from shunter.runtime import private_api
 
 PLATFORMS = ("cpu", "cuda")
 
@@ -28,7 +28,7 @@ def load() -> None:
 @functools.cache
 def _register_handlers() -> None:
     # Until a CPU client exists jaxlib queues what is registered, and then takes handlers before their types.
-    deadlocks.side_device()
+    private_api.side_device()
     for platform, cuda in (("cpu", False), ("CUDA", True)):
         jax.ffi.register_ffi_type(f"shunter_site_{platform}", _native.state_type(cuda), platform=platform)
         for name, stages in _native.targets(cuda).items():

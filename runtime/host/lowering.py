@@ -23,6 +23,8 @@ from shunter.runtime.host.site import Arrays, Place, Site, effect_p, pure_p
 from shunter.runtime.kernel.layout import Arrival, Spec, named_spec, to_spec
 from shunter.runtime.kernel.partitioning import Partition, ShardProgram
 from shunter.runtime.kernel.rule import Dims
+from shunter.runtime.private_api import patches
+from shunter.runtime.private_api.host_effects import ORDERED
 
 _TICKET = Dims((), handler.TICKET)
 
@@ -136,6 +138,13 @@ def _as_the_compiler_splits(
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *ir_values: Any, site: Site) -> Any:
+    patches.WAITS.install()
+    if not site.is_tap:
+        patches.EXCEPTIONS.install()
+    if site.effect is not None:
+        patches.THREADS.install()
+    if site.effect is ORDERED:
+        patches.ORDER.install()
     devices, avals = Devices(ctx), list[Any](ctx.avals_in)
     operands = site.operand_dims(avals)
     by_shard = devices.split and bool(site.per_shard or site.rule)

@@ -1,4 +1,4 @@
-"""The surroundings in which a user's function runs."""
+"""The surroundings in which a user's function runs. Its JAX work goes to a CPU device of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ from jax.extend.core import set_current_trace
 
 from shunter.runtime import private_api
 from shunter.runtime.host import deadlocks, values
-from shunter.runtime.host.deadlocks import side_device, thread
+from shunter.runtime.private_api import side_device
+from shunter.runtime.private_api.patches.waits import thread
 
 
 def _on_side_device(x: Any) -> Any:
@@ -17,7 +18,7 @@ def _on_side_device(x: Any) -> Any:
         return x
     if values.is_key(x.dtype):
         return jax.random.wrap_key_data(_on_side_device(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-    deadlocks.wait_for(x)
+    thread.caller.before_read(x)
     return jax.device_put(np.asarray(x), side_device()) if x.committed else x
 
 

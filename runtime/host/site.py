@@ -16,33 +16,11 @@ from shunter.runtime import private_api
 from shunter.runtime.host.values import Arguments, Shape, host_dtype
 from shunter.runtime.kernel.layout import Arrival, Spec, to_partition_spec, to_spec
 from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Rule, Sizes
+from shunter.runtime.private_api import patches
+from shunter.runtime.private_api.host_effects import ORDERED, effects_of
+from shunter.runtime.private_api.patches.control_flow import in_one_pass
 
 Arrays = Sequence[jax.Array]
-
-
-class _Effect(core.Effect):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-class _Ordered(_Effect):
-    pass
-
-
-class _Unordered(_Effect):
-    pass
-
-
-private_api.allow_effect(_Ordered, ordered=True)
-private_api.allow_effect(_Unordered, ordered=False)
-private_api.allow_ordered_effects_with_host_memory()
-
-ORDERED = _Ordered("OrderedHost")
-UNORDERED = _Unordered("Host")
-private_api.order_by_device(ORDERED)
 
 
 class Function:
@@ -103,7 +81,13 @@ class Site(abc.ABC):
         return f"host.{self.kind}({self.function.name})"
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        return (pure_p if self.effect is None else effect_p).bind(*arrays, site=self)
+        if self.effect is None:
+            return pure_p.bind(*arrays, site=self)
+        for patch in (patches.SCAN, patches.WHILE, patches.VMAP):
+            patch.install()
+        if self.effect is ORDERED:
+            patches.HOST_ORDER.install()
+        return effect_p.bind(*arrays, site=self)
 
     @property
     def splittable(self) -> frozenset[str]:
@@ -147,11 +131,6 @@ def _unrelated(role: str, shapes: Sequence[Shape]) -> tuple[Dims, ...]:
     return tuple(
         Dims(tuple(f"{ELLIPSIS}{role}{i}.{j}" for j in range(s.ndim)), s) for i, s in enumerate(shapes)
     )
-
-
-def effects_of(effect: core.Effect | None) -> core.Effects:
-    # After one call, a `Compiled` with ordered effects alone takes a fast path that drops their token.
-    return core.no_effects if effect is None else frozenset([effect, UNORDERED])
 
 
 def _abstract_eval(*avals: Any, site: Site) -> tuple[list[Any], core.Effects]:
@@ -223,3 +202,5 @@ def _primitive(name: str) -> core.Primitive:
 
 pure_p, effect_p = _primitive("shunter_host"), _primitive("shunter_host_effect")
 partial_eval.dce_rules[effect_p] = _without_unused
+partial_eval.partial_eval_jaxpr_custom_rules[effect_p] = in_one_pass
+private_api.never_recompute(effect_p)

@@ -17,9 +17,10 @@ from shunter import _native
 from shunter.runtime import private_api
 from shunter.runtime.host import failures, scope
 from shunter.runtime.host.deadlocks import Caller
-from shunter.runtime.host.site import ORDERED, UNORDERED, Arrays, Function, Place, Site
+from shunter.runtime.host.site import Arrays, Function, Place, Site
 from shunter.runtime.host.values import Arguments
-from shunter.runtime.private_api import waits
+from shunter.runtime.private_api import patches
+from shunter.runtime.private_api.host_effects import ORDERED, UNORDERED
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -130,7 +131,6 @@ def flush() -> None:
 
 _threads: list[threading.Thread] = []
 _starting = threading.Lock()
-_other_threads_programs = waits.last_programs_of_other_threads()
 
 
 def _consumer() -> None:
@@ -148,8 +148,10 @@ _native.memory()  # Raises now, and not in a handler or at exit, if the queue's 
 
 @atexit.register
 def _finish() -> None:
+    if not patches.WAITS.is_installed:  # No callback of ours has been lowered.
+        return
     try:
-        failures.wait_for(list(_other_threads_programs.values()))
+        failures.wait_for(list(patches.tokens.of_other_threads.values()))
         flush()
     except Exception:
         print("shunter: a host callback raised, and nothing called host.flush():", file=sys.stderr)

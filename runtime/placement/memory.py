@@ -6,14 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from shunter.runtime import private_api
+from shunter.runtime.private_api import patches
 from shunter.runtime.records import HOST_MEMORY, Region, mark
 
 HOST = jax.memory.Space.Host
 DEVICE = jax.memory.Space.Device
 
-private_api.allow_ordered_effects_with_host_memory()
-private_api.donate_within_each_memory()
+
+def allow_host_memory() -> None:
+    """Call this while tracing a program that has arrays in the host's memory."""
+    patches.HOST_ORDER.install()
+    patches.HOST_DONATION.install()
 
 
 def is_array(value: Any) -> bool:
@@ -25,16 +28,18 @@ def is_traced(tree: Any) -> bool:
 
 
 def moved(array: Any, space: Any) -> Any:
-    return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
+    if HOST in (source := jax.typeof(array).memory_space, space):
+        allow_host_memory()
+    return array if source == space else jax.device_put(array, space)
 
 
 def parking(name: str) -> contextlib.AbstractContextManager[Any]:
     """Marks the block's moves to the host, so that `explain` can tell whether the compiler kept them."""
+    allow_host_memory()
     return mark(Region(where=HOST_MEMORY, name=name))
 
 
 def parked(state: Any) -> Any:
     """State on the host. XLA refuses to move a program's argument there unless a barrier comes first."""
-    if jax.typeof(state).memory_space == HOST:
-        return state
-    return jax.device_put(jax.lax.optimization_barrier(state), HOST)
+    is_there = jax.typeof(state).memory_space == HOST
+    return moved(state if is_there else jax.lax.optimization_barrier(state), HOST)

@@ -10,7 +10,7 @@ import jax
 
 from shunter.runtime import options
 from shunter.runtime.jaxpr import interpreter
-from shunter.runtime.placement.memory import DEVICE, HOST, moved
+from shunter.runtime.placement.memory import DEVICE, HOST, allow_host_memory, moved
 from shunter.runtime.placement.regions import Placement, region
 from shunter.runtime.placement.wrapping import wrapped
 
@@ -116,6 +116,7 @@ class _Place:
 def _delivered(result: Any, space: Any) -> Any:
     if not isinstance(result, jax.Array) or (source := jax.typeof(result).memory_space) == space:
         return result
+    allow_host_memory()
     return jax.device_put(result, space, src=source)  # Without `src`, the cotangent would stay on the host.
 
 

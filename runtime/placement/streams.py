@@ -19,6 +19,7 @@ from jax.extend import xla
 from shunter.runtime import private_api
 from shunter.runtime.explain.hlo import Module
 from shunter.runtime.placement.fates import placed_instructions
+from shunter.runtime.private_api import patches
 
 _GRAPH_ORDER = "xla_gpu_command_buffer_scheduling_mode"
 
@@ -26,7 +27,8 @@ _GRAPH_ORDER = "xla_gpu_command_buffer_scheduling_mode"
 def prepared(ctx: Any) -> Any:
     """Returns the context in which to lower a stream region for CUDA."""
     if _GRAPH_ORDER not in os.environ.get("XLA_FLAGS", ""):
-        private_api.default_compiler_option(ctx, _GRAPH_ORDER, "CONCURRENT")
+        patches.COMPILER_OPTIONS.install()
+        patches.compiler_options.set_default(ctx, _GRAPH_ORDER, "CONCURRENT")
     # Without the plugin, a program can be lowered for CUDA and not compiled.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         _register()

@@ -1,6 +1,6 @@
 """Every use of a private JAX or Flax name. Each has a test, so that an upgrade fails there first.
 
-Importing this changes nothing in JAX. `patching` says which calls do.
+Importing this changes nothing in JAX. `patches` holds every change.
 """
 
 from shunter.runtime.private_api.backends import (
@@ -9,9 +9,8 @@ from shunter.runtime.private_api.backends import (
     compile_cache_key,
     coordinator_client,
     on_tpu_machine,
-    separate_cpu_device,
+    side_device,
 )
-from shunter.runtime.private_api.compiler_options import default_compiler_option
 from shunter.runtime.private_api.compiling import (
     compile_for_devices,
     devices_and_shardings_of,
@@ -20,24 +19,13 @@ from shunter.runtime.private_api.compiling import (
     metadata_in_cache_key,
     split_parameters,
 )
-from shunter.runtime.private_api.effects import (
-    allow_effect,
-    forget_effect_order,
-    has_mapped_condition,
-    never_recompute,
-    order_by_device,
-    take_effect_tokens,
-)
+from shunter.runtime.private_api.effects import forget_effect_order, never_recompute, take_effect_tokens
 from shunter.runtime.private_api.flax_transforms import (
     call_linen_lifted,
     jax_stage_of,
     later_interceptors,
     linen_interceptors,
     share_identity,
-)
-from shunter.runtime.private_api.host_memory import (
-    allow_ordered_effects_with_host_memory,
-    donate_within_each_memory,
 )
 from shunter.runtime.private_api.kernels import (
     cpu_described_as_tpu,
@@ -54,8 +42,6 @@ from shunter.runtime.private_api.meshes import (
     varying_axes_unchecked,
     vmapped_mesh_axes,
 )
-from shunter.runtime.private_api.orbax_locks import lock_checkpoints_without_flock
-from shunter.runtime.private_api.scan_hoisting import keep_in_loops
 from shunter.runtime.private_api.tracing import (
     cache_by_trace_context,
     eager_trace_that_maps,
@@ -65,8 +51,6 @@ from shunter.runtime.private_api.tracing import (
 )
 
 __all__ = [
-    "allow_effect",
-    "allow_ordered_effects_with_host_memory",
     "backends_have_started",
     "bind_cpu_collectives",
     "cache_by_trace_context",
@@ -77,32 +61,26 @@ __all__ = [
     "coordinator_client",
     "cpu_described_as_tpu",
     "cudnn_attention_with_dropout",
-    "default_compiler_option",
     "devices_and_shardings_of",
-    "donate_within_each_memory",
     "eager_trace_that_maps",
     "forget_effect_order",
-    "has_mapped_condition",
     "hlo_module_from",
     "is_eager",
     "jax_stage_of",
-    "keep_in_loops",
     "later_interceptors",
     "legacy_mesh",
     "linen_interceptors",
     "load_cuda_compiler",
-    "lock_checkpoints_without_flock",
     "lower_with_devices",
     "metadata_in_cache_key",
     "mosaic_launcher",
     "never_recompute",
     "no_mesh",
     "on_tpu_machine",
-    "order_by_device",
     "pallas_is_interpreting",
     "partition_spec_of",
-    "separate_cpu_device",
     "share_identity",
+    "side_device",
     "split_parameters",
     "take_effect_tokens",
     "varying_axes_unchecked",

@@ -1,5 +1,6 @@
 """Backends, and the job that they belong to."""
 
+import functools
 from typing import Any
 
 import jax
@@ -51,8 +52,9 @@ def bind_cpu_collectives(host: str) -> None:
         xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def separate_cpu_device() -> Any:
-    """The device of a new CPU client, which runs its programs at once and waits for no other client."""
+@functools.cache
+def side_device() -> Any:
+    """The device of a second CPU client, which runs its programs at once and waits for no other client."""
     from jax._src.lib import xla_client
 
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)

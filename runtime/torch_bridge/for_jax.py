@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from shunter.runtime.host import exactly_once
 from shunter.runtime.host.calls import fill, fill_with_state
 from shunter.runtime.host.results import promised
 from shunter.runtime.host.values import Shape, as_array
 from shunter.runtime.kernel.stage import is_float, vary_alike
-from shunter.runtime.torch_bridge import trees
+from shunter.runtime.torch_bridge import saving, trees
 from shunter.runtime.torch_bridge.passes import Passes
 from shunter.runtime.torch_bridge.tapes import Tapes
 from shunter.runtime.torch_bridge.tensors import torch_dtype
@@ -58,7 +57,7 @@ def _differentiable(
             for number in np.asarray(ticket.addressable_data(0))[passes.own_slots].tolist():
                 passes.tapes.hold(number, ticket)
         # The compiler might split arguments that were computed again in another way.
-        return values, (tuple(map(exactly_once.saved, arrays)) if rule else arrays, ticket)
+        return values, (tuple(map(saving.saved, arrays)) if rule else arrays, ticket)
 
     def pull_back(saved: Any, cotangents: Arrays) -> tuple[Any, ...]:
         arrays, ticket = saved

@@ -1,7 +1,6 @@
 """Pins each private name that the project uses."""
 
 import re
-import types
 from pathlib import Path
 
 import jax
@@ -10,22 +9,11 @@ import numpy as np
 import pytest
 
 from shunter.runtime import private_api
-from shunter.runtime.private_api.patching import patch
 
 
 def test_every_name_has_a_test():
     tests = "".join(path.read_text("utf-8") for path in Path(__file__).parent.rglob("test_*.py"))
     assert set(private_api.__all__) - set(re.findall(r"private_api\.(\w+)", tests)) == set()
-
-
-def test_a_patch_refuses_a_function_that_has_moved():
-    owner = types.ModuleType("owner")
-    owner.f = lambda a, b, *, c: (a, b, c)
-    for name, reads in [("g", ()), ("f", ("b", "a")), ("f", ("a", "d"))]:
-        with pytest.raises(RuntimeError, match=f"wraps owner.{name}.*does not have"):
-            patch(owner, name, reads=reads)
-    patch(owner, "f", reads=("a", "c"))(lambda f, a, *rest, c: f(-a, *rest, c=-c))
-    assert owner.f(1, 2, c=3) == (-1, 2, -3)
 
 
 def test_backends_have_started():
@@ -90,43 +78,8 @@ def test_effect_tokens():
     assert len(jax.block_until_ready(private_api.take_effect_tokens())) == 1
 
 
-def test_allow_effect():
-    from jax._src import effects
-
-    kind = type("Effect", (jax.extend.core.Effect,), {})
-    private_api.allow_effect(kind, ordered=True)
-    assert effects.shardable_ordered_effects.contains(kind())
-
-
-def test_keep_in_loops():
-    kind = type("Effect", (jax.extend.core.Effect,), {})
-    effect, probe = kind(), jax.extend.core.Primitive("probe")
-    private_api.allow_effect(kind, ordered=False)
-    probe.def_effectful_abstract_eval(lambda x: (x, {effect}))
-
-    def is_hoisted():
-        gradient = jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * probe.bind(2.0), x))
-        return any(equation.primitive is probe for equation in jax.make_jaxpr(gradient)(1.0).eqns)
-
-    assert is_hoisted() == (jax.__version_info__ < (0, 12, 2))
-    private_api.keep_in_loops(effect)
-    assert not is_hoisted()
-
-
-def test_has_mapped_condition():
-    from jax._src.interpreters.batching import AxisData
-
-    loop = jax.make_jaxpr(
-        lambda *c: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[1], c[1] + 1, c[2] + 1), c)
-    )
-    axis = AxisData("i", 2, None, None)
-    params = loop(0.0, 0.0, 0.0).eqns[-1].params
-    assert private_api.has_mapped_condition(axis, (None, 0, None), **params)
-    assert not private_api.has_mapped_condition(axis, (None, None, 0), **params)
-
-
-def test_separate_cpu_device():
-    assert private_api.separate_cpu_device().client is not jax.devices("cpu")[0].client
+def test_side_device():
+    assert private_api.side_device().client is not jax.devices("cpu")[0].client
 
 
 def test_eager_trace_that_maps():
@@ -305,16 +258,6 @@ def test_never_recompute():
     assert str(jaxpr).count("= probe") == 1
 
 
-def test_order_by_device(monkeypatch):
-    from jax._src.dispatch import RuntimeTokenSet
-
-    monkeypatch.setattr(RuntimeTokenSet, "get_token_input", RuntimeTokenSet.get_token_input)
-    effect, tokens, devices = jax.extend.core.Effect(), RuntimeTokenSet(), jax.devices()[:1]
-    private_api.order_by_device(effect)
-    _, second, third = (tokens.get_token_input(effect, devices) for _ in range(3))
-    assert second is third
-
-
 def test_without_named_axes():
     jaxpr = jax.make_jaxpr(lambda x: jax.lax.psum(x, "x"), axis_env=[("x", 2)])(1.0)
     assert jaxpr.effects and not private_api.without_named_axes(jaxpr).effects
@@ -329,72 +272,6 @@ def test_mosaic_launcher():
     source = inspect.getsource(core._compile_as_torch_gpu_kernel)
     assert "def launch(arg_ptrs, device)" in source
     assert "torch.cuda.default_stream(device)" in source
-
-
-def test_allow_ordered_effects_with_host_memory():
-    import inspect
-
-    from jax._src.interpreters import mlir
-
-    def lower():
-        def step(x):
-            jax.debug.callback(abs, x, ordered=True)
-            return jax.device_put(x, jax.memory.Space.Host)
-
-        return jax.jit(step).lower(1.0)
-
-    private_api.allow_ordered_effects_with_host_memory()
-    assert "pinned_host" in lower().as_text()
-    # Once every supported JAX lowers this by itself, the patch can go.
-    with pytest.MonkeyPatch.context() as stock, pytest.raises(ValueError, match="zip"):
-        stock.setattr(mlir, "lower_jaxpr_to_fun", inspect.unwrap(mlir.lower_jaxpr_to_fun))
-        lower()
-
-
-@pytest.mark.filterwarnings("ignore:Some donated buffers")
-@pytest.mark.parametrize("devices", [1, 2])
-def test_donate_within_each_memory(monkeypatch, devices):
-    import inspect
-
-    from jax._src.interpreters import mlir
-
-    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("x",))
-
-    def lowered(*kinds):
-        def step(a, b):
-            if "pinned_host" in kinds:
-                return jax.device_put(a, jax.memory.Space.Device) + b
-            return a + b, jax.lax.create_token()
-
-        shardings = [jax.NamedSharding(mesh, jax.P("x"), memory_kind=kind) for kind in kinds]
-        args = [jax.ShapeDtypeStruct((4,), "float32", sharding=sharding) for sharding in shardings]
-        return jax.jit(step, donate_argnums=(0, 1)).lower(*args).as_text()
-
-    def host_buffer_is_donated():
-        first = re.search(r"@main\((.*?)%arg1", lowered("pinned_host", "device"))[1]
-        return "tf.aliasing_output" in first or "jax.buffer_donor" in first
-
-    private_api.donate_within_each_memory()
-    assert not host_buffer_is_donated()
-    without_host_memory = lowered("device", "device")
-    for name in ("lower_jaxpr_to_fun", "_set_up_aliases"):
-        monkeypatch.setattr(mlir, name, inspect.unwrap(getattr(mlir, name)))
-    assert lowered("device", "device") == without_host_memory
-    assert host_buffer_is_donated()  # Once no supported JAX does so, the patch can go.
-
-
-def test_default_compiler_option():
-    def lower(ctx, x):
-        private_api.default_compiler_option(ctx, "xla_cpu_enable_fast_min_max", "perhaps")
-        return [x]
-
-    probe = jax.extend.core.Primitive("probe")
-    probe.def_abstract_eval(lambda x: x)
-    jax.interpreters.mlir.register_lowering(probe, lower)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="perhaps"):
-        jax.jit(probe.bind)(1.0)
-    assert jax.jit(probe.bind, compiler_options={"xla_cpu_enable_fast_min_max": False})(1.0) == 1
-    assert jax.jit(lambda x: x + 1)(1.0) == 2
 
 
 def test_hlo_module_from():
