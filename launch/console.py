@@ -1,11 +1,11 @@
-"""What the trainer prints: lines, and progress as a bar on a terminal or as occasional lines in a log."""
+"""What the commands print: lines, and progress as a bar on a terminal or as occasional lines in a log."""
 
 import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.1
@@ -35,38 +35,45 @@ class _Expendable:
 
 
 class Console:
-    """Prints on standard output. The ranks after the first are given a `silent` one."""
+    """Prints on standard output or error. The ranks after the first are given a `silent` one."""
 
-    def __init__(self, silent: bool = False) -> None:
-        self._silent = silent
+    def __init__(self, silent: bool = False, stream: Literal["stdout", "stderr"] = "stdout") -> None:
+        self._silent, self._stream_name = silent, stream
+
+    @property
+    def _stream(self) -> Any:
+        # Looked up each time: while a bar is drawn, `rich` has its own in `sys`, which prints above the bar.
+        return _Expendable(getattr(sys, self._stream_name))
 
     def say(self, line: str) -> None:
         if not self._silent:
             # A file's name need not be valid in the terminal's encoding.
-            encoding = sys.stdout.encoding or "utf-8"
-            printable = line.encode(encoding, "backslashreplace").decode(encoding)
-            print(printable, file=_Expendable(sys.stdout), flush=True)
+            encoding = self._stream.encoding or "utf-8"
+            print(line.encode(encoding, "backslashreplace").decode(encoding), file=self._stream, flush=True)
         # A warning that is stuck in the buffer would turn the exit status into 120.
         if sys.stderr:
             _Expendable(sys.stderr).flush()
 
     @contextlib.contextmanager
-    def bar(self, name: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-        """Gives `show(done, note="")`, which is cheap enough to call for each item."""
+    def bar(
+        self, name: str, total: int, done: int = 0, *, throttled: bool = True
+    ) -> Iterator[Callable[..., None]]:
+        """Gives `show(done, note="")`. If `throttled`, most calls do nothing, so each item may make one."""
         with contextlib.ExitStack() as stack:
-            if sys.stdout.isatty() and not self._silent:
-                draw, pause = stack.enter_context(_drawn(name, total, done)), _SECONDS_BETWEEN_FRAMES
+            if self._stream.isatty() and not self._silent:
+                draw = stack.enter_context(_drawn(self._stream, name, total, done))
+                pause = _SECONDS_BETWEEN_FRAMES
             else:
 
                 def draw(done: int, note: str) -> None:
-                    self.say(f"{name}: {done / max(total, 1):4.0%}  {note}".rstrip())
+                    self.say(f"{name}: {min(done / max(total, 1), 1):4.0%}  {note}".rstrip())
 
                 pause = _SECONDS_BETWEEN_LINES
             due = time.monotonic() + pause
 
             def show(done: int, note: str = "") -> None:
                 nonlocal due
-                if time.monotonic() >= due:
+                if time.monotonic() >= due or not throttled:
                     due = time.monotonic() + pause
                     draw(done, note)
 
@@ -74,12 +81,11 @@ class Console:
 
 
 @contextlib.contextmanager
-def _drawn(name: str, total: int, done: int) -> Iterator[Callable[[int, str], None]]:
+def _drawn(stream: Any, name: str, total: int, done: int) -> Iterator[Callable[[int, str], None]]:
     from rich import console, progress
 
-    columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))
-    stream: Any = _Expendable(sys.stdout)
-    screen = console.Console(file=stream)
+    notes = progress.TextColumn("{task.fields[note]}", markup=False)
+    columns, screen = (*progress.Progress.get_default_columns(), notes), console.Console(file=stream)
     with progress.Progress(*columns, console=screen, auto_refresh=False, transient=True) as bar:
         task = bar.add_task(name, total=total, completed=done, note="")
         yield lambda done, note: bar.update(task, completed=done, note=note, refresh=True)

@@ -1,27 +1,17 @@
 """`shunter tune`."""
 
-from typing import Annotated
+from typing import Any
 
-from shunter.launch.commands.flags import option, switch
+from shunter.launch.commands.flags import trainer_flags
 from shunter.launch.console import Console
 from shunter.launch.errors import as_usage_errors
-from shunter.launch.train import settings
+from shunter.launch.train.settings import Settings
 
 
-def tune(
-    model: Annotated[str, option("NAME", "As for train; by default tiny. No weights are loaded.")] = "tiny",
-    batch: Annotated[int | None, option("N", "Sequences in a step, over all devices.")] = None,
-    seq: Annotated[int | None, option("N", "Tokens in a sequence.")] = None,
-    accumulate: Annotated[int | None, option("N", "The parts that a batch runs in.")] = None,
-    pack: Annotated[bool, switch("--pack/--no-pack", "--no-pack takes a row for one document.")] = True,
-    mesh: Annotated[str | None, option("AXIS=N,...", "Sizes of data, fsdp, tensor and context.")] = None,
-    precision: Annotated[str | None, option("f32|bf16|fp8", "By default bf16, or f32 on a CPU.")] = None,
-) -> None:
+@trainer_flags("model", "batch", "seq", "accumulate", "pack", "mesh", "precision")
+def tune(given: dict[str, Any]) -> None:
     """Time each kernel of a training step, so that train with the same flags uses the fastest."""
-    given = {name: value for name, value in locals().items() if value is not None}
-    if mesh is not None:
-        given["mesh"] = settings.parse_mesh(mesh)
-    chosen = settings.Settings.for_model(**given)
+    chosen = Settings.for_model(**given)
 
     import jax
 

@@ -1,6 +1,5 @@
 """`--config FILE.toml`: the flags of `shunter train` as keys."""
 
-import dataclasses
 import json
 import re
 import tomllib
@@ -8,14 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from shunter.launch.errors import UsageError
-from shunter.launch.train import settings
-from shunter.launch.train.settings import Settings
+from shunter.launch.train.option_kinds import require_known
+from shunter.launch.train.settings import MESH_AXES, OPTIONS
 
 LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
-
-_KEYS = tuple(field.name for field in dataclasses.fields(Settings))
-_TEXT = ("model", "text_field", "precision", "out")
-_SWITCHES = ("pack", "remat", "stock")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -25,18 +20,17 @@ def read(path: Path) -> dict[str, Any]:
     for key, value in content.items():
         name, place = key.replace("-", "_"), _place(path, text, key)
         where = f"{place}: {key}"
-        settings.require_known(place, [name], (*_KEYS, "no_pack"))
+        require_known(place, [name], (*OPTIONS, "no_pack"))
         for inner in value if isinstance(value, dict) else ():
-            if inner.replace("-", "_") in _KEYS and inner not in settings.MESH_AXES:
+            if inner.replace("-", "_") in OPTIONS and inner not in MESH_AXES:
                 raise UsageError(
                     f"{place}: {inner} comes after [{key}], and so is part of it. Move it above."
                 )
         if name == "no_pack":
-            name, value = "pack", not _converted("pack", value, where)
+            name, value = "pack", not OPTIONS["pack"].kind.read(value, where)
         if name in values:
             raise UsageError(f"{where} is set twice, in different spellings. Remove one.")
-        values[name] = _converted(name, value, where)
-        settings.check(name, values[name], where)
+        values[name] = OPTIONS[name].kind.read(value, where)
     return values
 
 
@@ -64,40 +58,3 @@ def _parse(path: Path) -> tuple[str, dict[str, Any]]:
         raise UsageError(
             f"{path} is not TOML: {error}. Write lines like steps = 100, with paths in 'single quotes'."
         ) from None
-
-
-def _converted(name: str, value: Any, where: str) -> Any:
-    def require(holds: bool, wanted: str) -> None:
-        if not holds:
-            raise UsageError(f"{where} is {value!r}. It must be {wanted}.")
-
-    if name in _TEXT:
-        require(isinstance(value, str), "text in quotes")
-    elif name in _SWITCHES:
-        require(isinstance(value, bool), "true or false, with no quotes")
-    elif name in settings.NUMBERS:
-        require(type(value) in (int, float), "a number, with no quotes")
-        return float(value)
-    elif name in ("data", "offload"):
-        if isinstance(value, str):
-            return (value,) if name == "data" else settings.parse_list(value)
-        require(
-            isinstance(value, list) and all(isinstance(item, str) for item in value), "text, or a list of it"
-        )
-        return tuple(value)
-    elif name in ("mesh", "implementation"):
-        parse, kind = (settings.parse_mesh, int) if name == "mesh" else (settings.parse_implementation, str)
-        if isinstance(value, str):
-            return parse(value, where)
-        example = "{ fsdp = 2 }" if name == "mesh" else '{ attention = "cudnn" }'
-        require(
-            isinstance(value, dict) and all(type(v) is kind for v in value.values()),
-            f"a table like {example}",
-        )
-    else:
-        require(
-            type(value) is int or (type(value) is float and value.is_integer()),
-            "a whole number, with no quotes",
-        )
-        return int(value)
-    return value

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import shunter
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train.settings import require_known
+from shunter.launch.train.option_kinds import require_known
 
 # Parameters by their dotted paths, which are also their names in a checkpoint.
 type Parameters = dict[str, Any]

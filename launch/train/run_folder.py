@@ -18,22 +18,10 @@ from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.run_data import RunData
-from shunter.launch.train.settings import Settings, flag
+from shunter.launch.train.settings import OPTIONS, OnResume, Settings, flag
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "tensorboard", "tokenizer")
-_DECIDE_THE_ROWS = ("batch", "seq", "seed", "pack")
-_MAY_CHANGE = (
-    "steps",
-    "lr",
-    "warmup",
-    "weight_decay",
-    "clip",
-    "precision",
-    "save_every",
-    "keep",
-    "eval_every",
-)
 
 
 @contextlib.contextmanager
@@ -187,10 +175,14 @@ def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any], corrects: s
         refused.append(
             f"the corpus was {was} and is now {now if now != was else 'as long, with other tokens'}"
         )
-    rows = _changes(old["settings"], new["settings"], _DECIDE_THE_ROWS)
-    if refused := refused + [f"{flag(name)} {change}" for name, change in rows.items()]:
+    if refused := refused + _changed_flags(old, new, "fixed"):
         raise UsageError(
             f"{folder} holds another run: {'; '.join(refused[:4])}. Put that back, or give another --out."
         )
-    changed = _changes(old["settings"], new["settings"], _MAY_CHANGE)
-    return renamed + corrected + [f"{flag(name)} {change}" for name, change in changed.items()]
+    return renamed + corrected + _changed_flags(old, new, "free")
+
+
+def _changed_flags(old: dict[str, Any], new: dict[str, Any], on_resume: OnResume) -> list[str]:
+    names = [name for name, option in OPTIONS.items() if option.on_resume == on_resume]
+    changes = _changes(old["settings"], new["settings"], names)
+    return [f"{flag(name)} {change}" for name, change in changes.items()]

@@ -1,6 +1,5 @@
 """run.json: reading it, and the settings that a resumed run takes from it. Needs no JAX."""
 
-import dataclasses
 import glob
 import json
 import os
@@ -9,13 +8,10 @@ from typing import Any
 
 from shunter.launch import storage
 from shunter.launch.errors import UsageError
-from shunter.launch.train.settings import Settings
+from shunter.launch.train.settings import OPTIONS, Settings
 
 FORMAT = 2
 NAME = "run.json"
-
-# These say only how a step is computed, or where, and so belong to one start and not to the run.
-_OF_ONE_START = ("mesh", "accumulate", "remat", "offload", "stock", "implementation", "out")
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -64,7 +60,7 @@ def settings_for(given: dict[str, Any]) -> Settings:
     folder = Path(given.get("out") or "").expanduser()
     if not (record := given.get("out") and of_trained_run(folder)):
         return Settings.for_model(**given)
-    names = (field.name for field in dataclasses.fields(Settings) if field.name not in _OF_ONE_START)
+    names = (name for name, option in OPTIONS.items() if option.on_resume != "reset")
     kept = {name: record["settings"][name] for name in names if name in record["settings"]}
     if kept.get("save_every") == 0 and not (folder / "checkpoints").exists():
         return Settings.for_model(**given)  # It cannot be resumed, and not every rank need see its folder.

@@ -1,53 +1,94 @@
-"""The options of `shunter train`, checked. Needs no JAX."""
+"""The options of `shunter train`. Needs no JAX.
 
+A field of `Settings` is all there is to an option. Its flag, its key in a config file, its check and what
+resuming does with it follow from the field.
+"""
+
+import copy
 import dataclasses
-import difflib
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from shunter.launch.errors import UsageError
+from shunter.launch.train.option_kinds import Kind, integer, number, paths, some_of, switch, table, text
 
 MESH_AXES = ("data", "fsdp", "context", "tensor")
-PRECISIONS = ("f32", "bf16", "fp8")
 OFFLOADS = ("optimizer", "activations")
-NUMBERS = ("lr", "weight_decay", "clip")
 
-_LARGEST = 2**31 - 1  # Steps and positions are int32 on the device.
-_SMALLEST = {
-    "steps": 1, "batch": 1, "seq": 1, "accumulate": 1, "keep": 1,
-    "seed": 0, "warmup": 0, "save_every": 0, "eval_every": 0,
-}  # fmt: skip
-_CHOICES = {"mesh": MESH_AXES, "offload": OFFLOADS, "precision": PRECISIONS}
+# What becomes of an option when a run resumes. All but "reset" keep the run's value if they are left out.
+#   free:     it may change, and the change is printed.
+#   fixed:    it decides which rows a step gets, so a change is refused.
+#   content:  it may change, if what it names has the same content.
+#   reset:    it only says how a step is computed, or where, and so belongs to one start.
+type OnResume = Literal["free", "fixed", "content", "reset"]
+
+
+class Option(NamedTuple):
+    kind: Kind
+    help: str
+    on_resume: OnResume
+
+
+def _option(default: Any, kind: Kind, help: str, on_resume: OnResume = "free") -> Any:
+    """A field of `Settings`. In `help`, `{}` stands for the default."""
+    option = Option(kind, help.format(default), on_resume)
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"option": option})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field is the flag of that name. The defaults suit `tiny`; `for_model` has the others'."""
 
-    model: str = "tiny"
-    data: tuple[str, ...] = ()
-    text_field: str | None = None
-    steps: int = 200
-    batch: int = 16
-    seq: int = 128
-    accumulate: int = 1
-    pack: bool = True
-    seed: int = 0
-    lr: float = 1e-3
-    warmup: int | None = None
-    weight_decay: float = 0.1
-    clip: float = 1.0
-    mesh: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"fsdp": -1})
-    precision: str | None = None  # None is f32 on a CPU, and bf16 elsewhere.
-    offload: tuple[str, ...] = ()
-    remat: bool = False
-    stock: bool = False
-    implementation: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    out: str | None = None
-    save_every: int = 500
-    keep: int = 3
-    eval_every: int | None = None  # None evaluates after the last step alone, and 0 never.
+    model: str = _option(
+        "tiny",
+        text("NAME"),
+        "{} (the default), llama-1b, llama-3b, llama-8b, a hub id or a folder.",
+        "content",
+    )
+    data: tuple[str, ...] = _option(
+        (),
+        paths(),
+        "Text, JSON Lines, Parquet or .npy: a file, a folder or a glob. May be repeated.",
+        "content",
+    )
+    text_field: str | None = _option(
+        None, text("NAME"), "The field that holds the text, if unusual.", "content"
+    )
+    steps: int = _option(200, integer(least=1), "Optimizer steps in the whole run.")
+    batch: int = _option(16, integer(least=1), "Sequences in a step, over all devices.", "fixed")
+    seq: int = _option(128, integer(least=1), "Tokens in a sequence.", "fixed")
+    accumulate: int = _option(1, integer(least=1), "Run each batch in N parts, to save memory.", "reset")
+    pack: bool = _option(True, switch(), "--no-pack takes a row for one document.", "fixed")
+    seed: int = _option(0, integer(least=0), "Decides the first weights and the order of rows.", "fixed")
+    lr: float = _option(1e-3, number(), "The peak learning rate.")
+    warmup: int | None = _option(None, integer(least=0), "Warm-up steps; by default a tenth, up to 2000.")
+    weight_decay: float = _option(0.1, number(), "AdamW's, on matrices; by default {}.")
+    clip: float = _option(1.0, number(), "The largest gradient norm; by default {:g}. 0 is none.")
+    mesh: Mapping[str, int] = _option(
+        {"fsdp": -1},
+        table("AXIS=N,...", of=int, example={"data": 2, "fsdp": -1}, keys=MESH_AXES),
+        "Sizes of data, fsdp, tensor and context; by default fsdp=-1.",
+        "reset",
+    )
+    precision: str | None = _option(
+        None, text("f32|bf16|fp8", ("f32", "bf16", "fp8")), "By default bf16, or f32 on a CPU."
+    )
+    offload: tuple[str, ...] = _option((), some_of(OFFLOADS), "What to keep in host memory.", "reset")
+    remat: bool = _option(False, switch(), "Recompute each block, to save memory.", "reset")
+    stock: bool = _option(False, switch(), "Train the same model in plain Flax.", "reset")
+    implementation: Mapping[str, str] = _option(
+        {},
+        table("OP=BACKEND,...", of=str, example={"attention": "cudnn", "rms_norm": "xla"}),
+        "The backends that must serve.",
+        "reset",
+    )
+    out: str | None = _option(None, text("DIR"), "The run folder. Give it again to resume.", "reset")
+    save_every: int = _option(500, integer(least=0), "Steps between checkpoints; {}. 0 saves nothing.")
+    keep: int = _option(3, integer(least=1), "Checkpoints to keep; by default {}.")
+    eval_every: int | None = _option(
+        None, integer(least=0), "Steps between held-out losses; by default only the last. 0 is never."
+    )
 
     @classmethod
     def for_model(cls, model: str = "tiny", **given: Any) -> "Settings":
@@ -61,17 +102,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            check(name, value, flag(name))
+            if value is not None:
+                OPTIONS[name].kind.read(value, flag(name))
         if self.batch % self.accumulate:
             raise UsageError(
                 f"--batch {self.batch} does not divide into --accumulate {self.accumulate} parts. "
                 f"Use a multiple of {self.accumulate}, such as {self.batch + -self.batch % self.accumulate}."
             )
-        ours = {
-            "--precision fp8": self.precision == "fp8",
-            "--implementation": self.implementation,
-        }
-        if self.stock and (clash := next((name for name in ours if ours[name]), None)):
+        if self.stock and (self.precision == "fp8" or self.implementation):
+            clash = "--precision fp8" if self.precision == "fp8" else "--implementation"
             raise UsageError(
                 f"--stock uses none of shunter's kernels, and {clash} needs them. Drop one of the two."
             )
@@ -90,58 +129,8 @@ class Settings:
         )
 
 
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in dataclasses.fields(Settings)}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def check(name: str, value: Any, where: str) -> None:
-    """Refuses a value that the setting `name` cannot have, whatever the others are."""
-    if value is None:
-        return
-    if name in _SMALLEST and not _SMALLEST[name] <= value <= _LARGEST:
-        raise UsageError(f"{where} is {value}. Give a number from {_SMALLEST[name]} to {_LARGEST}.")
-    if name in NUMBERS and not 0 <= value < math.inf:
-        raise UsageError(f"{where} is {value}. Give a finite number that is not negative.")
-    if name in _CHOICES:
-        require_known(where, [value] if isinstance(value, str) else value, _CHOICES[name])
-
-
-def require_known(where: str, names: Iterable[str], known: Iterable[str]) -> None:
-    known = list(known)
-    for name in names:
-        if name not in known:
-            near = difflib.get_close_matches(name.lower(), known, n=1)
-            fix = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(known)}."
-            raise UsageError(f"{where}: {name!r} is not known. {fix}")
-
-
-def parse_list(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(",") if item.strip())
-
-
-def parse_pairs(where: str, text: str, example: str) -> dict[str, str]:
-    """Parses `name=value,name=value`."""
-    pairs: dict[str, str] = {}
-    for item in parse_list(text):
-        name, _, value = (part.strip() for part in item.partition("="))
-        if not name or not value or name in pairs:
-            problem = f"{name!r} is there twice" if name in pairs else f"{item!r} is not NAME=VALUE"
-            raise UsageError(f"{where}: {problem}. Write it like {example}.")
-        pairs[name] = value
-    return pairs
-
-
-def parse_mesh(text: str, where: str = "--mesh") -> dict[str, int]:
-    example = "data=2,fsdp=-1"
-    try:
-        return {name: int(size) for name, size in parse_pairs(where, text, example).items()}
-    except UsageError:
-        raise
-    except ValueError:
-        raise UsageError(
-            f"{where}: the sizes in {text!r} must be whole numbers. Write it like {example}."
-        ) from None
-
-
-def parse_implementation(text: str, where: str = "--implementation") -> dict[str, str]:
-    return parse_pairs(where, text, "attention=cudnn,rms_norm=xla")

@@ -19,7 +19,8 @@ from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import optimizer, overlap
 from shunter.launch.train.accumulation import accumulating
 from shunter.launch.train.model_source import ModelSource, Parameters, parameters_of, with_parameters
-from shunter.launch.train.settings import Settings, require_known
+from shunter.launch.train.option_kinds import require_known
+from shunter.launch.train.settings import Settings
 
 type State = dict[str, Any]  # step, params and optimizer: what a checkpoint holds.
 type Batch = dict[str, Any]  # Each array is [accumulate, rows, seq].

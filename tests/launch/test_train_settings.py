@@ -1,17 +1,19 @@
 """The options of `shunter train`, from flags and from `--config`."""
 
 import dataclasses
-import inspect
 import itertools
 import random
+import re
+from pathlib import Path
 
 import pytest
 
-from shunter.launch.commands.train import train
+from shunter.launch import cli
 from shunter.launch.errors import UsageError
 from shunter.launch.train import config_file, settings
-from shunter.launch.train.settings import Settings
+from shunter.launch.train.settings import OPTIONS, Settings
 
+DOCS = Path(__file__).parents[2] / "docs"
 CONFIG = """\
 # A comment.
 steps = 1e3
@@ -27,10 +29,29 @@ fsdp = -1
 """
 
 
-def test_each_setting_has_a_flag():
-    assert set(inspect.signature(train).parameters) == {f.name for f in dataclasses.fields(Settings)} | {
-        "config"
-    }
+def options_in(text):
+    return {name.replace("-", "_") for name in re.findall(r"--(?:no-)?([a-z-]+)", text)}
+
+
+def test_the_help_and_the_manual_list_each_option(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    in_help = re.findall(r"^  (--\S+)", capsys.readouterr().out, re.MULTILINE)
+    in_manual = re.findall(r"^\| (`--.*?) \|", (DOCS / "training.md").read_text("utf-8"), re.MULTILINE)
+    assert options_in(" ".join(in_help)) - {"help"} == options_in(" ".join(in_manual)) == {*OPTIONS, "config"}
+
+
+@pytest.mark.parametrize(
+    ("on_resume", "place"),
+    [
+        ("reset", r"go back to their defaults: ([^.]*)"),
+        ("free", r"([^|]*)\| Carries on, and prints the change"),
+        ("fixed", r"([^|]*)\| Refused, with the difference"),
+    ],
+)
+def test_the_manual_says_what_resuming_does_with_each_option(on_resume, place):
+    listed = options_in(re.search(place, (DOCS / "checkpoints.md").read_text("utf-8"))[1])
+    assert listed == {name for name, option in OPTIONS.items() if option.on_resume == on_resume} - {"out"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -79,7 +100,7 @@ def test_any_value_of_any_key_gives_settings_or_a_usage_error(tmp_path):
         "2.5",
         "inf",
         "nan",
-        "9" * 30,
+        "9" * 400,
         "true",
         "''",
         "'a=1'",
@@ -105,7 +126,7 @@ def test_a_mesh_is_read_back_as_it_was_written(seed):
     text = chance.choice([",", ", "]).join(
         f"{axis}{chance.choice(['=', ' = '])}{sizes[axis]}" for axis in sizes
     )
-    assert settings.parse_mesh(text + chance.choice(["", ","])) == sizes
+    assert OPTIONS["mesh"].kind.read(text + chance.choice(["", ","]), "--mesh") == sizes
 
 
 @pytest.mark.parametrize(
@@ -113,7 +134,7 @@ def test_a_mesh_is_read_back_as_it_was_written(seed):
 )
 def test_a_bad_mesh_is_refused_with_an_example(text, cause):
     with pytest.raises(UsageError, match=f"{cause}.* like data=2"):
-        settings.parse_mesh(text)
+        OPTIONS["mesh"].kind.read(text, "--mesh")
 
 
 def test_the_learning_rate_warms_up_and_decays_to_a_tenth():
