@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import sys
@@ -11,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
+from tokenizers import processors
 
 from shunter.launch import storage
 from shunter.launch.data import cache, corpus, tokenizer
 from shunter.launch.errors import UsageError
+from shunter.layers.llama import hub_library
 from tests.launch.corpora import (
     END,
     TURN,
@@ -68,6 +71,21 @@ def test_a_document_has_the_special_tokens_of_every_file_of_the_tokenizer(tmp_pa
     ]
     model_folder(tmp_path, eos_token="<|end|>")
     assert token_lists(load(path, tokenizer=tokenizer_of(tmp_path))) == [[*library.encode("the").ids, TURN]]
+
+
+@pytest.mark.parametrize("family", ["PreTrained", "Llama", "GPT2", "GPTNeoX", "Qwen2", "Gemma"])
+def test_a_document_begins_as_autotokenizer_begins_it_whatever_add_bos_token_says(tmp_path, family):
+    """Which of the two files wins depends on the tokenizer's class, and on the version of `transformers`."""
+    (path := tmp_path / "a.txt").write_text(text := "objects")
+    for add_bos_token, in_tokenizer_json in itertools.product([True, False], repeat=2):
+        settings = {"tokenizer_class": f"{family}TokenizerFast", "add_bos_token": add_bos_token}
+        library = model_folder(tmp_path, **settings, unk_token="<pad>")
+        if not in_tokenizer_json:
+            library.post_processor = processors.ByteLevel()
+            library.save(str(tmp_path / "tokenizer.json"))
+        with hub_library.transformers() as transformers:
+            theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
+        assert token_lists(load(path, tokenizer=tokenizer_of(tmp_path))) == [[*theirs, END]]
 
 
 def test_the_cache_is_used_until_the_file_changes_even_if_it_keeps_its_size_and_date(tmp_path, builds):
