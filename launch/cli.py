@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,17 +12,9 @@ from shunter.launch import lifeline
 from shunter.launch.errors import UsageError
 from shunter.runtime import pinned_pool
 
-# Each command is a function with typer's annotations, named here as "module:function" under shunter.launch,
-# with any arguments for `typer.Typer.command`. `--help` imports all of these modules, so they import JAX,
-# and whatever else is slow to load, inside their functions.
-_COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
-    "train": ("commands.train:train", {}),
-    "export": ("commands.export:export", {}),
-    "plan": ("commands.plan:plan", {}),
-    "launch": ("commands.launch:launch", {"context_settings": {"allow_interspersed_args": False}}),
-    "tune": ("commands.tune:tune", {}),
-    "doctor": ("commands.doctor:doctor", {}),
-}
+# Each is a function with typer's annotations, in the module of that name in `commands`. `--help` imports all
+# of these modules, so they import JAX, and whatever else is slow to load, inside their functions.
+_COMMANDS = ("train", "export", "plan", "launch", "tune", "doctor")
 
 
 def _print_version(asked: bool) -> None:
@@ -45,9 +37,9 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
         """Fused kernels, placement and fast host callbacks for training Flax models on many devices."""
 
     for name in [arguments[0]] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
-        home, options = _COMMANDS[name]
-        module, function = home.split(":")
-        app.command(name, **options)(getattr(importlib.import_module(f"shunter.launch.{module}"), function))
+        command = getattr(importlib.import_module(f"shunter.launch.commands.{name}"), name)
+        # The flags that follow the script in `launch` are the script's.
+        app.command(name, context_settings={"allow_interspersed_args": name != "launch"})(command)
     return app
 
 

@@ -23,6 +23,11 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def first_problem(problem: str | None) -> str | None:
+    """That of the lowest rank that has one, so that all ranks act on it alike."""
+    return next(filter(None, gather(problem)), None)
+
+
 def on_first(fn: Callable[[], Any]) -> Any:
     """Runs `fn` on rank 0. Every rank gets its result, or its `UsageError` or `OSError`."""
     if jax.process_count() == 1:

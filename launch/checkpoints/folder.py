@@ -140,7 +140,7 @@ class Checkpoints:
         for candidate in reversed(candidates):
             folder = self._layout.folder(candidate)
             mine = _damage(folder, jax.process_index(), jax.process_count())
-            if not (damage := next(filter(None, ranks.gather(mine)), None)):
+            if not (damage := ranks.first_problem(mine)):
                 return candidate, rebuilt(like, self._read(folder, wanted, partial), folder)
             problem = f"The checkpoint {folder} is damaged: {damage}."
             if candidate == candidates[0]:
@@ -179,7 +179,7 @@ class Checkpoints:
             leaves.check(saved, wanted, partial, folder)
         except UsageError as error:  # It may be of one rank's own values, and the others must not wait.
             refusal = str(error)
-        if refusal := next(filter(None, ranks.gather(refusal)), None):
+        if refusal := ranks.first_problem(refusal):
             raise UsageError(refusal)
         own = per_rank.read(folder, saved, wanted)
         return leaves.read(folder / "state", saved, wanted, own, _share_of_host_memory())

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from flax import nnx
 from jax.extend.core.primitives import convert_element_type_p
 
 from shunter.launch.errors import UsageError
-from shunter.launch.gpus import HOST_POOL_GIB, HOST_POOL_VARIABLE
-from shunter.runtime import private_api
+from shunter.runtime import pinned_pool, private_api
 
 _TIMEOUT_SECONDS = 4 * 3600
 _BYTES_AT_ONCE = 4 * 10**9
@@ -47,6 +45,10 @@ def named(tree: Any) -> dict[str, Any]:
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_numbers(array: Any) -> Any:
+    return jax.random.key_data(array) if _is_key(array) else array
 
 
 def describe(leaf: Any) -> dict[str, Any]:
@@ -119,8 +121,7 @@ class Writer:
         arrays = {name: _storable(leaf) for name, leaf in leaves.items() if _in_orbax(describe(leaf))}
         offloaded = {name: array for name, array in arrays.items() if _on_accelerators_host(array)}
         sizes, pinned = list(map(_own_bytes, arrays.values())), sum(map(_own_bytes, offloaded.values()))
-        pool = float(os.environ.get(HOST_POOL_VARIABLE) or HOST_POOL_GIB) * 2**30
-        self.borrows = sum(sizes) > min(room, 0.9 * pool - pinned)
+        self.borrows = sum(sizes) > min(room, 0.9 * pinned_pool.limit_gib() * 2**30 - pinned)
         at_once = _gigabytes_at_once(min(_BYTES_AT_ONCE, room / 2), sizes)
         limits: dict[str, Any] = {"save_concurrent_gb": at_once}
         if self.borrows:
@@ -143,13 +144,13 @@ class Writer:
 
 def on_host(leaf: Any) -> np.ndarray:
     """A copy of an array that this rank holds whole."""
-    array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    array = np.asarray(as_numbers(leaf))
     return array.astype(array.dtype.newbyteorder("="))
 
 
 def _storable(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable and jax.process_count() > 1):
-        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        return as_numbers(leaf)
     return on_host(leaf)  # Every rank holds the same, such as an optimizer's count. Orbax stores rank 0's.
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from shunter.launch import ranks
+from shunter.launch.checkpoints import leaves
 from shunter.launch.errors import UsageError
 
 
@@ -37,7 +38,7 @@ def rebuilt(like: Any, values: dict[str, Any], where: Path) -> Any:
     tree = build(like)
     if tied:
         differing = (f"{a} and {b}" for a, b in sorted(tied) if not _equal(values[a], values[b]))
-        if pair := next(filter(None, ranks.gather(next(differing, None))), None):
+        if pair := ranks.first_problem(next(differing, None)):
             raise UsageError(
                 f"{where} does not fit the tree: {pair} are tied here, and differ there. "
                 "Restore into a model without that tie."
@@ -51,9 +52,7 @@ def _equal(first: Any, second: Any) -> bool:
     def shards(value: Any) -> list[Any]:
         if not isinstance(value, jax.Array):
             return [value]
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
-        return [shard.data for shard in value.addressable_shards if shard.replica_id == 0]
+        return [shard.data for shard in leaves.as_numbers(value).addressable_shards if shard.replica_id == 0]
 
     if not hasattr(first, "dtype"):
         return repr(first) == repr(second)

@@ -38,6 +38,7 @@ class Saves:
         self._broken: list[int] = []  # Found so on resuming.
         self._untried: list[int] = []  # Saved, with no good step since.
         self._good: int | None = None  # Known to be good, and not yet recorded.
+        self._remover = ThreadPoolExecutor(1, "shunter-remove")
         self._removing: Future[None] | None = None
 
     def resume(self, like: State, known_good: int, passes: Callable[[State, int], bool]) -> tuple[int, State]:
@@ -83,9 +84,7 @@ class Saves:
         self._require_lock()
         if self._checkpoints.wait(timeout=0) and self._good is not None:
             if jax.process_index() == 0:
-                pool = ThreadPoolExecutor(1, "shunter-remove")
-                self._removing = pool.submit(self._replace_older, self._good)
-                pool.shutdown(wait=False)
+                self._removing = self._remover.submit(self._replace_older, self._good)
             self._good = None
 
     def wait(self) -> None:
