@@ -3,11 +3,15 @@
 import collections
 import dataclasses
 import re
+from pathlib import PurePath
 
+import shunter
 from shunter.runtime import records
-from shunter.runtime.explain import rows
+from shunter.runtime.explain import compiling, rows
 from shunter.runtime.explain.flow import Flow, Step
+from shunter.runtime.explain.hlo import Instruction
 
+_LIBRARY = PurePath(shunter.__file__).parent
 _JAX_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")
 _OWN_CALLBACKS = ("shunter_call", "shunter_tap")
 
@@ -53,7 +57,7 @@ def _kernel(flow: Flow, call: Call) -> rows.Kernel:
         reason=record.reason,
         fallback=record.fallback,
         module=call.module,
-        source=next(filter(None, map(flow.module.source_of, instructions[:8])), ""),
+        source=next(filter(None, (_source_of(flow, each) for each in instructions[:8])), ""),
         shard_shapes=record.shard_shapes,
         tiling=record.tiling,
         rejected=dict(record.rejected),
@@ -68,10 +72,20 @@ def _with_operand_shapes(step: Step) -> str:
     return f"{step.instruction.shape} {step.opcode}({operands}), {step.instruction.attributes}"
 
 
+def _source_of(flow: Flow, instruction: Instruction) -> str:
+    """The innermost `file:line` of the user's that led to the instruction, or ""."""
+    for file, line in flow.module.stack(instruction):
+        if file == PurePath(compiling.__file__):  # What lies further out only called `explain`.
+            break
+        if "site-packages" not in file.parts and not file.is_relative_to(_LIBRARY):
+            return f"{file.name}:{line}"
+    return ""
+
+
 def place_of(flow: Flow, step: Step) -> str:
     """The path of the instruction's module, or else its line in the user's code."""
     modules = [record.path for record in records.records_in(step.name) if isinstance(record, records.Module)]
-    return modules[-1] if modules and ":" not in step.name else flow.module.source_of(step.instruction)
+    return modules[-1] if modules and ":" not in step.name else _source_of(flow, step.instruction)
 
 
 def callback_of(step: Step) -> records.Callback | None:

@@ -14,7 +14,6 @@ _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(?:, (.*))?$")
 _SHAPE_PART = re.compile(r"(\w+)\[([^\]]*)\](\{[^}]*\})?|[()]")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
-_LIBRARY = PurePath(__file__).parents[2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,17 +124,9 @@ class Module:
         before_layouts = self.header.partition("entry_computation_layout")[0]
         return set(map(int, re.findall(r"\((\d+), \{", before_layouts)))
 
-    def source_of(self, instruction: Instruction) -> str:
-        """The innermost `file:line` of the user's that led to the instruction, or ""."""
-        for file, line in self._stack(int(instruction.find(r"stack_frame_id=(\d+)") or 0)):
-            if file.parent == PurePath(__file__).parent:
-                break
-            if "site-packages" not in file.parts and not file.is_relative_to(_LIBRARY):
-                return f"{file.name}:{line}"
-        return ""
-
-    def _stack(self, frame: int) -> Iterator[tuple[PurePath, int]]:
-        frames = self._tables["StackFrames"]
+    def stack(self, instruction: Instruction) -> Iterator[tuple[PurePath, int]]:
+        """The file and line of each call that led to the instruction, the innermost first."""
+        frames, frame = self._tables["StackFrames"], int(instruction.find(r"stack_frame_id=(\d+)") or 0)
         while frame in frames:
             location, parent = map(int, re.findall(r"=(\d+)", frames[frame]))
             file, _, line, *_ = map(int, re.findall(r"=(\d+)", self._tables["FileLocations"][location]))

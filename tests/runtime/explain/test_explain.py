@@ -191,3 +191,13 @@ def test_the_dict_is_json_with_the_documented_keys_and_sizes_are_for_one_device(
     assert [(c["kind"], c["bytes"], c["axes"]) for c in found["collectives"]] == [("all-reduce", 4, ["data"])]
     assert found["memory"]["argument_bytes"] == x.nbytes // 4 < found["memory"]["device_bytes"]
     assert (found["regions"], found["callbacks"], found["memory"]["host_bytes"]) == ([], [], 0)
+
+
+def test_a_source_is_the_users_line_and_never_one_of_ours():
+    def step(x):
+        return shunter.ops.linear(x, x.T)
+
+    (kernel,) = shunter.explain(step, X).kernels
+    assert kernel.source == f"test_explain.py:{step.__code__.co_firstlineno + 1}"
+    (kernel,) = shunter.explain(shunter.ops.linear, X, X.T).kernels
+    assert kernel.source == ""
