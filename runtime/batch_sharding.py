@@ -11,8 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shunter.runtime import agreement
-
-_BATCH_AXES = ("data", "fsdp")
+from shunter.runtime.sharding.axes import BATCH_AXES
 
 _compared_meshes: set[Mesh] = set()
 
@@ -69,7 +68,7 @@ def shard_batch(local_rows: Any, mesh: Mesh, *, axis: int = 0) -> Any:
 
 
 def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
-    return tuple(name for name in _BATCH_AXES if name in mesh.shape)
+    return tuple(name for name in BATCH_AXES if name in mesh.shape)
 
 
 def _block_count(mesh: Mesh) -> int:

@@ -10,9 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-# Neighbouring devices differ in the last axis. A user's own axes go between the two groups.
-_OUTER_AXES = ("data", "fsdp")
-_INNER_AXES = ("context", "tensor")
+from shunter.runtime.sharding.axes import with_own_axes
 
 
 def mesh(
@@ -36,8 +34,7 @@ def mesh(
     """
     devices = list(jax.devices() if devices is None else np.asarray(devices).flat)
     sizes = _fit(sizes or {"data": -1}, len(devices))
-    own_axes = [name for name in sizes if name not in _OUTER_AXES + _INNER_AXES]
-    names = (*_OUTER_AXES, *own_axes, *_INNER_AXES)
+    names = tuple(with_own_axes(sizes))
     shape = [sizes.get(name, 1) for name in names]
     return Mesh(_arrange(devices, shape), names, axis_types=_types(axis_types, names))
 

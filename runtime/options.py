@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from shunter.runtime.hardware import Hardware
+from shunter.runtime.hardware import Hardware, default_hardware
 
 EVERY_OP = "*"
 
@@ -22,6 +22,7 @@ class Options:
     explaining: bool = False  # Calls then record the path of their module, which takes time.
     tuning: bool = False  # Calls then wait for their shards even if only the reference would serve.
     target: Hardware | None = None  # Set while compiling for hardware that is absent.
+    serving: Hardware | None = None  # Set while a backend is traced: what it was chosen for.
 
     def preferred(self, op: str) -> str | None:
         names = dict(self.implementations)
@@ -36,6 +37,11 @@ _context = jax.make_user_context(Options())
 
 def current() -> Options:
     return _context.value
+
+
+def hardware() -> Hardware:
+    """What the code that is being traced will run on."""
+    return current().serving or current().target or default_hardware()
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import pytest
 
 from shunter.runtime import options
 from shunter.runtime.explain.compiling import compile_program
-from shunter.runtime.explain.targets import CHIPS, Target
-from shunter.runtime.hardware import Hardware
+from shunter.runtime.explain.targets import Target
+from shunter.runtime.hardware import CHIPS, Hardware
 
 H100 = Hardware("cuda", CHIPS["h100"].kind, (9, 0))
 

@@ -5,32 +5,11 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shunter.launch.train.settings import MESH_AXES, Settings
+from shunter.launch.train.settings import Settings
 from shunter.layers.llama.config import LlamaConfig
-from shunter.runtime.explain.targets import CARDS_PER_NODE, Target
+from shunter.runtime.explain.targets import Target
+from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 
-
-@dataclasses.dataclass(frozen=True)
-class Rates:
-    """What a chip sustains, in FLOPs or bytes a second."""
-
-    matmul: float
-    fp8_matmul: float
-    attention: float  # At a head size of 128, counting 6 FLOPs for each causal pair and feature.
-    near_link: float  # Between the cards of a node, or the chips of a slice.
-    far_link: float  # Out of a node, for each of its cards.
-    host_link: float  # Both directions together.
-
-
-_HOPPER = Rates(700e12, 1250e12, 420e12, 360e9, 45e9, 52e9)
-RATES = {
-    "h100": _HOPPER,
-    "h200": dataclasses.replace(_HOPPER, host_link=90e9),
-    # 70% of the published matmul rate and 35% for attention, and one ring of the torus. None is measured.
-    "v5e": Rates(138e12, 138e12, 69e12, 90e9, 90e9, 25e9),
-    "v5p": Rates(321e12, 321e12, 160e12, 180e9, 180e9, 25e9),
-    "v6e": Rates(643e12, 643e12, 321e12, 180e9, 180e9, 50e9),
-}
 _BANDWIDTH_SHARE = 0.85  # Of the memory's peak, in a memory-bound pass.
 _NEVER_HIDDEN = 0.2  # Of the traffic that can run beside computation.
 _GAPS_IN_A_BLOCK = 120e-6  # About 40 kernels, each of which takes 3 µs to start and drain.
@@ -65,12 +44,14 @@ class Costs:
 
     def __init__(self, config: LlamaConfig, settings: Settings, target: Target) -> None:
         self._config, self._settings, self._target = config, settings, target
-        self._rates, mesh = RATES[target.model], settings.mesh
+        self._rates, mesh = target.chip.rates, settings.mesh
         self._tensor = mesh["tensor"]
         self._width = 4 if settings.precision == "f32" else 2
         self._parks = "activations" in settings.offload
         self._recomputes = settings.remat or self._parks
-        self._tokens = settings.batch * settings.seq / (mesh["data"] * mesh["fsdp"] * mesh["context"])
+        self._tokens = (
+            settings.batch * settings.seq / math.prod(mesh[axis] for axis in (*BATCH_AXES, "context"))
+        )
         # Counts of elements. Weights are as a matmul sees them: gathered over fsdp.
         self._queries = config.heads * config.head_dim / self._tensor
         self._keys = config.head_dim * max(config.kv_heads / self._tensor, 1)
@@ -125,7 +106,7 @@ class Costs:
         # Activations are needed at once. Weights and gradients travel during another layer.
         waited, overlapped = 0.0, 0.0
         for each in self.traffic() if traffic is None else traffic:
-            if {"data", "fsdp"}.isdisjoint(each.axes):
+            if set(BATCH_AXES).isdisjoint(each.axes):
                 waited += self._travel(each)
             else:
                 overlapped += self._travel(each)
@@ -165,7 +146,7 @@ class Costs:
         """A ring. It leaves a node through as many links as it has cards there."""
         mesh = self._settings.mesh
         devices = math.prod(mesh[axis] for axis in traffic.axes if axis in mesh)
-        in_node, room = 1, CARDS_PER_NODE
+        in_node, room = 1, self._target.chip.per_node
         for axis in reversed(MESH_AXES):
             here = math.gcd(mesh[axis], room)
             in_node, room = in_node * (here if axis in traffic.axes else 1), room // here

@@ -7,9 +7,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shunter.launch.train.settings import MESH_AXES, OFFLOADS, Settings
+from shunter.launch.train.settings import OFFLOADS, Settings
 from shunter.layers.llama.config import LlamaConfig
-from shunter.runtime.explain.targets import CARDS_PER_NODE, Target
+from shunter.runtime.explain.targets import Target
+from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 
 _OFFLOAD_CHOICES = ((), OFFLOADS[:1], OFFLOADS[1:], OFFLOADS)
 
@@ -23,7 +24,7 @@ def layouts(config: LlamaConfig, base: Settings, count: int, fixed: Mapping[str,
     for mesh in _meshes(config, base, count):
         if "mesh" in fixed and any(fixed["mesh"].get(axis, 1) not in (-1, mesh[axis]) for axis in MESH_AXES):
             continue
-        rows = base.batch // (mesh["data"] * mesh["fsdp"])
+        rows = base.batch // math.prod(mesh[axis] for axis in BATCH_AXES)
         for accumulate, remat, offload in itertools.product(
             choices("accumulate", _divisors(rows)),
             choices("remat", (False, True)),
@@ -79,17 +80,10 @@ def command(layout: Settings, target: Target) -> str:
     """On several nodes, each runs it with its own rank in place of RANK."""
     train = ["train", "--model", layout.model, "--batch", str(layout.batch), "--seq", str(layout.seq)]
     train += ["--precision", str(layout.precision)] * (layout.precision != "bf16") + flags(layout)
-    count = target.count or 1
+    count, per_node = target.count or 1, target.chip.per_node
     if count == 1 or target.chip.platform != "cuda":
         return shlex.join(["shunter", *train])
-    launch = ["launch", "-n", str(min(count, CARDS_PER_NODE))]
-    if count > CARDS_PER_NODE:
-        launch += [
-            "--nodes",
-            str(count // CARDS_PER_NODE),
-            "--node-rank",
-            "RANK",
-            "--coordinator",
-            "HOST:PORT",
-        ]
+    launch = ["launch", "-n", str(min(count, per_node))]
+    if count > per_node:
+        launch += ["--nodes", str(count // per_node), "--node-rank", "RANK", "--coordinator", "HOST:PORT"]
     return shlex.join(["shunter", *launch, "-m", "shunter", *train])

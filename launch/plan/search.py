@@ -15,7 +15,7 @@ from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from shunter.runtime.explain import api
 from shunter.runtime.explain.compiling import compile_program
-from shunter.runtime.explain.targets import CHIPS, MAX_DEVICES, Target
+from shunter.runtime.explain.targets import MAX_DEVICES, TARGETS, Target
 
 _LISTED = 3
 _DOUBT = 1.25  # If arithmetic finds no room, the leanest layout is still compiled when it is this close.
@@ -167,9 +167,8 @@ def _remedies(
             return
     counts = [count for power in range(MAX_DEVICES.bit_length()) if (count := 2**power) > (target.count or 1)]
     yield from first(*(on(Target(target.model, count)) for count in counts))
-    larger = [
-        name for name, chip in CHIPS.items() if chip.platform == target.chip.platform and name != target.model
-    ]
+    others = (name for name in TARGETS if name != target.model)
+    larger = [name for name in others if Target(name).chip.platform == target.chip.platform]
     yield from first(*(on(Target(name, target.count)) for name in larger))
     lengths = [
         base.seq >> halvings for halvings in range(1, base.seq.bit_length()) if base.seq >> halvings >= 128

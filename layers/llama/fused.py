@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import shunter
 from shunter import ops
-from shunter.layers.llama.layout import OP_AXES, is_split, rows_on_mesh, shards
+from shunter.layers.llama.layout import current_axes, is_split, rows_on_mesh, shards
 from shunter.layers.llama.model import (
     IGNORED_LABEL,
     MLP,
@@ -39,10 +39,7 @@ def embed(vocabulary: Vocabulary, tokens: jax.Array) -> jax.Array:
 
 def _layout(**projection: str) -> contextlib.AbstractContextManager[Any]:
     """Tells the ops how their operands are split, so that they need nothing but `shard_map`."""
-    wanted = OP_AXES | {dimension: (axis,) for dimension, axis in projection.items()}
-    axes = {
-        dimension: tuple(axis for axis in names if shards(axis) > 1) for dimension, names in wanted.items()
-    }
+    axes = current_axes() | {dimension: (axis,) for dimension, axis in projection.items() if shards(axis) > 1}
     axes = {dimension: names for dimension, names in axes.items() if names}
     return shunter.options(axes=axes) if axes else contextlib.nullcontext()
 

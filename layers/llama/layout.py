@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from shunter.runtime import private_api
+from shunter.runtime.sharding.axes import op_axes
+
 if TYPE_CHECKING:
     from shunter.layers.llama.config import LlamaConfig
-
-BATCH = ("data", "fsdp")
-# The mesh axes that split each dimension of the ops, as `shunter.options(axes=)` takes them.
-OP_AXES = {"batch": BATCH, "length": ("context",)} | dict.fromkeys(("heads", "hidden", "vocab"), ("tensor",))
 
 
 def parameter_rules(config: LlamaConfig, mesh: Mesh | AbstractMesh) -> dict[str, PartitionSpec]:
@@ -48,15 +47,25 @@ def shards(axis: str) -> int:
     return mesh.shape[axis] if axis in mesh.auto_axes else 1
 
 
+def current_axes() -> dict[str, tuple[str, ...]]:
+    """The Auto axes of the current mesh that split each dimension, but for those that a `vmap` has taken."""
+    names, taken = jax.sharding.get_abstract_mesh().axis_names, private_api.vmapped_mesh_axes()
+    return op_axes(axis for axis in names if shards(axis) > 1 and axis not in taken)
+
+
 def is_split() -> bool:
     return any(shards(axis) > 1 for axis in jax.sharding.get_abstract_mesh().axis_names)
 
 
 def spec(shape: tuple[int, ...], *dimensions: str | tuple[str, ...] | None) -> PartitionSpec:
-    """Splits each leading dimension over those of the axes named for it that exist and divide it."""
-    entries = []
+    """Splits each leading dimension over those of the axes named for it that exist and divide it.
+
+    "batch" stands for all the axes that split the batch.
+    """
+    entries, batch = [], current_axes()["batch"]
     for size, wanted in zip(shape, dimensions, strict=False):
         axes: tuple[str, ...] = ()
+        wanted = batch if wanted == "batch" else wanted
         for axis in (wanted,) if isinstance(wanted, str) else wanted or ():
             if shards(axis) > 1 and size % math.prod(map(shards, (*axes, axis))) == 0:
                 axes += (axis,)
@@ -74,7 +83,7 @@ def rows_on_mesh(table: jax.Array, tokens: jax.Array) -> jax.Array:
 
     The table and its gradient travel in the table's dtype, but a device sums its tokens' share in float32.
     """
-    of_table, of_tokens = spec(table.shape, "tensor"), spec(tokens.shape, BATCH, "context")
+    of_table, of_tokens = spec(table.shape, "tensor"), spec(tokens.shape, "batch", "context")
     token_axes = tuple(jax.tree.leaves(tuple(of_tokens)))
     tokens = tokens.astype(jnp.result_type(tokens, jnp.int32))  # A narrow id cannot hold the sums below.
     tokens = jnp.where(tokens < 0, tokens + len(table), tokens)

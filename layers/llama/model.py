@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from shunter.layers.llama import hub, hub_weights
 from shunter.layers.llama.config import LlamaConfig
-from shunter.layers.llama.layout import BATCH, pin, released_by, shards
+from shunter.layers.llama.layout import pin, released_by, shards
 from shunter.runtime.hardware import default_hardware
 from shunter.runtime.model_sharding import shard
 
@@ -84,7 +84,7 @@ class Vocabulary(nnx.Module):
         return jnp.take(self.table(), tokens, axis=0)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return pin(hidden @ self.table().T, BATCH, "context", "tensor")
+        return pin(hidden @ self.table().T, "batch", "context", "tensor")
 
 
 class AddAndNorm(nnx.Module):
@@ -117,12 +117,12 @@ class Attention(nnx.Module):
             y = projection(x).reshape(*x.shape[:2], -1, self.head_dim)
             # With more tensor shards than KV heads, each shard takes a copy of the head that it needs.
             copies = math.lcm(y.shape[2], shards("tensor")) // y.shape[2]
-            return pin(jnp.repeat(y, copies, axis=2) if copies > 1 else y, BATCH, "context", "tensor")
+            return pin(jnp.repeat(y, copies, axis=2) if copies > 1 else y, "batch", "context", "tensor")
 
         return [project(self.q_proj), project(self.k_proj), project(self.v_proj)]
 
     def output(self, attended: jax.Array) -> jax.Array:
-        attended = pin(attended, BATCH, "context", "tensor")
+        attended = pin(attended, "batch", "context", "tensor")
         return self.o_proj(attended.reshape(*attended.shape[:2], -1))
 
     def __call__(self, x: jax.Array, rotation: Rotation, segment_ids: jax.Array | None) -> jax.Array:
@@ -131,11 +131,11 @@ class Attention(nnx.Module):
         # cuDNN needs whole sequences, so here the context axis splits the heads where it can.
         fits = key.shape[2] % (shards("tensor") * shards("context")) == 0
         heads = ("tensor", "context") if fits else "tensor"
-        query, key, value = (pin(y, BATCH, None, heads) for y in (query, key, value))
+        query, key, value = (pin(y, "batch", None, heads) for y in (query, key, value))
         mask = None
         if segment_ids is not None:
-            mask = pin(segment_ids[:, None, :, None] == segment_ids[:, None, None, :], BATCH)
-        return self.output(pin(_causal_attention(query, key, value, mask), BATCH, None, heads))
+            mask = pin(segment_ids[:, None, :, None] == segment_ids[:, None, None, :], "batch")
+        return self.output(pin(_causal_attention(query, key, value, mask), "batch", None, heads))
 
 
 class MLP(nnx.Module):
@@ -146,7 +146,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = jax.nn.silu(self.gate_proj(x)) * self.up_proj(x)
-        return self.down_proj(pin(hidden, BATCH, "context", "tensor"))
+        return self.down_proj(pin(hidden, "batch", "context", "tensor"))
 
 
 class Block(nnx.Module):
@@ -182,7 +182,7 @@ class HeadLoss(nnx.Module):
 
 
 def _pin_tokens(x: jax.Array) -> jax.Array:
-    return pin(x, BATCH, "context")
+    return pin(x, "batch", "context")
 
 
 class Llama(nnx.Module):

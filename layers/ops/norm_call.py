@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops import cute_call
+from shunter.runtime.hardware import CHIPS
 
 _MAX_FEATURES = 16384
-_MULTIPROCESSORS = 132  # H100 SXM and H200. Not read from the card, so that sums have one order everywhere.
+_MULTIPROCESSORS = CHIPS["h100"].cores  # Not read from the GPU, so that sums have one order everywhere.
 # With these the backward pass moves 3.0 TB/s on an H100, at 2048 and at 8192 features.
 _FORWARD_PER_LANE, _BACKWARD_PER_LANE, _RESIDENT_THREADS = 16, 8, 1024
 

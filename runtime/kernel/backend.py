@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +52,26 @@ class Backend:
     interpreter: str | None = None
     is_reference: bool = False
 
+    def __post_init__(self) -> None:
+        """Finds mistakes when it is registered, and not at a call, which might be on other hardware."""
+        self.needs  # noqa: B018
+        if not isinstance(self.source, str):
+            self.code  # noqa: B018
+        elif _is_ours(self.source):
+            spec = importlib.util.find_spec(self.source)
+            # An editable install still lists a file that has moved.
+            if spec is None or not os.path.isfile(spec.origin or ""):
+                raise ModuleNotFoundError(
+                    f"The backend {self.name!r} names {self.source}, which does not exist."
+                )
+
+    @functools.cached_property
+    def needs(self) -> tuple[bool, tuple[int, int]]:
+        """Whether it needs exactly one capability, and the least that it takes. Greater is more specific."""
+        if self.capability is None:
+            return False, (0, 0)
+        return not self.capability.startswith(">="), parse_capability(self.capability.removeprefix(">="))
+
     @functools.cached_property
     def loaded(self) -> Code | str:
         """The code, or why it cannot be imported."""
@@ -57,12 +79,15 @@ class Backend:
             return Code(self.source, **self.given)
         try:
             module = importlib.import_module(self.source)
-        except ModuleNotFoundError as error:
-            package = (error.name or str(error)).partition(".")[0]
+        except (ImportError, OSError) as error:
+            missing = getattr(error, "name", None) or ""
+            if _is_ours(missing):
+                raise  # Only what another package lacks is a reason to fall back.
+            package = missing.partition(".")[0]
+            if not isinstance(error, ModuleNotFoundError) or not package or sys.modules.get(package):
+                return f"cannot be imported: {error}"
             extra = f" (pip install 'shunter[{package}]')" if package == "cutlass" else ""
             return f"needs the Python package {package!r}, which is not installed{extra}"
-        except (ImportError, OSError) as error:
-            return f"cannot be imported: {error}"
         fields = [field.name for field in dataclasses.fields(Code)]
         return Code(
             **{name: getattr(module, name) for name in fields if hasattr(module, name)} | {**self.given}
@@ -84,11 +109,15 @@ class Backend:
             return f"runs on {self.platform}, and this call is on {hardware.platform}"
         if self.capability is None or hardware.platform != "cuda":
             return None
-        wanted, found = parse_capability(self.capability.removeprefix(">=")), hardware.capability
-        if found and (found >= wanted if self.capability.startswith(">=") else found == wanted):
+        (exactly, wanted), found = self.needs, hardware.capability
+        if found and (found == wanted if exactly else found >= wanted):
             return None
         has = "{}.{}".format(*found) if found else "an unknown one"
         return f"needs compute capability {self.capability}, and {hardware.kind} has {has}"
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "shunter"
 
 
 def interpreter_mode(interpreter: str | None) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.runtime import interception, options, private_api, records
-from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of, parse_capability
+from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
 from shunter.runtime.kernel.passes import saveable
@@ -87,7 +87,7 @@ class Kernel:
         expects: Mapping[str, str] | Callable[..., Mapping[str, str]] | None = None,
         interpreter: str | None = None,
     ) -> None:
-        """Adds a backend, or replaces the one with the same name and platform.
+        """Adds a backend, or replaces the one with the same name, platform and capability.
 
         A function of the shards is called as `f(*shards, **static)`, with a `jax.ShapeDtypeStruct` or None
         for each operand.
@@ -105,7 +105,8 @@ class Kernel:
             supports: A function of the shards that returns None, or the reason why it cannot serve.
             priority: A number or a function of the shards; by default 1, and 0 for "xla". The highest serves.
                 At 0 or less a backend serves only if it is named, or measured fastest.
-            capability: The CUDA compute capability that it needs, as "9.0" or ">=8.0".
+            capability: The CUDA compute capability that it needs, as "9.0" or ">=8.0". Among backends of
+                one name and priority that suit a GPU, an exact one comes first, and then the highest bound.
             tilings: Settings for `shunter.tune` to choose among, or a function of the shards that lists
                 them. One is passed as `tiling=`, by default the first.
             residuals: A rule's term for each residual, or a function of `**static` that returns them. Without
@@ -123,8 +124,6 @@ class Kernel:
             raise ValueError(f"Unknown platform {platform!r}. Use one of {PLATFORMS}, or None for any.")
         if interpreter not in (None, *INTERPRETERS):
             raise ValueError(f"Unknown interpreter {interpreter!r}. Use one of {INTERPRETERS}.")
-        if capability is not None:
-            parse_capability(capability.removeprefix(">="))
         self._rule.named("collectives", collectives)
         code = {
             "vjp": vjp,
@@ -144,9 +143,8 @@ class Kernel:
             int(name != XLA) if priority is None else priority,
             interpreter or (name if name in INTERPRETERS else None),
         )
-        if not isinstance(forward, str):
-            backend.code  # noqa: B018  Checks the functions now, and not at the first call.
-        kept = (b for b in self._backends if b.is_reference or (b.name, b.platform) != (name, platform))
+        key = name, platform, backend.needs
+        kept = (b for b in self._backends if b.is_reference or (b.name, b.platform, b.needs) != key)
         self._backends = (*kept, backend)
         _backend_names.add(name)
 

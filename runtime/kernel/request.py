@@ -76,8 +76,17 @@ class Request:
             return given(*shards, **self.keywords) if callable(given) else given
 
         # At equal priority "xla" comes first, so that 0 means "only if named or measured"; then the latest.
-        latest_first = [(backend, priority(backend)) for backend in reversed(self.backends)]
-        return dict(sorted(latest_first, key=lambda pair: (-pair[1], pair[0].name != XLA)))
+        names = [backend.name for backend in reversed(self.backends)]
+        ranks = {
+            backend: priority(backend) for name in dict.fromkeys(names) for backend in self._variants(name)
+        }
+        return dict(sorted(ranks.items(), key=lambda pair: (-pair[1], pair[0].name != XLA)))
+
+    def _variants(self, name: str) -> list[Backend]:
+        """The backends of one name, the most specific first. If any suits this device, only those that do."""
+        named = [backend for backend in reversed(self.backends) if backend.name == name]
+        fit = [backend for backend in named if not backend.unfit_for(self.hardware, self.options.interpret)]
+        return sorted(fit or named, key=lambda backend: backend.needs, reverse=True)
 
     def sizes(self) -> Sizes:
         sizes = Sizes(self.rule)
@@ -107,5 +116,6 @@ class Request:
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         """The settings of the call, for a pass that is traced after the caller's blocks have ended."""
-        with options.restored(self.options), jax.default_matmul_precision(self.precision):
+        settings = dataclasses.replace(self.options, serving=self.hardware)
+        with options.restored(settings), jax.default_matmul_precision(self.precision):
             yield

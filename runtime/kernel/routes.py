@@ -37,14 +37,7 @@ from shunter.runtime.kernel.passes import Call, Deferral, saveable, sum_results
 from shunter.runtime.kernel.request import Request, shape_of, spread
 from shunter.runtime.kernel.rule import is_leading
 from shunter.runtime.kernel.stage import Arrays, Function, is_float
-
-_CONVENTION = {
-    "batch": ("data", "fsdp"),
-    "length": ("context",),
-    "heads": ("tensor",),
-    "hidden": ("tensor",),
-    "vocab": ("tensor",),
-}
+from shunter.runtime.sharding.axes import op_axes
 
 
 def mesh_of(arrays: Arrays) -> AbstractMesh:
@@ -293,15 +286,12 @@ def _obstacle(call: Call, likely: Choice, mesh: AbstractMesh) -> str | None:
 
 
 def _by_convention(request: Request, mesh: AbstractMesh, obstacle: str) -> Function:
-    known = {dim: tuple(a for a in axes if a in mesh.auto_axes) for dim, axes in _CONVENTION.items()}
-    named = {axis for axes in known.values() for axis in axes}
-    known["batch"] += tuple(axis for axis in mesh.auto_axes if axis not in named)
     note = (
         f"the split is a guess, since the compiler cannot be asked {obstacle}: set shunter.options(axes=...)"
     )
     if mesh.empty:
         return _fixed(_with_no_mesh(request), mesh)
-    return _fixed(choose(request, _named_arrival(request, mesh, known, note)), mesh)
+    return _fixed(choose(request, _named_arrival(request, mesh, op_axes(mesh.auto_axes), note)), mesh)
 
 
 def _with_no_mesh(request: Request) -> Choice:

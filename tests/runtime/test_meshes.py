@@ -1,7 +1,9 @@
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 
 import shunter
@@ -19,6 +21,30 @@ def test_axes_keep_their_order_and_minus_one_takes_the_rest():
     ]
     assert mesh.are_all_axes_auto
     assert jax.sharding.get_abstract_mesh().empty
+
+
+def test_an_axis_of_the_users_own_splits_the_batch_in_ops_attention_and_the_model():
+    mesh, rows = shunter.mesh(data=2, replica=2, context=2), jax.P(("data", "replica"), "context")
+    x = jax.ShapeDtypeStruct((4, 8, 2, 8), jnp.float32, sharding=jax.NamedSharding(mesh, rows))
+    tokens = jax.ShapeDtypeStruct((4, 8), jnp.int32, sharding=x.sharding)
+    guessed = shunter.kernel(jnp.sin, rule="... -> ...")
+    guessed.register("mosaic_tpu", jnp.sin)  # Under an interpreter, the compiler cannot be asked.
+    config = shunter.LlamaConfig(
+        vocab_size=16, features=8, layers=1, heads=2, kv_heads=2, head_dim=4, hidden_features=8
+    )
+    model = shunter.swap(shunter.Llama(config, rngs=nnx.Rngs(0)), rules=shunter.Llama.swap_rules())
+
+    def step(x, tokens):
+        return guessed(x), shunter.ops.attention(x, x, x), model.loss(tokens, tokens)
+
+    with jax.set_mesh(mesh), shunter.options(interpret=True):
+        report = shunter.explain(step, x, tokens)
+    assert {"sin", "attention", "linear_cross_entropy"} <= {kernel.op for kernel in report.kernels}
+    assert all("[1," in kernel.shard_shapes[0] for kernel in report.kernels)
+    assert "all-gather" not in {collective.kind for collective in report.collectives}
+    with jax.set_mesh(mesh):  # An axis that a `vmap` has taken is not the model's to use.
+        many = jax.vmap(lambda tokens: model.loss(tokens, tokens), spmd_axis_name="replica")
+        assert jax.eval_shape(many, jax.ShapeDtypeStruct((2, 4, 8), jnp.int32)).shape == (2,)
 
 
 def test_defaults_devices_and_axis_types():

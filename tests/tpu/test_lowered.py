@@ -10,12 +10,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
 from shunter.runtime import options, private_api
-from shunter.runtime.explain.targets import CHIPS, Target
-from shunter.runtime.hardware import Hardware
+from shunter.runtime.explain.targets import Target
+from shunter.runtime.hardware import CHIPS, Hardware
 from tests.tpu import programs
 from tests.tpu.programs import CALLS, EVERY_CALL, SIZES, SMALL
 
-CORES = {"v5e": 1, "v5p": 2, "v6e": 1}
+CORES = {name: chip.cores for name, chip in CHIPS.items() if chip.platform == "tpu"}
 VMEM_MIB = {"v5e": 128, "v5p": 64, "v6e": 128}
 
 

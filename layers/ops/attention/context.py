@@ -23,13 +23,13 @@ from shunter.layers.ops.attention.op import OPERANDS, op
 from shunter.runtime import interception, options
 from shunter.runtime.kernel.layout import Axes, to_spec
 from shunter.runtime.kernel.routes import mesh_of
+from shunter.runtime.sharding.axes import op_axes
 
 type Operands = Sequence[Any]  # The op's: query, key and value, then arrays or None.
 type Results = tuple[jax.Array, jax.Array | None]  # The output and the logsumexp.
 
 _DIMENSIONS = [term.replace("?", "").split() for term in OPERANDS.split(",")]
-# Under `jit` an Auto mesh does not tell how an array is split, so this stands in for `options(axes=)`.
-_CONVENTION = {"batch": ("data", "fsdp"), "length": ("context",), "heads": ("tensor",)}
+_OF_QUERY = ("batch", "length", "heads")  # Its first dimensions, as `options(axes=)` names them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def require_whole(*arrays: jax.Array) -> None:
     Nothing can be assumed instead: the caller may have exchanged or gathered the pieces already.
     """
     mesh, named = jax.sharding.get_abstract_mesh(), dict(options.current().axes or ())
-    for axis in named.get("q_length", named.get("length", _CONVENTION["length"])):
+    for axis in named.get("q_length", named.get("length", op_axes()["length"])):
         if axis not in mesh.manual_axes or mesh.shape[axis] == 1:
             continue
         # Under `check_vma=False` no type says what differs between devices, not even that of the axis index.
@@ -121,15 +121,13 @@ def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
         on_auto = dict(named)
         on_auto["length"] = on_auto.get("q_length", on_auto.get("length", ()))
     elif isinstance(sharding, NamedSharding):
-        on_auto = dict(zip(_CONVENTION, to_spec(sharding.spec, 4), strict=False))
-    else:
-        known = {axis for axes in _CONVENTION.values() for axis in axes}
-        others = tuple(axis for axis in mesh.auto_axes if axis not in known)
-        on_auto = _CONVENTION | {"batch": _CONVENTION["batch"] + others}
+        on_auto = dict(zip(_OF_QUERY, to_spec(sharding.spec, 4), strict=False))
+    else:  # Under `jit` an Auto mesh does not tell how an array is split.
+        on_auto = op_axes(mesh.auto_axes)
 
     found: dict[str, Axes] = {}
     explicit = to_spec(jax.typeof(query).sharding.spec, 4)
-    for dimension, size, axes in zip(_CONVENTION, query.shape, explicit, strict=False):
+    for dimension, size, axes in zip(_OF_QUERY, query.shape, explicit, strict=False):
         for axis in on_auto.get(dimension, ()):
             free = axis in mesh.auto_axes and not any(axis in taken for taken in found.values())
             if free and size % math.prod(mesh.shape[name] for name in (*axes, axis)) == 0:

@@ -2,16 +2,10 @@
 
 import dataclasses
 
-import jax
+from shunter.runtime.hardware import multiprocessors
 
 ROWS, PANEL = 128, 128  # A block's tile is this many rows of two panels of columns.
 PAIR = 2  # Blocks that share their panels.
-
-
-def processors() -> int:
-    """Of this machine's card. With no card, those of an H100 SXM or an H200."""
-    device = jax.local_devices()[0]
-    return int(device.core_count) if device.platform == "gpu" else 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +18,7 @@ class Schedule:
     band: int = 8
     pieces: int = 1
     apart: bool = False
-    processors: int = dataclasses.field(default_factory=processors)
+    processors: int = dataclasses.field(default_factory=multiprocessors)
 
 
 def pair_tiles(rows: int, columns: int) -> int:
@@ -32,9 +26,9 @@ def pair_tiles(rows: int, columns: int) -> int:
 
 
 def waves(tiles: int) -> int:
-    return -(-tiles // (processors() // PAIR))
+    return -(-tiles // (multiprocessors() // PAIR))
 
 
 def occupancy(rows: int, columns: int) -> float:
     """The share of the card's work that is useful. cuBLAS has smaller tiles for where this is low."""
-    return rows * columns / max(waves(pair_tiles(rows, columns)) * processors() * ROWS * 2 * PANEL, 1)
+    return rows * columns / max(waves(pair_tiles(rows, columns)) * multiprocessors() * ROWS * 2 * PANEL, 1)

@@ -1,5 +1,6 @@
 """Which backend serves, and how a fallback is announced."""
 
+import re
 import warnings
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 
 import shunter
 from shunter.runtime import options
-from shunter.runtime.hardware import Hardware
+from shunter.runtime.explain.targets import TARGETS
+from shunter.runtime.hardware import CHIPS, Hardware, hardware_of
 from tests.hopper import H100, lower_for_hopper
 
 X = jnp.ones((2, 4))
@@ -150,6 +152,69 @@ def test_an_older_gpu_falls_back_and_says_why():
             jax.eval_shape(lambda x: op(x, implementation="hopper"), X)
     op.register("ampere", lambda x: x + 8, platform="cuda", capability=">=8.0")
     assert "dense<8.0" in lower_for_hopper(op, X, hardware=A100)
+
+
+def test_backends_of_one_name_serve_each_its_own_capability():
+    op = numbered("by_capability")
+
+    def register(capability, number, **settings):
+        op.register("ours", lambda x: x + number, platform="cuda", capability=capability, **settings)
+
+    def serving(*capability):
+        with shunter.options(strict=True):
+            text = lower_for_hopper(lambda x: op(x), X, hardware=Hardware("cuda", "a GPU", capability))
+        return "floor" if "floor" in text else float(re.search(r"dense<(.*?)>", text)[1])
+
+    for capability, number in [("9.0", 1), ("9.0", 90), ("10.0", 100), (">=8.6", 86), (">=8.0", 80)]:
+        register(capability, number)
+    assert [serving(*each) for each in [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]] == [80, 86, 90, 100, 86]
+
+    # One that is meant for another GPU neither gives the reason nor makes a fallback.
+    op = numbered("by_capability")
+    register("9.0", 90, priority=0)
+    register("8.0", 80, supports=refuse)
+    register("10.0", 100)
+    assert serving(9, 0) == "floor"
+    with pytest.raises(shunter.FallbackError, match="ours: it needs a multiple of 64"):
+        serving(8, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [
+        ("NVIDIA A100-PCIE-40GB", "sm_80"),
+        ("NVIDIA A10G", "sm_86"),
+        ("NVIDIA L4", "sm_89"),
+        ("NVIDIA GH200 480GB", "sm_90a"),
+        ("NVIDIA GB200", "sm_100a"),
+    ],
+)
+def test_a_backend_is_traced_knowing_the_gpu_that_it_was_chosen_for(kind, architecture):
+    op, seen = numbered("aware"), set()
+    op.register("ours", lambda x: seen.add(options.hardware().architecture) or x, platform="cuda")
+    device = jax.sharding.AbstractDevice(kind, 100, "cuda")
+    mesh = jax.sharding.AbstractMesh((1,), ("x",), (jax.sharding.AxisType.Explicit,), abstract_device=device)
+    jax.eval_shape(op, jax.ShapeDtypeStruct((2, 4), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P())))
+    assert seen == {architecture}
+
+
+def test_every_chip_is_known_by_its_own_name_and_a_target_has_all_its_figures():
+    for name, chip in CHIPS.items():
+        device = jax.sharding.AbstractDevice(chip.kind, chip.cores, chip.platform)
+        assert hardware_of(device).capability == chip.capability
+        assert (name in TARGETS) == all([chip.cores, chip.bandwidth, *chip.rates])
+
+
+@pytest.mark.parametrize("stale", ["shunter.layers.ops.moved", "shunter.moved.ops.cutlass"])
+def test_a_module_of_ours_that_has_moved_is_an_error_and_no_fallback(stale, tmp_path, monkeypatch):
+    op = numbered()
+    with pytest.raises(ModuleNotFoundError, match="moved"):
+        op.register("for_another_machine", stale, platform="tpu")
+    (tmp_path / "imports_the_old_name.py").write_text(f"import {stale}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    op.register("indirect", "imports_the_old_name")
+    with pytest.raises(ModuleNotFoundError, match="moved"):
+        op(X)
 
 
 def test_a_backend_whose_package_is_missing_falls_back_and_names_it(tmp_path, monkeypatch):

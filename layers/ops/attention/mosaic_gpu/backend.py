@@ -22,6 +22,7 @@ from shunter.layers.ops.attention.mosaic_gpu.forward import attend
 from shunter.layers.ops.attention.mosaic_gpu.hopper import PANEL, interpreted
 from shunter.layers.ops.attention.mosaic_gpu.problem import Operands, Problem
 from shunter.layers.ops.attention.mosaic_gpu.tilings import Tiling, candidates
+from shunter.runtime.hardware import multiprocessors
 
 _MAX_HEAD_SIZE = 256
 _TMA_ELEMENTS = 8  # Lengths and head sizes must be multiples of this.
@@ -64,11 +65,7 @@ def tilings(
 
 def _blocks() -> int:
     """One block for each multiprocessor. The interpreter gets one, having no atomics to share dQ by."""
-    if interpreted():
-        return 1
-    return getattr(jax.sharding.get_abstract_mesh().abstract_device, "num_cores", None) or getattr(
-        jax.local_devices()[0], "core_count", 132
-    )
+    return 1 if interpreted() else multiprocessors()
 
 
 def _pad(x: jax.Array, size: int) -> jax.Array:
