@@ -16,6 +16,7 @@ _BACKENDS = {
     "cutlass": ("gpu", "pip install --upgrade 'nvidia-cutlass-dsl[cu13]'"),
     "mosaic_tpu": ("tpu", "pip install --upgrade 'jax[tpu]'"),
 }
+_SUPPORTED = "Upgrade shunter, or install versions that it supports: `pip check` names the ranges."
 _COLUMN = 24
 
 
@@ -40,6 +41,8 @@ def doctor() -> None:
     print("JAX")
     show(apart("trials:devices", str(count), topic="devices", fix=_BACKENDS["xla"][1]))
     if not (devices := next(finding for finding in seen if finding.topic == "devices")).problem:
+        print("Patches to JAX, each installed only by a call that needs it")
+        show(apart("trials:self_checks", _SUPPORTED, topic="patches", fix=_SUPPORTED))
         print("Backends")
         for name, (platform, fix) in _BACKENDS.items():
             if platform in (None, devices.text.split()[-1]):

@@ -14,6 +14,7 @@ import shunter
 from shunter import ops
 from shunter.launch.doctor.findings import Finding, first_line
 from shunter.runtime import private_api
+from shunter.runtime.private_api import patches
 
 _ROWS, _WIDTH = 256, 512
 _TOKENS, _HEADS = (2, _ROWS, _WIDTH), (2, _ROWS, 4, 128)
@@ -73,6 +74,17 @@ def devices(cards: str) -> Iterator[Finding]:
     except Exception as error:
         fix = "Build the native library again, with a C++ compiler: pip install --force-reinstall --no-deps ."
         yield Finding("host callbacks", first_line(error), fix, problem=True)
+
+
+def self_checks(fix: str) -> Iterator[Finding]:
+    _start_jax()
+    for patch in patches.TABLE:
+        try:
+            patch.install()
+            yield Finding(patch.name, f"without it, {patch.reason}")
+        except RuntimeError as error:
+            why = first_line(error.__cause__) if error.__cause__ else "it has no effect"
+            yield Finding(patch.name, why, fix, problem=True)
 
 
 def backend(name: str, fix: str) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ import pytest
 
 import shunter
 from shunter.launch.doctor import cards, findings, installation, trials
+from shunter.runtime.private_api import patches
 from tests.launch.processes import Program
 
 # Two older cards that cannot reach each other, on a host that will not pin memory.
@@ -105,6 +106,18 @@ def test_backend_that_is_wrong_or_fails_is_a_problem(monkeypatch):
     assert summary.text == "right values and gradients for right"
 
 
+def test_patch_that_has_no_effect_or_fails_is_a_problem(monkeypatch):
+    checks = {"good": lambda: True, "idle": lambda: False, "broken": lambda: {}["planted"]}
+    table = [patches.Patch(name, "it would rain", list, works) for name, works in checks.items()]
+    monkeypatch.setattr(patches, "TABLE", table)
+    monkeypatch.setattr(patches.installing, "installed", {})
+    assert [(f.text, f.problem) for f in trials.self_checks("the fix")] == [
+        ("without it, it would rain", False),
+        ("it has no effect", True),
+        ("KeyError: 'planted'", True),
+    ]
+
+
 def test_jax_that_cannot_start_is_reported(tmp_path):
     doctor = Program(tmp_path, [sys.executable, "-m", "shunter", "doctor"], JAX_PLATFORMS="absent")
     assert doctor.wait() == 1
@@ -115,6 +128,7 @@ def test_jax_that_cannot_start_is_reported(tmp_path):
 def healthy(folder):
     out = Program(folder, [sys.executable, "-m", "shunter", "doctor"]).succeeds().out
     assert out.endswith("No problems found.\n")
+    assert all(f"ok    {patch.name}" in out for patch in patches.TABLE)
     return {line.split()[1]: line for line in out.splitlines() if "right values and gradients" in line}
 
 
