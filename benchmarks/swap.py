@@ -1,7 +1,8 @@
-"""`swap` alone, on three plain Flax models: the time for the loss and its gradients.
+"""`swap` alone and `fuse` alone, on three plain Flax models: the time for the loss and its gradients.
 
-There are two peers. One is the model unchanged. The other is the model set to cuDNN attention by hand, by
-someone who knows what the mask means: cuDNN gets `is_causal` or the rows' lengths, and never a dense mask.
+`fuse` is compared with `swap`, which has two peers. One is the model unchanged. The other is the model set to
+cuDNN attention by hand, by someone who knows what the mask means: cuDNN gets `is_causal` or the rows'
+lengths, and never a dense mask.
 """
 
 import concurrent.futures
@@ -32,7 +33,8 @@ class Case:
     cudnn_options: dict[str, str] | None = None
 
     def compile(self, name: str, pool: concurrent.futures.Executor) -> concurrent.futures.Future[Any]:
-        lowered = jax.jit(jax.value_and_grad(self.losses[name])).lower(self.parameters, *self.batch)
+        loss = shunter.fuse(self.losses["unchanged"]) if name == "fuse" else self.losses[name]
+        lowered = jax.jit(jax.value_and_grad(loss)).lower(self.parameters, *self.batch)
         return pool.submit(lowered.compile, self.cudnn_options if name == "cudnn" else None)
 
 
@@ -120,7 +122,7 @@ def vision(size: Size, batch: int = 64) -> Case:
 
 
 @jax.jit
-def _as_one_vector(result: tuple[jax.Array, Any]) -> tuple[jax.Array, jax.Array]:
+def as_one_vector(result: tuple[jax.Array, Any]) -> tuple[jax.Array, jax.Array]:
     # Taken alone, a key bias's gradient is nothing but rounding.
     return result[0], jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(result[1])])
 
@@ -128,18 +130,21 @@ def _as_one_vector(result: tuple[jax.Array, Any]) -> tuple[jax.Array, jax.Array]
 def _rows(case: Case, programs: dict[str, Any]) -> Iterator[Row]:
     batch = jax.device_put(case.batch)
     calls = {name: functools.partial(program, case.parameters, *batch) for name, program in programs.items()}
-    expected = _as_one_vector(calls["unchanged"]())
-    for name in ("ours", "cudnn"):
-        check(_as_one_vector(calls[name]()), expected, case.tolerance)
+    expected = as_one_vector(calls["unchanged"]())
+    for name in ("ours", "fuse", "cudnn"):
+        check(as_one_vector(calls[name]()), expected, case.tolerance)
     times = race(calls, milliseconds=80)
     yield Row(case.name, times["ours"], times["cudnn"], "cuDNN by hand", target=0.98)
     yield Row(case.name, times["ours"], times["unchanged"], "unchanged", target=case.over_unchanged)
+    yield Row(f"{case.name}, through fuse", times["fuse"], times["ours"], "swap", target=0.98)
 
 
 def run(makers: Iterable[Callable[[Size], Case]] = (decoder, encoder, vision)) -> Iterator[Row]:
     with concurrent.futures.ThreadPoolExecutor() as compilers:
         cases = (make(Size()) for make in makers)
-        started = [(case, {name: case.compile(name, compilers) for name in case.losses}) for case in cases]
+        started = [
+            (case, {name: case.compile(name, compilers) for name in (*case.losses, "fuse")}) for case in cases
+        ]
         # Compiling runs autotuning on the card, so no timing starts until it is all over.
         compiled = [(case, {name: p.result() for name, p in programs.items()}) for case, programs in started]
     for case, programs in compiled:

@@ -72,7 +72,26 @@ class Module:
     path: str
 
 
-Record = KernelCall | Region | Callback | Module
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """A computation that `fuse` recognised. If it is not fused, `reason` says why and what to change."""
+
+    op: str
+    source: str
+    fused: bool
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusions:
+    """One call of a fused function."""
+
+    rows: tuple[Fusion, ...]
+    advice: str
+    call: int
+
+
+Record = KernelCall | Region | Callback | Module | Fusions
 HOST_MEMORY = "host memory"  # The `where` of an offload's `Region`.
 
 

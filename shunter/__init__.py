@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shunter.launch.checkpoints.folder import Checkpoints as Checkpoints
     from shunter.launch.lifeline import progress as progress
     from shunter.launch.startup import init as init
+    from shunter.layers.fuse.api import fuse as fuse
     from shunter.layers.llama.config import LlamaConfig as LlamaConfig
     from shunter.layers.llama.model import Llama as Llama
     from shunter.layers.swap.api import swap as swap
@@ -56,6 +57,7 @@ _HOMES: dict[str, str] = {
     "check_backend": "runtime.kernel.check",
     "explain": "runtime.explain.api",
     "from_torch": "runtime.torch_bridge.api",
+    "fuse": "layers.fuse.api",
     "init": "launch.startup",
     "kernel": "runtime.kernel",
     "local_rows": "runtime.batch_sharding",
@@ -83,6 +85,7 @@ __all__ = [
     "check_backend",
     "explain",
     "from_torch",
+    "fuse",
     "host",
     "host_adamw",
     "init",

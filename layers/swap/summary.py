@@ -18,6 +18,7 @@ from shunter.runtime.module_paths import joined
 from shunter.runtime.options import options
 
 _CONTAINERS = (nnx.List, nnx.Dict, nnx.Sequential, linen.Sequential)
+_UNKNOWN = "no op or rule for this class"
 _PLAIN_MATMUL = "without FP8, XLA's matmul serves it"
 
 
@@ -59,6 +60,8 @@ class Summary:
             for shared, members in groups.items()
         )
         count = f"{len(self.swapped)} of {len(self.entries)} modules are swapped."
+        if classes := dict.fromkeys(entry.module for entry in self.left if entry.reason == _UNKNOWN):
+            count += f"\nshunter.fuse looks inside {', '.join(classes)} too, and needs no rule."
         return f"{table(('path', 'count', 'class', 'served by'), rows)}\n{count}"
 
 
@@ -124,7 +127,7 @@ def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str,
 def _reason(module: Any, kind: Kind, served: bool, quantize: str | None = None) -> str | None:
     """Why a module that has no rule runs no kernel of ours."""
     if kind.op is None:
-        return "no op or rule for this class"
+        return _UNKNOWN
     if not served:
         return kind.obstacle or "not selected"
     if reason := interception.reason() or refusal(module, kind.op):

@@ -11,7 +11,7 @@ is measured, by running the stock function again with its parameters moved by on
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ import numpy as np
 from shunter.layers.swap.rules import comparing
 from shunter.layers.verify.report import Check
 from shunter.runtime import interception
+from shunter.runtime.jaxpr import walking
 
 type Function = Callable[[Any, Any], Any]  # Of the parameters and the inputs.
 
@@ -62,20 +63,20 @@ def compare(
     `parameters` is flat, and `inputs` is any tree.
     """
     leaves, structure = jax.tree.flatten(inputs)
-    varied = {f"input {i}": leaf for i, leaf in enumerate(filter(_is_float, leaves))}
+    varied = {f"input {i}": leaf for i, leaf in enumerate(filter(is_float, leaves))}
 
     def of_floats(function: Function) -> Callable[[Any, Any], dict[str, jax.Array]]:
         def run(parameters: Any, varied: dict[str, Any]) -> dict[str, jax.Array]:
             floats = (varied[f"input {i}"] for i in range(len(varied)))
             result = function(
                 parameters,
-                jax.tree.unflatten(structure, (next(floats) if _is_float(x) else x for x in leaves)),
+                jax.tree.unflatten(structure, (next(floats) if is_float(x) else x for x in leaves)),
             )
             result, state = (result.result, result.state) if isinstance(result, WithState) else (result, {})
             arrays = _named("result", result)
             for name, value in state.items():
                 for at, x in _named(_STATE + name, value).items():
-                    arrays[at] = jnp.where(jnp.isnan(x), 0, x) if _is_float(x) else x  # NaN may mean unset.
+                    arrays[at] = jnp.where(jnp.isnan(x), 0, x) if is_float(x) else x  # NaN may mean unset.
             return arrays
 
         return run
@@ -150,7 +151,7 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return _is_number(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
@@ -164,15 +165,11 @@ def _mismatch(expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
     return None
 
 
-def _dtypes(jaxpr: jax.extend.core.Jaxpr) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield from (str(getattr(result.aval, "dtype", "")) for result in equation.outvars)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _dtypes(inner)
-
-
 def _precision(jaxpr: jax.extend.core.Jaxpr) -> tuple[float, float]:
-    names = {*_dtypes(jaxpr), _FLOAT32_MATMULS.get(jax.default_backend(), "float32")}
+    dtypes = (
+        str(getattr(x.aval, "dtype", "")) for equation in walking.equations(jaxpr) for x in equation.outvars
+    )
+    names = {*dtypes, _FLOAT32_MATMULS.get(jax.default_backend(), "float32")}
     return max(precision for name, precision in _PRECISIONS.items() if name in names)
 
 
@@ -210,7 +207,7 @@ def _with_gradients(function: Any, parameters: Any, varied: Any) -> tuple[dict[s
     def differentiable(parameters: Any, varied: Any) -> tuple[Any, Any]:
         results = function(parameters, varied)
         return {
-            name: x for name, x in results.items() if _is_float(x) and not name.startswith(_STATE)
+            name: x for name, x in results.items() if is_float(x) and not name.startswith(_STATE)
         }, results
 
     floats, pull_back, results = jax.vjp(differentiable, parameters, varied, has_aux=True)

@@ -43,6 +43,7 @@ def read(program: Program, name: str, is_model: bool = False) -> Report:
     module = Module(text)
     flow = Flow(module)
     kernels = calls.kernels(flow)
+    fused = calls.fused_calls(flow)
     regions = [
         rows.Region(f.where, f.name, f.honoured, f.reason or "") for f in region_fates(module, platform)
     ]
@@ -53,6 +54,7 @@ def read(program: Program, name: str, is_model: bool = False) -> Report:
     warnings = [
         *findings.of_hardware(program, memory),
         *(findings.of_a_model(kernels) if is_model else ()),
+        *findings.of_fusions(fused),
         *findings.of_kernels(kernels, platform),
         *findings.of_regions(regions),
         *findings.of_collectives(traffic),
@@ -64,6 +66,7 @@ def read(program: Program, name: str, is_model: bool = False) -> Report:
         devices=program.devices,
         mesh={axis: size for axis, size in program.mesh if size > 1 and program.devices > 1},
         warnings=warnings,
+        fusions=[row for call in fused for row in call.rows],
         kernels=kernels,
         regions=regions,
         callbacks=calls.callbacks(flow),

@@ -44,6 +44,14 @@ def kernels(flow: Flow) -> list[rows.Kernel]:
     return [_kernel(flow, call) for call in kernel_calls(flow)]
 
 
+def fused_calls(flow: Flow) -> list[records.Fusions]:
+    scopes = dict.fromkeys(step.name.rpartition("/")[0] for step in flow.steps)
+    found = {
+        r.call: r for scope in scopes for r in records.records_in(scope) if isinstance(r, records.Fusions)
+    }
+    return [found[call] for call in sorted(found)]
+
+
 def _kernel(flow: Flow, call: Call) -> rows.Kernel:
     record = call.record
     instructions = [step.instruction for step in call.steps]

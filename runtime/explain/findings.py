@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from shunter.runtime import records
 from shunter.runtime.explain import rows
 from shunter.runtime.explain.collectives import ACTIVATIONS
 from shunter.runtime.explain.compiling import Program
@@ -49,14 +50,28 @@ def of_kernels(kernels: Sequence[rows.Kernel], platform: str) -> Iterator[Findin
             yield Finding("unconfirmed", f"{who} expects {what}, and the compiled program has none.", fix)
 
 
+def of_fusions(calls: Sequence[records.Fusions]) -> Iterator[Finding]:
+    for advice in dict.fromkeys(call.advice for call in calls if call.advice and not call.rows):
+        yield Finding("fusion", *_problem_and_fix(advice))
+    missed = (row for call in calls for row in call.rows if not row.fused)
+    for same in _grouped(((row.op, row.reason), row) for row in missed):
+        problem, fix = _problem_and_fix(same[0].reason)
+        yield Finding("fusion", f"{same[0].op}{_at(row.source for row in same)} is not fused. {problem}", fix)
+
+
+def _problem_and_fix(sentences: str) -> tuple[str, str]:
+    problem, _, fix = sentences.partition(". ")
+    return problem.rstrip(".") + ".", fix or "None is needed: it runs as it was written."
+
+
 def of_a_model(kernels: Sequence[rows.Kernel]) -> Iterator[Finding]:
     """Finds a model that would run no kernel on any hardware. Any other fallback is a finding already."""
     if not any(kernel.is_ours or kernel.rejected or kernel.fallback for kernel in kernels):
         yield Finding(
             "kernels",
             "No kernel of ours runs in this model, so it is no faster than without shunter.",
-            "Pass it through shunter.swap. If you have, shunter.swap_summary lists the classes that need "
-            "rules. Linear layers have a kernel only with quantize='fp8'.",
+            "Pass its loss function through shunter.fuse, which also finds layers that are written by hand. "
+            "Linear layers have a kernel only with quantize='fp8'.",
         )
 
 

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from shunter.runtime import records
 from shunter.runtime.explain import page, rows, tables
 
 
@@ -21,6 +22,7 @@ class Report:
     devices: int
     mesh: dict[str, int]
     warnings: list[rows.Finding]
+    fusions: list[records.Fusion]
     kernels: list[rows.Kernel]
     regions: list[rows.Region]
     callbacks: list[rows.Callback]

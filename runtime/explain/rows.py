@@ -7,7 +7,7 @@ import dataclasses
 class Finding:
     """Something that deserves attention."""
 
-    kind: str  # kernels, fallback, unconfirmed, placement, gather, donation, memory or devices.
+    kind: str  # kernels, fusion, fallback, unconfirmed, placement, gather, donation, memory or devices.
     problem: str
     fix: str
 

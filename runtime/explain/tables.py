@@ -43,7 +43,12 @@ def sections(report: "Report") -> list[Section]:
         (c.kind, c.function, str(c.count), readable(c.bytes_to_host), readable(c.bytes_to_device), c.note)
         for c in report.callbacks
     ]
+    fusions = [
+        (row.op, row.source, str(count), "yes" if row.fused else "no", row.reason)
+        for row, count in collections.Counter(report.fusions).items()
+    ]
     found = [
+        Section("Fusions", ("op", "where", "sites", "fused", "why"), fusions),
         Section("Kernels", ("op", "where", "calls", "backend", "shard", "why"), list(_kernels(report))),
         Section("Regions", ("name", "where", "honoured", "why"), regions),
         Section("Callbacks", ("kind", "function", "runs", "to host", "to device", "note"), callbacks),

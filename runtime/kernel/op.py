@@ -14,6 +14,7 @@ from shunter.runtime import interception, options, private_api, records
 from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
+from shunter.runtime.kernel.choice import Choice, choose
 from shunter.runtime.kernel.passes import saveable
 from shunter.runtime.kernel.request import Request, shape_of, spread
 from shunter.runtime.kernel.rule import Rule
@@ -24,6 +25,7 @@ _request = private_api.cache_by_trace_context(Request)
 _op_names: set[str] = set()
 _backend_names = {XLA, "cudnn", "cutlass", *INTERPRETERS}
 _observed = contextvars.ContextVar[list[tuple[Request, list[jax.Array]]] | None]("observed", default=None)
+_previewed = contextvars.ContextVar[list[Choice] | None]("previewed", default=None)
 
 
 @contextlib.contextmanager
@@ -35,6 +37,21 @@ def observing() -> Iterator[list[tuple[Request, list[jax.Array]]]]:
         yield calls
     finally:
         _observed.reset(token)
+
+
+class Previewed(Exception):
+    """Ends a call under `previewing`."""
+
+
+@contextlib.contextmanager
+def previewing() -> Iterator[list[Choice]]:
+    """An op that the block calls only chooses the backend for its whole arrays, and raises `Previewed`."""
+    choices: list[Choice] = []
+    token = _previewed.set(choices)
+    try:
+        yield choices
+    finally:
+        _previewed.reset(token)
 
 
 class Kernel:
@@ -174,6 +191,9 @@ class Kernel:
             accepted = self.implementations == (XLA,) or XLA in (named, active.preferred(self.name))
             with contextlib.nullcontext() if accepted else records.stock_path(self.name, intercepted):
                 return self._in_callers_trace(*spread(arrays, operands), **request.keywords)
+        if (choices := _previewed.get()) is not None:
+            choices.append(choose(request, request.unsplit))
+            raise Previewed
         if (calls := _observed.get()) is not None and private_api.is_eager():
             calls.append((request, arrays))
         with records.call_site():

@@ -1,0 +1,224 @@
+"""Runs the patterns over a graph, and decides which of their sites to rewrite."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.fuse.patterns import attention, cudnn, gated_mlp, linear, loss, norm, rotary
+from shunter.layers.fuse.sites import Found, Miss, Site
+from shunter.layers.fuse.sources import user_source
+from shunter.runtime import options, records
+from shunter.runtime.hardware import default_hardware
+from shunter.runtime.jaxpr.graph import Graph, Node
+from shunter.runtime.jaxpr.layouts import Operand
+from shunter.runtime.jaxpr.rewrite import Replacement
+from shunter.runtime.jaxpr.terms import chain
+from shunter.runtime.kernel.op import Previewed, previewing
+
+# A later pattern does not look inside what an earlier one has taken.
+PATTERNS: list[tuple[str, Callable[[Graph], Found]]] = [
+    ("rms_norm", functools.partial(norm.find, centred=False)),
+    ("layer_norm", functools.partial(norm.find, centred=True)),
+    ("rotary", rotary.find),
+    ("attention", attention.find),
+    ("attention", cudnn.find),
+    ("gated_mlp", gated_mlp.find),
+    ("linear_cross_entropy", loss.find),
+    ("linear", linear.find),
+]
+OPS = tuple(dict.fromkeys(op for op, _ in PATTERNS))
+
+
+@dataclasses.dataclass(eq=False)
+class Planned:
+    """A site, and how it lies in the graph."""
+
+    op: str
+    anchor: Node
+    site: Site
+    quantize: str | None
+
+    def __post_init__(self) -> None:
+        self.source = _source(self.anchor)
+        self.operands: list[Operand] = jax.tree.leaves(self.site.operands)
+        chains = [[link.node for link in chain(operand.term)] for operand in self.operands]
+        # Where the values first are that both the plain code and the op start from.
+        self.sources = dict.fromkeys(links[-1].identity for links in chains)
+        kept = {node for links in chains for node in links}
+        interior, edge = self._cone()
+        self.edge = list(dict.fromkeys([*edge, *(links[-1] for links in chains)]))
+        self.replaced = [node for node in interior if node not in kept]
+        self.constraints = [node for node in self.replaced if node.op == "sharding_constraint"]
+
+    def _cone(self) -> tuple[list[Node], list[Node]]:
+        """The floats between the sources and the outputs, and the values that they are made of."""
+        interior, edge, waiting = dict[Node, None](), dict[Node, None](), list(self.site.outputs)
+        while waiting:
+            node = waiting.pop()
+            is_source = node.identity in self.sources and node not in self.site.outputs
+            if (
+                is_source
+                or not node.step
+                or node.identity.static
+                or not jnp.issubdtype(node.dtype, jnp.floating)
+            ):
+                edge[node] = None
+            elif node not in interior:
+                interior[node] = None
+                waiting += node.inputs
+        return list(interior), list(edge)
+
+    def compute(self, *arrays: Any, dropout: bool = True) -> Any:
+        read = [
+            operand.read(array, self.constraints)
+            for operand, array in zip(self.operands, arrays, strict=True)
+        ]
+        tree = jax.tree.unflatten(jax.tree.structure(self.site.operands), read)
+        return self.site.compute(
+            tree if dropout or not self.site.dropout else tree | {"rng": None}, self.quantize
+        )
+
+    def preview(self, *arrays: Any) -> None:
+        """Calls the op as far as it takes to choose a backend."""
+        read = [operand.read(array) for operand, array in zip(self.operands, arrays, strict=True)]
+        with contextlib.suppress(Previewed):
+            self.site.compute(jax.tree.unflatten(jax.tree.structure(self.site.operands), read), self.quantize)
+
+    def replacement(self, dropout: bool = True) -> Replacement:
+        assert self.anchor.step is not None
+        inputs, function = (
+            [operand.term.node for operand in self.operands],
+            functools.partial(self.compute, dropout=dropout),
+        )
+        like = self.site.outputs[0].step or self.anchor.step
+        matmuls = self.site.matmuls or [node for node in self.site.outputs if node.op == "dot_general"]
+        return Replacement(self.site.outputs, inputs, function, like, matmuls, f"shunter.{self.op}")
+
+
+@dataclasses.dataclass
+class Plan:
+    sites: list[Planned]
+    rows: list[records.Fusion]
+
+
+def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collection[Node] = ()) -> Plan:
+    """`fixed` are nodes that must stay as they are."""
+    sites, rows, taken = [], [], set[Node]()
+    for op, find in PATTERNS:
+        for anchor, found in find(graph) if op in ops else ():
+            if anchor in taken or (
+                isinstance(found, Site) and any(node in fixed or node in taken for node in found.outputs)
+            ):
+                continue
+            try:
+                if isinstance(found, Miss):
+                    raise found
+                planned = Planned(op, anchor, found, quantize)
+                notes = [found.note, _check_uses(planned)]
+                _check_gain(planned)
+            except Miss as miss:
+                if not _was_seen_before(anchor):
+                    rows.append(
+                        (
+                            anchor.position,
+                            records.Fusion(op, _source(anchor), False, f"{_capital(str(miss))}."),
+                        )
+                    )
+                continue
+            sites.append(planned)
+            rows.append(
+                (anchor.position, records.Fusion(op, planned.source, True, " ".join(filter(None, notes))))
+            )
+            taken.update(planned.replaced)
+            for node in found.outputs:
+                node.op = ""
+    return Plan(
+        sorted(sites, key=lambda site: site.anchor.position),
+        [row for _, row in sorted(rows, key=lambda pair: pair[0])],
+    )
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _source(anchor: Node) -> str:
+    assert anchor.step is not None
+    equations = reversed((*anchor.step.calls, anchor.step.equation))
+    return next(filter(None, (user_source(equation.source_info.traceback) for equation in equations)), "")
+
+
+def _was_seen_before(anchor: Node) -> bool:
+    """Whether a `fuse` further in has reported it."""
+    step = anchor.step
+    while step and not any(
+        isinstance(record, records.Fusions) for record in records.records_in(str(step.names))
+    ):
+        step = step.scope.owner
+    return step is not None
+
+
+def _check_uses(planned: Planned) -> str:
+    """Raises if the rest of the function needs what the op never makes. Returns a note if it may."""
+    site, replaced = planned.site, set(planned.replaced)
+    for node in planned.replaced:
+        if node.op == "name" and node not in site.outputs:
+            raise Miss(
+                f"a value inside it has the checkpoint name {node.params['name']!r}, and the op would not "
+                "make that "
+                f"value. Drop the name, and have the policy save 'shunter.{planned.op}'"
+            )
+    reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
+    large, note = set(site.matmuls), ""
+    for node in sorted(replaced.difference(site.outputs), key=lambda node: node.position):
+        if node not in large and not large.intersection(node.inputs):
+            continue
+        large.add(node)
+        others = [out for step in node.users for out in step.outputs if out not in replaced]
+        others = [
+            out
+            for out in others
+            if jnp.issubdtype(out.dtype, jnp.floating) or not _is_only_for(out, replaced)
+        ]
+        if any(out.reaches & reaches for out in others):
+            raise Miss(
+                "the same result also needs a value inside it, so the plain code would run beside the op. "
+                "Return what else you compute from that value as a result of its own"
+            )
+        if node.is_result or any(out.reaches for out in others):
+            note = "A value inside it is returned too. If you use that, the plain code runs as well."
+    return note
+
+
+def _is_only_for(node: Node, replaced: Collection[Node]) -> bool:
+    return not node.is_result and all(out in replaced for step in node.users for out in step.outputs)
+
+
+def _check_gain(planned: Planned) -> None:
+    """On an accelerator, raises unless a kernel would serve, or the op saves memory without one."""
+    assert planned.anchor.step is not None
+    avals = [operand.term.node.aval for operand in planned.operands]
+    with planned.anchor.step.equation.ctx.manager:
+        mesh, hardware = jax.sharding.get_abstract_mesh(), options.current().target or default_hardware()
+        if any(aval.sharding.mesh.explicit_axes for aval in avals) and not mesh.manual_axes:
+            try:
+                with options.changed(target=hardware, strict=False):  # It is to warn only when it is run.
+                    jax.make_jaxpr(planned.compute)(*avals)
+            except Exception as error:  # JAX raises several types, and some are private.
+                raise Miss(
+                    f"its operands cannot take the op's layout as they are sharded: {error}".rstrip(".")
+                ) from error
+    if hardware.platform == "cpu" or planned.site.saves_memory:
+        return
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with previewing() as choices, options.changed(target=hardware), no_mesh:
+        jax.make_jaxpr(planned.preview)(*(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals))
+    for choice in choices:
+        if choice.backend.name == "xla" and not (planned.quantize and planned.op in ("gated_mlp", "linear")):
+            why = choice.reason if choice.fallback else "no kernel gains at these shapes"
+            raise Miss(f"it would be no faster on this {hardware.kind}: {why}")
