@@ -163,7 +163,8 @@ def _batch(arrays: Arrays, dims: Sequence[int | None], *, site: Site) -> tuple[A
     return site.vmap(moved, tuple(dim is not None for dim in dims), size), [0] * len(site.results)
 
 
-def _without_unused(used: Sequence[bool], equation: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn]:
+def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn]:
+    equation: core.JaxprEqn = rest[-1]  # jax 0.12 passes the live inputs before it.
     site = equation.params["site"]
     if site.last_is_optional and not used[-1]:
         rule = site.rule and dataclasses.replace(site.rule, results=site.rule.results[:-1])

@@ -131,7 +131,7 @@ def _call_while_compiling(label: str, args: Any, kwargs: Any) -> Any:
             )
         else:
             described.append((guard_scalar(leaf) if isinstance(leaf, int | float) else leaf,))
-    key, order, places = _plan_while_compiling(label, structure, tuple(described))
+    key, order, places = _plan_while_compiling(label, _as_tuples(structure), tuple(described))
     outputs = autograd.forward([tensors[i] for i in order], key)
     return pytree.tree_unflatten(
         [None if i is None else outputs[i] for i in places], getattr(_structures, key)
@@ -143,10 +143,20 @@ class _Tensor:
         self.number, self.description = number, description
 
 
+def _as_tuples(structure: Any) -> tuple[Any, ...]:
+    """Newer releases of Dynamo hand a constant function a `TreeSpec` with none of its fields."""
+    return structure.type, structure.context, tuple([_as_tuples(child) for child in structure.children()])
+
+
+def _from_tuples(kind: Any, context: Any, children: tuple[Any, ...]) -> Any:
+    return pytree.TreeSpec(kind, context, [_from_tuples(*child) for child in children])
+
+
 @torch.compiler.assume_constant_result
 def _plan_while_compiling(label: str, theirs: Any, described: tuple[Any, ...]) -> tuple[Any, ...]:
     """The plan's key, and the order of its inputs and of its results among torch's leaves."""
-    tree = pytree.tree_unflatten([_Tensor(*leaf) if len(leaf) > 1 else leaf[0] for leaf in described], theirs)
+    given = [_Tensor(*leaf) if len(leaf) > 1 else leaf[0] for leaf in described]
+    tree = pytree.tree_unflatten(given, _from_tuples(*theirs))
     leaves, structure = trees.flatten(tree)
     ours = tuple(leaf.description if isinstance(leaf, _Tensor) else (leaf, type(leaf)) for leaf in leaves)
     plan = _bridges[label].plan(structure, ours)

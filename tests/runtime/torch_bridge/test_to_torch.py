@@ -321,5 +321,6 @@ def test_a_tracer_does_not_take_the_result_for_a_constant(torch, device):
 
     ours, x = to_torch(jnp.sin), torch.ones(3, device=device)
     torch.testing.assert_close(make_fx(lambda x: ours(x) + 1)(x)(2 * x), (2 * x).sin() + 1)
-    with pytest.raises(RuntimeError, match="for constants"):
-        torch.jit.trace(lambda x: ours(x), x)
+    if hasattr(torch.jit, "trace"):  # Gone from torch 2.16.
+        with pytest.raises(RuntimeError, match="for constants"):
+            torch.jit.trace(lambda x: ours(x), x)
