@@ -19,7 +19,8 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-_SOURCES = Path(__file__).parent
+import shunter
+
 _DIGEST_BYTES = 32
 
 
@@ -39,7 +40,7 @@ def kept(
     """Returns a function that lowers as `call` does, the `cutlass_call` that the other arguments made."""
     name = repr((launch.__module__, launch.__qualname__, static, results))
     # The key must cover all that decides the kernel: the source of our own, and values that print whole.
-    if folder() is None or not launch.__module__.startswith(f"{__package__}.") or " at 0x" in name:
+    if folder() is None or not launch.__module__.startswith("shunter.") or " at 0x" in name:
         return call
 
     def through_the_cache(*operands: jax.Array | None) -> Any:
@@ -57,12 +58,18 @@ def kept(
     return through_the_cache
 
 
+def _sources() -> list[Path]:
+    """All of shunter, wherever a kernel and its helpers lie. In a checkout the folders are links."""
+    folders = Path(shunter.__file__).parent.walk(follow_symlinks=True)
+    return sorted(home / name for home, _, names in folders for name in names if name.endswith(".py"))
+
+
 @functools.cache
 def _toolchain() -> str:
     import cutlass
 
     sources = hashlib.sha256()
-    for path in sorted(_SOURCES.rglob("*.py")):
+    for path in _sources():
         sources.update(path.read_bytes())
     switches = sorted((name, value) for name, value in os.environ.items() if name.startswith("CUTE_DSL_"))
     versions = (jax.__version__, cutlass.__version__, str(cutlass.CUDA_VERSION))

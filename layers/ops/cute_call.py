@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops import cute_cache
+from shunter.runtime import options
 
 
 @functools.cache
@@ -62,6 +63,7 @@ def _call(
     from cutlass.jax import cutlass_call
 
     _start_host_compiler()
+    architecture = options.hardware().architecture  # Options are part of this function's cache key.
     # The DSL drops aliased results from the kernel's arguments, but not from the buffers that it launches it
     # with. Unless they come last, the results after them are written to the wrong buffers.
     order = sorted(range(len(shapes)), key=lambda result: result in dict(aliases).values())
@@ -72,14 +74,14 @@ def _call(
         output_shape_dtype=outputs,
         input_output_aliases=overwritten,
         use_static_tensors=True,
-        compile_options="--gpu-arch sm_90a",  # Otherwise it asks the driver, and there may be no card.
+        compile_options=f"--gpu-arch {architecture}",  # Or it asks the driver, and there may be no GPU.
         **dict(static),
     )
     # XLA folds a slice into the call that reads it, and then forgets that a result is that same buffer.
     operands = tuple(
         jax.lax.optimization_barrier(x) if i in overwritten else x for i, x in enumerate(operands)
     )
-    results = cute_cache.kept(run, launch, (static, aliases), outputs)(*operands)
+    results = cute_cache.kept(run, launch, (architecture, static, aliases), outputs)(*operands)
     return tuple(results[order.index(result)] for result in range(len(shapes)))
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from shunter.runtime import options, pinned_pool
-from shunter.runtime.hardware import default_hardware
 from shunter.runtime.placement.memory import HOST, moved
 
 
@@ -36,7 +35,7 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return jax.tree.map_with_path(park, init(params))
 
     def checked_init(params: Any) -> Any:
-        if (options.current().target or default_hardware()).platform == "cuda":
+        if options.hardware().platform == "cuda":
             _require_room(init_on_host.eval_shape(params), params)
         return init_on_host(params)
 

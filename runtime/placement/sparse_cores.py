@@ -16,7 +16,6 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.lax import GatherScatterMode
 
 from shunter.runtime import options
-from shunter.runtime.hardware import default_hardware
 from shunter.runtime.jaxpr import interpreter
 
 _WIDEST_SCATTER = 128  # Wider rows overflow a SparseCore's memory, and the program does not compile.
@@ -36,7 +35,7 @@ def takes(equation: JaxprEqn) -> bool:
         return math.prod(shapes[1][:-1]) > 1 and math.prod(shapes[2][d] for d in window) <= _WIDEST_SCATTER
     if name in _ALL_GATHERS:
         with interpreter.context_of(equation):
-            if (options.current().target or default_hardware()).kind in ("TPU v5", "TPU v5p"):
+            if options.hardware().kind in ("TPU v5", "TPU v5p"):
                 return False
     return name in (*_SUMS, *_ALL_GATHERS, "reduce_scatter") and all(math.prod(shape) > 1 for shape in shapes)
 

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter import ops
-from shunter.layers.ops import cute_cache
+from shunter.layers.ops import cute_cache, norm_call
+from shunter.runtime.hardware import Hardware
 from tests.hopper import lower_for_hopper
-
-pytestmark = pytest.mark.slow
 
 
 def kernels(epsilon=1e-6):
@@ -31,6 +31,36 @@ def kernels(epsilon=1e-6):
     return {re.sub(r"%[\w#]+", "", call) for call in re.findall(r"@CuteDSLRT.*", text)}
 
 
+def test_wherever_a_kernel_lies_it_is_cached_and_its_source_is_in_the_key(tmp_path, monkeypatch):
+    root = Path(__file__).parents[3]
+    files = {
+        path
+        for folder in ("layers", "runtime")
+        for path in (root / folder).rglob("*.py")
+        if b"cute." in path.read_bytes()
+    }
+    assert len(files) > 10 and files <= {path.resolve() for path in cute_cache._sources()}
+    monkeypatch.setattr(cute_cache, "folder", lambda: tmp_path)
+    for path in files:
+        module = ".".join(("shunter", *path.relative_to(root).with_suffix("").parts))
+        launch = type("launch", (), {"__module__": module})
+        assert cute_cache.kept(print, launch, (), ()) is not print
+
+
+@pytest.mark.slow
+def test_a_kernel_is_built_and_kept_for_each_architecture(tmp_path, monkeypatch):
+    pytest.importorskip("cutlass", reason="needs the cutlass extra")
+    monkeypatch.setattr(cute_cache, "folder", lambda: tmp_path)
+    op = shunter.kernel(jnp.sin, rule="... k -> ... k")
+    settings = {"epsilon": 0.25, "dtype": jnp.dtype("float32"), "centered": False}
+    op.register("norm", lambda x: norm_call.forward(x, None, None, None, **settings)[0], platform="cuda")
+    for capability, architecture in [((8, 0), "sm_80"), ((9, 0), "sm_90a"), ((10, 0), "sm_100a")]:
+        text = lower_for_hopper(op, jnp.ones((4, 64)), hardware=Hardware("cuda", "a GPU", capability))
+        assert set(re.findall(r"sm_\d+a?", text)) == {architecture}
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.slow
 def test_a_kept_kernel_is_called_as_the_dsl_calls_it_and_is_built_again_only_if_it_must_be(
     tmp_path, monkeypatch
 ):

@@ -10,8 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from shunter.runtime.hardware import default_hardware
-from shunter.runtime.options import current
+from shunter.runtime.options import current, hardware
 
 Ref = Any
 
@@ -25,7 +24,7 @@ PER_COLUMN = MATRIX.reduce(0)
 
 def interpreted() -> bool:
     """`options(interpret=True)` leaves a call on a card, present or not, as it is."""
-    return current().interpret and (current().target or default_hardware()).platform == "cpu"
+    return current().interpret and hardware().platform == "cpu"
 
 
 def panel(columns: int) -> int:
