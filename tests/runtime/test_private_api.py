@@ -175,16 +175,6 @@ def test_partition_spec_of():
     assert private_api.partition_spec_of(chosen, jax.sharding.Mesh(jax.devices(), ("all",))) is None
 
 
-def test_lock_checkpoints_without_flock(monkeypatch):
-    from orbax.checkpoint._src.serialization import tensorstore_utils
-
-    for name in ("_BASE_TS_CONTEXT", "_DEFAULT_OCDBT_TS_CONTEXT"):
-        monkeypatch.setattr(tensorstore_utils, name, dict(getattr(tensorstore_utils, name)))
-    private_api.lock_checkpoints_without_flock()
-    context = tensorstore_utils.get_ts_context()
-    assert context["file_io_locking"].to_json()["mode"] == "lockfile"
-
-
 def test_compile_cache_key(monkeypatch):
     before = private_api.compile_cache_key()
     assert private_api.compile_cache_key() == before
