@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from shunter.layers.ops.attention import blind_rows
 from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
 
+_SWAMPING = -9e8
+_CUDNNS_MASK = -(2.0**41)
+
 
 def supports(
     query: Any, key: Any, value: Any, bias: Any, sinks: Any, *masks: Any, settings: Settings
@@ -60,6 +63,8 @@ def forward(
         )
         mask |= blind
     if bias is not None:
+        in_band = native.holds(jnp.arange(queries)[:, None], jnp.arange(keys))
+        query, bias = _without_swamped_rows(query, bias, in_band if mask is None else mask & in_band)
         bias = jnp.broadcast_to(bias, (bias.shape[0], query.shape[2], queries, keys))
     if mask is not None:
         mask = jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys))
@@ -74,6 +79,17 @@ def forward(
         implementation="cudnn",
     )[:, :queries]
     return out if blind is None else blind_rows.fill(out, blind[..., 0], value), None
+
+
+def _without_swamped_rows(query: jax.Array, bias: jax.Array, seen: Any) -> tuple[jax.Array, jax.Array]:
+    """A mask given as a bias may cover a whole row. Plain JAX then loses the scores in rounding, and weighs
+    the keys alike. cuDNN's sums break down there, so it gets that row as zeros."""
+    if bias.dtype == jnp.float16:  # It has no number so low.
+        return query, bias
+    top = jax.lax.stop_gradient(jnp.where(seen, bias, -jnp.inf).max(-1, keepdims=True))
+    swamped = (top <= _SWAMPING) & jnp.isfinite(top)
+    query -= jnp.where(swamped.swapaxes(1, 2), jax.lax.stop_gradient(query), 0)
+    return query, jnp.maximum(jnp.where(swamped, jnp.minimum(bias - top, 0), bias), _CUDNNS_MASK)
 
 
 def _even(x: Any, *axes: int) -> Any:

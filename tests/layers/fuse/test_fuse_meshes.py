@@ -147,7 +147,11 @@ def test_for_eight_gpus_it_adds_no_collective_besides_those_of_the_loss():
 
     (_, plain), (report, fused) = traffic(loss), traffic(shunter.fuse(loss, skip="linear_cross_entropy"))
     assert len(report.fusions) == 13 and all(row.fused for row in report.fusions if row.op != "rotary")
-    assert {kernel.op for kernel in report.kernels if kernel.is_ours} >= {"rms_norm", "attention", "gated_mlp"}
+    assert {kernel.op for kernel in report.kernels if kernel.is_ours} >= {
+        "rms_norm",
+        "attention",
+        "gated_mlp",
+    }
     assert fused <= plain
 
 

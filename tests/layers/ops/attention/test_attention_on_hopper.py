@@ -19,7 +19,13 @@ from tests.layers.ops.attention.cases import (
     random_case,
     stock,
 )
-from tests.numerics import assert_200_runs_are_bit_equal, assert_as_accurate, normal, with_gradients
+from tests.numerics import (
+    assert_200_runs_are_bit_equal,
+    assert_as_accurate,
+    assert_close,
+    normal,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -94,6 +100,17 @@ def test_a_bias_gets_its_gradient(shape, dtype):
     ours = with_gradients(ops.attention, *args)
     assert ours[1][3].dtype == dtype
     assert_as_accurate(ours, with_gradients(stock, *args), exact)
+
+
+@pytest.mark.parametrize("lowest", [-1e9, float(jnp.finfo(jnp.bfloat16).min)])
+def test_cudnn_with_a_bias_that_hides_whole_rows(lowest):
+    real = jnp.arange(128) < 90
+    arrays, bias = Case(128).arrays(), jnp.where(real[:, None] & real, 0, lowest).astype(jnp.bfloat16)
+    out, (dq, _, dv) = with_gradients(
+        functools.partial(ops.attention, bias=bias, implementation="cudnn"), *arrays
+    )
+    wanted, (wanted_dq, _, wanted_dv) = with_gradients(functools.partial(stock, bias=bias), *arrays)
+    assert_close((out, dq, dv), (wanted, wanted_dq, wanted_dv), 1e-2)
 
 
 @pytest.mark.parametrize("size", [64, 128])
