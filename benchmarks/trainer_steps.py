@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import check
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
@@ -27,7 +28,8 @@ class Contender:
 
 def prepare(base: Settings, variants: Mapping[str, dict[str, Any]]) -> dict[str, Contender]:
     """Compiles each variant of `base`, and checks its loss and gradient norm against any stock one's."""
-    steps = {name: Step(dataclasses.replace(base, **changes)) for name, changes in variants.items()}
+    settings = {name: dataclasses.replace(base, **changes) for name, changes in variants.items()}
+    steps = {name: Step(Recipe.resolve(each)) for name, each in settings.items()}
     with ThreadPoolExecutor(len(steps)) as pool:
         compiling = {}
         for name, step in steps.items():
@@ -36,22 +38,22 @@ def prepare(base: Settings, variants: Mapping[str, dict[str, Any]]) -> dict[str,
     state = next(iter(steps.values())).first_state()
 
     def contender(step: Step, compiled: Any) -> Contender:
-        documents = DOCUMENTS if step.settings.pack else 1
+        documents = DOCUMENTS if step.recipe.settings.pack else 1
         batch = step.random_batch(documents)
 
         def call() -> Any:
             nonlocal state
             # At a learning rate of 0 the optimizer does all its work, and the weights stay as they are.
-            state, metrics = compiled(state, batch, np.float32(0))
+            state, metrics = compiled(state, {}, batch, np.float32(0))
             return {name: metrics[name] for name in ("loss", "grad_norm")}
 
-        flops = base.batch * base.seq * step.source.config.flops_per_token(base.seq // documents)
+        flops = base.batch * base.seq * step.recipe.source.config.flops_per_token(base.seq // documents)
         return Contender(call, compiled.memory_analysis().temp_size_in_bytes / GIB, flops)
 
     contenders = {name: contender(step, compiling[name].result()) for name, step in steps.items()}
     results = {name: one.call() for name, one in contenders.items()}
-    stock = {step.settings.pack: results[name] for name, step in steps.items() if step.settings.stock}
-    for name, step in steps.items():
-        if step.settings.pack in stock:
-            check(results[name], stock[step.settings.pack], 5e-2 if step.precision == "fp8" else 1e-2)
+    stock = {each.pack: results[name] for name, each in settings.items() if each.stock}
+    for name, each in settings.items():
+        if each.pack in stock:
+            check(results[name], stock[each.pack], 5e-2 if each.precision == "fp8" else 1e-2)
     return contenders

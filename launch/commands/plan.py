@@ -13,6 +13,8 @@ from shunter.launch.console import Console
 from shunter.launch.errors import as_usage_errors
 from shunter.launch.train.settings import Settings
 
+_SEARCHED = ("mesh", "accumulate", "remat", "offload")  # Unless they are given.
+
 
 @trainer_flags(
     seq="Tokens in a sequence; by default the trainer's.",
@@ -34,7 +36,7 @@ def plan(
     as_json: Annotated[bool, option(None, "Print JSON.", "--json")] = False,
 ) -> None:
     """Find the layouts of a model that fit hardware you need not have, and estimate their speed."""
-    fixed = {name: given.pop(name) for name in ("mesh", "accumulate", "remat", "offload") if name in given}
+    fixed = {name: given.pop(name) for name in list(given) if name in _SEARCHED}
     base = Settings.for_model(model, **{"precision": "bf16"} | given)
 
     # Cards that are present stay untouched, and XLA's remarks on layouts that do not fit stay unprinted.

@@ -11,18 +11,20 @@ from shunter.launch.train.settings import Settings
 @trainer_flags("model", "batch", "seq", "accumulate", "pack", "mesh", "precision")
 def tune(given: dict[str, Any]) -> None:
     """Time each kernel of a training step, so that train with the same flags uses the fastest."""
-    chosen = Settings.for_model(**given)
+    settings = Settings.for_model(**given)
 
     import jax
 
     import shunter
+    from shunter.launch.train.recipe import Recipe
     from shunter.launch.train.step import Step
 
     shunter.init()
     console = Console(silent=jax.process_index() > 0)
-    step = Step(chosen)
-    kind = step.mesh.devices.flat[0].device_kind
-    console.say(f"tuning {chosen.model}, {chosen.batch} x {chosen.seq} tokens in {step.precision}, on {kind}")
+    recipe = Recipe.resolve(settings)
+    settings, step, kind = recipe.settings, Step(recipe), recipe.mesh.devices.flat[0].device_kind
+    sizes = f"{settings.batch} x {settings.seq} tokens in {settings.precision}"
+    console.say(f"tuning {settings.model}, {sizes}, on {kind}")
     with step.scope(), as_usage_errors():
         results = shunter.tune(
             step.jitted, *step.abstract_arguments, on_result=lambda r: console.say(f"\n{r}")

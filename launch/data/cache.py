@@ -60,6 +60,7 @@ class Entry:
 
 
 def digest(value: Any) -> str:
+    """Of a JSON value. Run folders store some, so it must not change."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 

@@ -11,6 +11,7 @@ from shunter.launch.plan import layouts
 from shunter.launch.plan.costs import Costs, Seconds, Traffic
 from shunter.launch.train.memory import SHARE_OF_A_CARD
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from shunter.runtime.explain import api
@@ -126,7 +127,7 @@ def _estimated(source: ModelSource, layout: Settings, target: Target) -> Option:
 def compiled(source: ModelSource, layout: Settings, target: Target) -> Option:
     """Compiles the trainer's own step from shapes alone."""
     with as_usage_errors():
-        step = Step(layout, devices=target.devices(), source=source)
+        step = Step(Recipe.resolve(layout, source=source, devices=target.devices()))
         with step.scope():
             report = api.read(compile_program(step.jitted, step.abstract_arguments, {}, target), "step")
     traffic = [Traffic(each.axes, each.bytes, each.kind == "all-reduce") for each in report.collectives]

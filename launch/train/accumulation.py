@@ -11,35 +11,37 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from shunter.launch.train.model_source import Parameters, with_parameters
+from shunter.launch.train.state import Weights, paths_in, split
 
 
-def accumulating(model: Any, parameters: Parameters, sums: Parameters, *, at_once: bool) -> Any:
-    """`model` with `parameters`, whose gradients will come out with `sums` added.
+def accumulating(graph: Any, params: Weights, frozen: Weights, sums: Weights, *, at_once: bool) -> Any:
+    """The model of these weights. The gradients of its `params` will come out with `sums` added.
 
     Args:
         at_once: Whether the block before must wait for the additions. On a mesh, they follow a collective
             that should run beside that block.
     """
-    seeded = {
-        path: weight if path.startswith("layers.") else _adding(False, sums[path], weight, None)[0]
-        for path, weight in parameters.items()
+    outside_the_blocks = {
+        name: _adding(False, sums[name], weights, None)[0]
+        for name, weights in params.items()
+        if name != "layers"
     }
-    model, totals = with_parameters(model, seeded), with_parameters(model, sums)
-    model.layers = nnx.List(
-        [_Block(*pair, at_once) for pair in zip(model.layers, totals.layers, strict=True)]
-    )
+    model = nnx.merge(graph, params | outside_the_blocks, frozen)
+    for index, of_block in sums.get("layers", {}).items():
+        model.layers[index] = _Block(model.layers[index], of_block, at_once)
     return model
 
 
 class _Block(nnx.Module):
-    def __init__(self, block: nnx.Module, sums: nnx.Module, at_once: bool) -> None:
-        self.block, self.sums, self.at_once = block, sums, at_once
+    def __init__(self, block: nnx.Module, sums: Weights, at_once: bool) -> None:
+        self.block, self.at_once = block, at_once
+        # As parameters, so that under FSDP the model holds them back with the block's weights.
+        self.sums = nnx.data(jax.tree.map(nnx.Param, sums))
 
     def __call__(self, stream: jax.Array, *rest: Any) -> Any:
-        weights, tree = jax.tree.flatten(self.block)
-        weights, stream = _adding(self.at_once, jax.tree.leaves(self.sums), weights, stream)
-        return jax.tree.unflatten(tree, weights)(stream, *rest)
+        graph, params, frozen = split(self.block, paths_in(self.sums))
+        params, stream = _adding(self.at_once, nnx.as_pure(self.sums), params, stream)
+        return nnx.merge(graph, params, frozen)(stream, *rest)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,7 +1,5 @@
 """Notices that `--model` now names other weights than those that a run began with."""
 
-import hashlib
-import json
 import os
 from pathlib import Path
 
@@ -11,57 +9,38 @@ import numpy as np
 
 import shunter
 from shunter.launch import ranks
+from shunter.launch.data.cache import digest
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train.model_source import ModelSource, Parameters
-from shunter.launch.train.step import State, Step
+from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.state import State, Weights, name_of
+from shunter.launch.train.step import Step
+
+type Fingerprint = dict[str, str]  # The `weights` of run.json: a stamp of the files, and a checksum.
 
 
-def files(source: ModelSource) -> list[Path]:
-    """Those of a model in a folder of the user's."""
-    if not (source.pretrained and os.path.isdir(source.name)):
-        return []
-    return sorted(path for path in Path(source.name).iterdir() if path.is_file())
-
-
-def _stamp(source: ModelSource) -> str:
-    """Stays the same for as long as the model's files do, and costs no reading of them."""
-    if os.path.isdir(source.name):
-        stats = ((path.name, path.stat()) for path in files(source))
-        own = str([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
-    else:
-        with as_usage_errors():
-            own = shunter.Llama.locate(source.name).name  # The hub's folders are named by their commit.
-    return _digest(sorted(set(ranks.gather(_digest(own)))))
-
-
-def _checksum_of_all(parameters: Parameters) -> str:
-    """Of the values as they were loaded, so it is the same on any mesh and however they were saved."""
-    return _digest({path: int(_checksum(parameters[path])) for path in sorted(parameters)})
-
-
-def first_state(step: Step) -> tuple[State, dict[str, str] | None]:
+def first_state(step: Step, frozen: Weights) -> tuple[State, Fingerprint | None]:
     """The state of a new run, and what to record of its weights unless they follow from the seed."""
-    if not step.source.pretrained:
+    if not step.recipe.source.pretrained:
         return step.first_state(), None
-    stamp = _stamp(step.source)
+    stamp = _stamp(step.recipe.source)
     state = step.first_state()
-    return state, {"stamp": stamp, "checksum": _checksum_of_all(state["params"])}
+    return state, {"stamp": stamp, "checksum": _checksum_of_all(state["params"], frozen)}
 
 
-def check(recorded: dict[str, str] | None, step: Step, folder: Path) -> dict[str, str] | None:
+def check(recorded: Fingerprint | None, step: Step, frozen: Weights, folder: Path) -> Fingerprint | None:
     """Refuses weights that differ from the `recorded` ones, and returns what to record from now on."""
-    source, found = step.source, None
+    source, found = step.recipe.source, None
     if source.pretrained:
         if (now := _stamp(source)) == (recorded or {}).get("stamp"):
             return recorded
         try:
-            parameters = source.first_parameters(step.abstract_state["params"], step.mesh, 0)
+            params = step.first_weights(step.abstract_state["params"])
         except UsageError:
-            parameters = {}
-        # A resumed run needs no weights but its checkpoint's, so the first ones may have been deleted.
-        if not all(ranks.gather(bool(parameters))):
+            params = {}
+        # The checkpoint has the weights that are trained, so their first values may have been deleted.
+        if not all(ranks.gather(bool(params))):
             return recorded
-        found = {"stamp": now, "checksum": _checksum_of_all(parameters)}
+        found = {"stamp": now, "checksum": _checksum_of_all(params, frozen)}
     if recorded and recorded["checksum"] != (found or {}).get("checksum"):
         raise UsageError(
             f"{folder} holds another run: it began with other weights than {source.name} has now. "
@@ -70,8 +49,21 @@ def check(recorded: dict[str, str] | None, step: Step, folder: Path) -> dict[str
     return found
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+def _stamp(source: ModelSource) -> str:
+    """Stays the same for as long as the model's files do, and costs no reading of them."""
+    if os.path.isdir(source.name):
+        stats = ((path.name, path.stat()) for path in source.files())
+        own = str([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
+    else:
+        with as_usage_errors():
+            own = shunter.Llama.locate(source.name).name  # The hub's folders are named by their commit.
+    return digest(sorted(set(ranks.gather(digest(own)))))
+
+
+def _checksum_of_all(params: Weights, frozen: Weights) -> str:
+    """Of the values as they were loaded, so it is the same on any mesh and however they were saved."""
+    leaves = [*jax.tree.leaves_with_path(params), *jax.tree.leaves_with_path(frozen)]
+    return digest(dict(sorted((name_of(path), int(_checksum(values))) for path, values in leaves)))
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax
 from shunter.launch.errors import UsageError
 from shunter.launch.train.memory import shown
 from shunter.launch.train.settings import Settings
-from shunter.launch.train.step import State
+from shunter.launch.train.state import State
 
 
 def checkpoint_bytes(state: State) -> int:

@@ -8,16 +8,15 @@ from flax import nnx
 import shunter
 from shunter.launch import storage
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import run_record, soundness
-from shunter.launch.train.model_source import parameters_of, with_parameters
+from shunter.launch.train import run_record
+from shunter.launch.train.metrics import rows_of
 
 
 def export_run(run: Path, out: Path, step: int | None = None) -> int:
     """Returns the step that was written. It changes nothing in `run`."""
     record = run_record.read(run)
     config = shunter.LlamaConfig(**record["model"]["config"])
-    model = nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))
-    like = {"params": parameters_of(model)}
+    like = {"params": nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))}
     try:
         checkpoints = shunter.Checkpoints(run / "checkpoints")
         before = (
@@ -31,8 +30,7 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
         if hidden and not out.exists():
             storage.make_folder(out, hidden)  # A default ACL overrides the umask, but not a folder's mode.
         with as_usage_errors(), storage.hiding(hidden):
-            model = with_parameters(model, state["params"])
-            model.save_pretrained(out, tokenizer=tokenizer if tokenizer.is_dir() else None)
+            state["params"].save_pretrained(out, tokenizer=tokenizer if tokenizer.is_dir() else None)
     except OSError as error:
         raise UsageError(f"Cannot export {run} to {out}: {error}. Mend that, and export again.") from None
     return step
@@ -40,7 +38,7 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
 
 def _first_broken(run: Path, known_good: int, steps: list[int]) -> int | None:
     """A run that was killed, or that an older version wrote, may have left broken weights behind."""
-    doubted = soundness.first_in_doubt(run, known_good)
+    doubted = _first_in_doubt(run, known_good)
     if not doubted or not steps or steps[-1] < doubted:
         return None
     problem = f"The weights of step {steps[-1]} of {run} gave a loss that is not finite"
@@ -50,3 +48,14 @@ def _first_broken(run: Path, known_good: int, steps: list[int]) -> int | None:
         )
     logging.getLogger("shunter").warning("%s, so an earlier checkpoint is used.", problem)
     return doubted
+
+
+def _first_in_doubt(folder: Path, known_good: int) -> int | None:
+    """The step from which the weights gave only losses that are not finite, as far as the metrics show."""
+    doubted = None
+    for row, _ in rows_of(folder / "metrics.jsonl"):
+        if row.get("skipped"):
+            doubted = doubted or row["step"] - 1
+        else:
+            doubted = row["step"] if row.get("held_out_loss", 0) is None else None
+    return doubted and max(doubted, known_good + 1)

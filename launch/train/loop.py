@@ -8,35 +8,47 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import shunter
+from shunter.launch import lifeline
 from shunter.launch.console import Console
 from shunter.launch.data.batches import Batches
 from shunter.launch.errors import UsageError
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
 from shunter.launch.train.saves import Saves
-from shunter.launch.train.soundness import MOST_BAD_STEPS, Trial
-from shunter.launch.train.step import Metrics, State, Step
+from shunter.launch.train.settings import Settings
+from shunter.launch.train.state import State, Weights
+from shunter.launch.train.step import Batch, Metrics, Step
+
+_MOST_BAD_STEPS = 5  # In a row.
 
 
 @dataclasses.dataclass
 class Loop:
+    """Every rank makes the same calls, and takes the same branches."""
+
     step: Step
     compiled: jax.stages.Compiled
+    frozen: Weights
     batches: Batches
     recorder: Recorder
     saves: Saves
-    trial: Trial
     preemption: Preemption
+    console: Console
     _bad_steps: int = 0
     _running: Metrics | None = None  # Of the step that is queued and not yet waited for.
 
-    def run(self, state: State, done: int, started: float, console: Console) -> int:
-        """Runs the steps after `done`, and returns the exit status. Every rank takes the same branches."""
-        settings, first = self.step.settings, done + 1
-        agree, stop, save_due = _agreement(self.step.mesh), 0, False
+    @property
+    def _settings(self) -> Settings:
+        return self.step.recipe.settings
+
+    def run(self, state: State, done: int) -> int:
+        """Runs the steps after `done`, and returns the exit status."""
+        settings, first = self._settings, done + 1
+        agree, stop, save_due = _agreement(self.step.recipe.mesh), 0, False
         # Compiled by a first use. No rank passes this until all have their state.
         int(agree(0))
         jax.block_until_ready(state)
@@ -45,59 +57,85 @@ class Loop:
 
         while done < settings.steps and not stop:
             done += 1
-            last = done == settings.steps
             if evaluates := settings.evaluates_after(done) and self.batches.held_out_batches > 0:
                 self.recorder.hold(done)
-            batch = self.step.shard(self.batches.training(done, self.step.own_rows))
-            agreed = agree(self.preemption.signal)
-            state, metrics = self.compiled(state, batch, np.float32(settings.learning_rate(done)))
+            batch, agreed = self._batch(done), agree(self.preemption.signal)
+            state, metrics = self.compiled(
+                state, self.frozen, batch, np.float32(settings.learning_rate(done))
+            )
             self._finish_running(then=metrics)
             stop = int(agreed)
 
-            save_due |= settings.save_every > 0 and (last or bool(stop) or done % settings.save_every == 0)
-            if not (done == first or last or stop or evaluates or save_due):
+            ends = done == settings.steps or stop != 0
+            save_due |= settings.save_every > 0 and (ends or done % settings.save_every == 0)
+            if not (done == first or ends or evaluates or save_due):
                 continue
             self._finish_running(then=None)
-            if not settings.stock:
-                shunter.host.flush()
+            self._flush_metrics()
             self.recorder.check()
+            loss = float(metrics["loss"])
             if done == first:
-                console.say(
-                    f"first step after {time.time() - started:.1f} s: loss {float(metrics['loss']):.4f}"
-                )
+                waited = time.time() - psutil.Process().create_time()
+                self.console.say(f"first step after {waited:.1f} s: loss {loss:.4f}")
             if evaluates:
-                loss = self._held_out_loss(state, done)
-                self.recorder.release(held_out_loss=loss)
-                console.say(f"step {done}: loss {float(metrics['loss']):.4f}, held-out loss {loss:.4f}")
+                held_out = self._held_out_loss(state, done)
+                self.recorder.release(held_out_loss=held_out)
+                self.console.say(f"step {done}: loss {loss:.4f}, held-out loss {held_out:.4f}")
             # While steps are failing the weights may be the cause, so a save waits if it can.
-            if save_due and (not self._bad_steps or last or stop):
+            if save_due and (ends or not self._bad_steps):
                 self._save(state, done)
                 save_due = False
             self.recorder.start_clock()
+        return self._end(state, done, loss, stop)
 
+    def is_sound(self, state: State, done: int) -> bool:
+        """Whether one of the next few batches gives the weights a finite loss and gradient.
+
+        The update that breaks a model leaves finite weights behind, and only the step after it shows the
+        harm. These steps are no part of the run, and they use up `state`.
+        """
+        with self.recorder.muted():
+            for number in range(done + 1, done + 1 + _MOST_BAD_STEPS):
+                queued = self.compiled(state, self.frozen, self._batch(number), np.float32(0))
+                state, metrics = jax.block_until_ready(queued)
+                lifeline.preparing()
+                if metrics["applied"]:
+                    break
+            self._flush_metrics()
+        return bool(metrics["applied"])
+
+    def _end(self, state: State, done: int, loss: float, stop: int) -> int:
+        finished, saves = done == self._settings.steps, self._settings.save_every > 0
         # No step of the run follows to try the last weights. The save is being written meanwhile.
-        if (settings.save_every or done == settings.steps) and not self.trial.passes(state, done):
+        if (saves or finished) and not self.is_sound(state, done):
             self._give_up(f"The weights after step {done} give a loss or gradient that is not finite.")
         shunter.progress(done)
         self.saves.confirm()
         self.saves.wait()
-        if done == settings.steps and not settings.save_every and jax.process_index() == 0:
+        if finished and not saves and jax.process_index() == 0:
             self.saves.record_good(done)  # So that the same command does not start it over.
-        saved = ", which is saved" if settings.save_every else ""
-        if done == settings.steps:
-            console.say(f"finished at step {done}{saved}: loss {float(metrics['loss']):.4f}")
+        saved = ", which is saved" if saves else ""
+        if finished:
+            self.console.say(f"finished at step {done}{saved}: loss {loss:.4f}")
             return 0
-        console.say(
+        self.console.say(
             f"stopped by {signal.Signals(stop).name} after step {done}{saved or ', with --save-every 0'}"
         )
         return 128 + stop
+
+    def _batch(self, number: int) -> Batch:
+        return self.step.shard(self.batches.training(number, self.step.own_rows))
+
+    def _flush_metrics(self) -> None:
+        if not self._settings.stock:
+            shunter.host.flush()
 
     def _finish_running(self, then: Metrics | None) -> None:
         running, self._running = self._running, then
         if running is None:
             return
         metrics = jax.device_get(running)
-        if self.step.settings.stock:
+        if self._settings.stock:
             self.recorder.record(metrics)
         self.recorder.check()
         shunter.progress(int(metrics["step"]))
@@ -105,19 +143,18 @@ class Loop:
             self.saves.confirm()
         self.saves.poll()
         self._bad_steps = 0 if metrics["applied"] else self._bad_steps + 1
-        if self._bad_steps == MOST_BAD_STEPS:
+        if self._bad_steps == _MOST_BAD_STEPS:
             self._give_up(
-                f"Steps {metrics['step'] - MOST_BAD_STEPS + 1} to {metrics['step']} all had a loss or "
+                f"Steps {metrics['step'] - _MOST_BAD_STEPS + 1} to {metrics['step']} all had a loss or "
                 "gradient that is not finite, and were skipped."
             )
 
     def _give_up(self, cause: str) -> None:
         jax.block_until_ready(self._running)
-        if not self.step.settings.stock:
-            shunter.host.flush()
+        self._flush_metrics()
         good = self.saves.discard_untried()
         raise UsageError(
-            f"{cause} Run again with a lower --lr than {self.step.settings.lr:g}, a longer --warmup or a "
+            f"{cause} Run again with a lower --lr than {self._settings.lr:g}, a longer --warmup or a "
             f"higher --precision: it will {f'resume from step {good}' if good else 'start from step 1'}."
         )
 
@@ -126,7 +163,7 @@ class Loop:
         for index in range(self.batches.held_out_batches):
             batch = self.step.shard(self.batches.held_out(index, self.step.own_rows))
             with self.step.scope():
-                loss, tokens = jax.device_get(self.step.evaluate(state["params"], batch))
+                loss, tokens = jax.device_get(self.step.evaluate(state["params"], self.frozen, batch))
             total, count = total + float(loss), count + int(tokens)
             shunter.progress(done)
         return total / max(count, 1)
@@ -140,8 +177,8 @@ class Loop:
 
 
 @jax.jit
-def _all_finite(tree: dict[str, jax.Array]) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in tree.values()]).all()
+def _all_finite(params: Weights) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
 
 
 def _agreement(mesh: Mesh) -> Callable[[int], int | jax.Array]:

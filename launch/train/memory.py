@@ -78,11 +78,11 @@ def naming_exhaustion(step: Step, needs: Needs | None) -> Iterator[None]:
 
 def advice(step: Step, needs: Needs | None, limit: float) -> str:
     """The flags that cost least speed and fit, by a rough estimate."""
-    settings, config, sizes = step.settings, step.source.config, step.mesh.shape
+    settings, config, sizes = step.recipe.settings, step.recipe.source.config, step.recipe.mesh.shape
     weights = bytes_per_device(step.abstract_state["params"])
     rows = settings.batch // (sizes["data"] * sizes["fsdp"])
     tokens = rows // settings.accumulate * settings.seq // sizes["context"]
-    width = 4 if step.precision == "f32" else 2
+    width = step.recipe.dtype.itemsize
     inputs = tokens * config.features * config.layers * width  # What recomputation still keeps.
     block = tokens * (8 * config.features + 4 * config.hidden_features // sizes["tensor"]) * width
     recomputes = settings.remat or "activations" in settings.offload

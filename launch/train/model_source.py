@@ -15,9 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 import shunter
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train.option_kinds import require_known
-
-# Parameters by their dotted paths, which are also their names in a checkpoint.
-type Parameters = dict[str, Any]
+from shunter.launch.train.state import Weights, name_of, paths_in
 
 _SPREAD = 0.02  # That of `shunter.Llama`'s own initializer.
 
@@ -27,6 +25,7 @@ class ModelSource:
     name: str
     config: "shunter.LlamaConfig"
     pretrained: bool = False
+    trainable: nnx.filterlib.Filter = nnx.Param  # The other variables are frozen.
 
     @classmethod
     def find(cls, name: str) -> "ModelSource":
@@ -60,15 +59,24 @@ class ModelSource:
             )
         return None
 
-    def first_parameters(self, abstract: Parameters, mesh: Mesh, seed: int) -> Parameters:
-        """Loads or draws the parameters, shard by shard. They are the same on every mesh."""
-        if self.pretrained:
+    def files(self) -> list[Path]:
+        """Those of a model in a folder of the user's."""
+        if not (self.pretrained and Path(self.name).is_dir()):
+            return []
+        return sorted(path for path in Path(self.name).iterdir() if path.is_file())
+
+    def first_weights(self, like: Weights, mesh: Mesh, seed: int) -> Weights:
+        """Loads or draws the weights in `like`, shard by shard. They are the same on every mesh."""
+        if self.pretrained and like:
             with as_usage_errors():
-                return parameters_of(shunter.Llama.from_pretrained(self.name, mesh=mesh))
-        return {
-            path: _draw(np.array([seed, zlib.crc32(path.encode())], np.uint32), like.shape, like.sharding)
-            for path, like in abstract.items()
-        }
+                model = shunter.Llama.from_pretrained(self.name, mesh=mesh)
+            return nnx.to_pure_dict(nnx.state(model, paths_in(like)))
+
+        def draw(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            key = np.array([seed, zlib.crc32(name_of(path).encode())], np.uint32)
+            return _draw(key, leaf.shape, leaf.sharding)
+
+        return jax.tree.map_with_path(draw, like)
 
 
 # One small program for each shape. The constructor under `jit` would compile each parameter's anew.
@@ -81,16 +89,3 @@ def _draw(key: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> ja
             jax.random.wrap_key_data(key, impl="threefry2x32"), shape, jnp.float32
         )
     return jax.lax.with_sharding_constraint(values, sharding)
-
-
-def parameters_of(model: nnx.Module) -> Parameters:
-    return {".".join(map(str, path)): leaf.get_value() for path, leaf in nnx.to_flat_state(nnx.state(model))}
-
-
-def with_parameters(model: nnx.Module, parameters: Parameters) -> Any:
-    """Returns a copy of `model`, which may be abstract, that holds `parameters`."""
-    graph, state = nnx.split(model)
-    flat = [
-        (path, leaf.replace(parameters[".".join(map(str, path))])) for path, leaf in nnx.to_flat_state(state)
-    ]
-    return nnx.merge(graph, nnx.from_flat_state(flat))

@@ -5,14 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 import shunter
-from shunter.launch.train.model_source import Parameters
 from shunter.launch.train.settings import Settings
-
-# count, and mu and nu shaped like the parameters. The same with and without offload.
-type Moments = dict[str, Any]
+from shunter.launch.train.state import State, Weights
 
 _B1, _B2, _EPSILON = 0.9, 0.95, 1e-8
 
@@ -39,7 +36,9 @@ def compiler_options(settings: Settings) -> dict[str, Any]:
     return {"xla_disable_hlo_passes": "rematerialization"} if "optimizer" in settings.offload else {}
 
 
-def abstract_moments(settings: Settings, parameters: Parameters) -> Moments:
+def abstract_state(settings: Settings, params: Weights, count: Any) -> optax.ScaleByAdamState:
+    """Offloading changes only where the moments lie, so checkpoints pass both ways."""
+
     def moment(parameter: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         if "optimizer" not in settings.offload:
             return parameter
@@ -48,26 +47,24 @@ def abstract_moments(settings: Settings, parameters: Parameters) -> Moments:
             on_host = NamedSharding(on_host.mesh.abstract_mesh, on_host.spec, memory_kind="pinned_host")
         return parameter.update(sharding=on_host)
 
-    mesh = next(iter(parameters.values())).sharding.mesh
-    count = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec()))
-    return {"count": count, "mu": jax.tree.map(moment, parameters), "nu": jax.tree.map(moment, parameters)}
+    return optax.ScaleByAdamState(count, jax.tree.map(moment, params), jax.tree.map(moment, params))
 
 
-def first_moments(settings: Settings, parameters: Parameters) -> Moments:
-    state = _adamw(settings, 0.0, 1.0, True).init(parameters)
-    return state._asdict()  # type: ignore[union-attr]
+def first_state(settings: Settings, params: Weights, count: jax.Array) -> optax.ScaleByAdamState:
+    """`count` is a zero on the whole mesh. Optax would make its own on one device."""
+    moments: Any = _adamw(settings, 0.0, 1.0, True).init(params)
+    return moments._replace(count=count)
 
 
 def apply(
     settings: Settings,
-    parameters: Parameters,
-    moments: Moments,
-    summed_gradients: Parameters,
+    state: State,
+    summed_gradients: Weights,
     *,
     tokens: jax.Array,
     loss: jax.Array,
     learning_rate: jax.Array,
-) -> tuple[Parameters, Moments, jax.Array, jax.Array]:
+) -> tuple[Any, Any, jax.Array, jax.Array]:
     """Returns the new parameters and moments, the mean gradient's norm, and whether the step was applied.
 
     The norm that clipping needs is finite only if every gradient is, so the guard reads nothing more. The
@@ -77,5 +74,5 @@ def apply(
     applies = jnp.isfinite(norm) & jnp.isfinite(loss)
     scale = (settings.clip / jnp.maximum(norm, settings.clip) if settings.clip else 1.0) / tokens
     adamw = _adamw(settings, learning_rate, scale, applies)
-    changes, state = adamw.update(summed_gradients, optax.ScaleByAdamState(**moments), parameters)
-    return optax.apply_updates(parameters, changes), state._asdict(), norm, applies  # type: ignore[union-attr,return-value]
+    changes, moments = adamw.update(summed_gradients, state["optimizer"], state["params"])
+    return optax.apply_updates(state["params"], changes), moments, norm, applies

@@ -4,13 +4,14 @@ import math
 import os
 from typing import Any
 
-from jax.sharding import Mesh
+import jax
 
-from shunter.launch.train.model_source import Parameters
+from shunter.launch.train.recipe import Recipe
 
 
-def compiler_options(mesh: Mesh, parameters: Parameters, itemsize: int) -> dict[str, Any]:
-    """Weights travel as `itemsize` bytes each. A flag that is in the user's `XLA_FLAGS` is left out."""
+def compiler_options(recipe: Recipe, block: Any) -> dict[str, Any]:
+    """`block` is any one of the sharded model's. A flag that is in the user's `XLA_FLAGS` is left out."""
+    mesh = recipe.mesh
     if mesh.size == 1 or mesh.devices.flat[0].platform not in ("gpu", "cuda"):
         return {}
     wanted: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True}
@@ -18,9 +19,9 @@ def compiler_options(mesh: Mesh, parameters: Parameters, itemsize: int) -> dict[
         # XLA runs one collective at a time, and a kernel hides at most one, so a layer's weights travel
         # together. The limits count a result's bytes, and leave no room for a matrix of the next layer.
         sizes = [
-            itemsize * math.prod(like.sharding.shard_shape(like.shape))
-            for path, like in parameters.items()
-            if path.startswith("layers.0.") and like.ndim == 2
+            recipe.dtype.itemsize * math.prod(weight.sharding.shard_shape(weight.shape))
+            for weight in jax.tree.leaves(block)
+            if weight.ndim == 2
         ]
         layer = sum(sizes) + min(sizes) - 1
         wanted["xla_gpu_all_gather_combine_threshold_bytes"] = min(layer * shards, 2**31 - 1)

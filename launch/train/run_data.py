@@ -7,24 +7,25 @@ from typing import Any
 from shunter.launch import ranks
 from shunter.launch.console import Console
 from shunter.launch.data import corpus, format_1
-from shunter.launch.data.batches import Split
+from shunter.launch.data.batches import Batches, Split
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
-from shunter.launch.train.model_source import ModelSource
-from shunter.launch.train.settings import Settings
+from shunter.launch.train.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
 class RunData:
     corpus: corpus.Corpus
     split: Split
+    batches: Batches
     tokenizer: Any  # The model's, or None for bytes.
     corrects: str | None = None  # The digest of other tokens that the stored run made of this same data.
 
     @classmethod
-    def load(cls, settings: Settings, source: ModelSource, console: Console) -> "RunData":
+    def load(cls, recipe: Recipe, console: Console) -> "RunData":
         """Every rank calls it."""
+        settings, source = recipe.settings, recipe.source
         folder = Path(settings.out or "").expanduser()
         stored = ranks.on_first(lambda: run_record.of_trained_run(folder)) if settings.out else None
         tokenizer = source.tokenizer()
@@ -38,13 +39,16 @@ class RunData:
         if len(set(digests := ranks.gather(text.digest))) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             raise UsageError(f"Ranks 0 and {other} read different data. Give every machine the same files.")
-        if stored is None:
-            return cls(text, "none" if settings.eval_every == 0 else "spread", tokenizer)
-
-        old = stored["corpus"]
-        data = cls(text, old.get("held_out", "tail"), tokenizer)
-        if old["sha256"] == text.digest:
+        split: Split = "none" if settings.eval_every == 0 else "spread"
+        if stored is not None:
+            split = stored["corpus"].get("held_out", "tail")
+        batches = Batches(
+            text, batch=settings.batch, seq=settings.seq, seed=settings.seed, pack=settings.pack, split=split
+        )
+        data = cls(text, split, batches, tokenizer)
+        if stored is None or (old := stored["corpus"])["sha256"] == text.digest:
             return data
+
         if "text_sha256" in old:
             same = all(old[key] == data.record[key] for key in ("text_sha256", "tokenizer_sha256"))
         else:

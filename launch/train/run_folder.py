@@ -10,22 +10,70 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import lifeline, storage
+from shunter.launch import lifeline, ranks, storage
 from shunter.launch.checkpoints.layout import Layout
-from shunter.launch.data import format_1
+from shunter.launch.data import files, format_1
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
-from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
-from shunter.launch.train.settings import OPTIONS, OnResume, Settings, flag
+from shunter.launch.train.settings import OPTIONS, OnResume, flag
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "tensorboard", "tokenizer")
 
 
+@dataclasses.dataclass
+class RunFolder:
+    """Every rank has one. Only rank 0 holds the lock, and only it writes outside the checkpoints."""
+
+    path: Path
+    hidden: int  # The permission bits that what is written here must lack.
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)  # The run.json of this start.
+    changes: list[str] = dataclasses.field(default_factory=list)  # Since the last start, in words.
+    require_lock: Callable[[], None] = lambda: None  # Raises if another job has taken the folder.
+
+
 @contextlib.contextmanager
-def naming_errors(folder: Path) -> Iterator[None]:
+def opened(recipe: Recipe, data: RunData) -> Iterator[RunFolder]:
+    """Makes and locks the run's folder, unless it holds another run. Every rank enters this."""
+    out = Path(recipe.settings.out or "runs").expanduser()
+
+    def make() -> tuple[str, int]:
+        hidden = storage.bits_to_hide(_sources(recipe, out), out)
+        path = out if recipe.settings.out else default(hidden)
+        if path.is_file():
+            raise UsageError(f"--out {path} is a file. Name a folder.")
+        storage.make_folder(path, hidden)
+        return str(path), hidden
+
+    with _naming_errors(out):
+        name, hidden = ranks.on_first(make)
+    folder = RunFolder(path := Path(name), hidden)
+
+    with _naming_errors(path), storage.hiding(hidden), contextlib.ExitStack() as stack:
+
+        def lock_and_begin() -> tuple[dict[str, Any], list[str]]:
+            folder.require_lock = stack.enter_context(locked(path))
+            return begin(path, recipe, data)
+
+        folder.record, folder.changes = ranks.on_first(lock_and_begin)
+        if recipe.settings.save_every or ranks.on_first((path / "checkpoints").exists):
+            seen = ranks.gather((path / run_record.NAME).exists())
+            if not all(seen):
+                raise UsageError(f"Rank {seen.index(False)} cannot see {path}. Give --out a shared folder.")
+        yield folder
+
+
+def _sources(recipe: Recipe, out: Path) -> list[Path]:
+    """The files that a run is made from. Its record stands for those of earlier starts."""
+    record = [out / run_record.NAME] if recipe.settings.out and (out / run_record.NAME).exists() else []
+    return [*files.find(recipe.settings.data, lambda _: None), *recipe.source.files(), *record]
+
+
+@contextlib.contextmanager
+def _naming_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -43,69 +91,53 @@ def default(hidden: int = 0) -> Path:
     stem = time.strftime("%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         folder = Path("runs", stem + f"-{number}" * (number > 1))
-        with naming_errors(folder), contextlib.suppress(FileExistsError):
+        with contextlib.suppress(FileExistsError):
             folder.mkdir(0o777 & ~hidden, parents=True)
             break
     return folder
 
 
 @contextlib.contextmanager
-def locked(folder: Path, hidden: int = 0) -> Iterator[Callable[[], None]]:
-    """Makes and locks the folder. What is written meanwhile lacks the permission bits `hidden`.
-
-    Gives a function that raises if the lock has passed to another job.
-    """
+def locked(folder: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises if the lock has passed to another job."""
 
     def require_lock() -> None:
         if lost():
             raise UsageError(f"This job was held up, and lost its lock on {folder}. Run it again to resume.")
 
-    with contextlib.ExitStack() as stack:
-        with naming_errors(folder):
-            if folder.is_file():
-                raise UsageError(f"--out {folder} is a file. Name a folder.")
-            storage.make_folder(folder, hidden)
-            stack.enter_context(storage.hiding(hidden))
-            try:
-                lock = storage.locked(folder / "lock", patience=_LOCK_SECONDS, waiting=lifeline.preparing)
-                lost = stack.enter_context(lock)
-            except storage.Busy:
-                raise UsageError(
-                    f"{folder} is in use by another job. Stop that one, or give another --out."
-                ) from None
-        yield require_lock
+    try:
+        with storage.locked(folder / "lock", patience=_LOCK_SECONDS, waiting=lifeline.preparing) as lost:
+            yield require_lock
+    except storage.Busy:
+        raise UsageError(
+            f"{folder} is in use by another job. Stop that one, or give another --out."
+        ) from None
 
 
-def begin(
-    folder: Path, settings: Settings, source: ModelSource, data: RunData
-) -> tuple[dict[str, Any], list[str]]:
+def begin(folder: Path, recipe: Recipe, data: RunData) -> tuple[dict[str, Any], list[str]]:
     """Returns the record of this start and notes on what has changed, unless the folder holds another run.
 
     Only a new run is recorded at once. One that has trained stays as it is until this start is sure to.
     """
     record: dict[str, Any] = {
         "format": run_record.FORMAT,
-        "model": {"name": source.name, "config": dataclasses.asdict(source.config)},
+        "model": {"name": recipe.source.name, "config": dataclasses.asdict(recipe.source.config)},
         "corpus": data.record,
-        "settings": dataclasses.asdict(settings),
+        "settings": dataclasses.asdict(recipe.settings),
         "directory": os.getcwd(),
         "tokenizer": data.tokenizer.names if data.tokenizer else [],
     }
-    record, old = json.loads(json.dumps(record)), {}
-    with naming_errors(folder):
-        if (folder / run_record.NAME).exists():
-            old = run_record.read(folder)
-            if run_record.has_steps(folder):
-                notes = _compare(folder, old, record, data.corrects)
-                _require_checkpoints(folder, old)
-                return old | record, notes
-        elif taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
-            raise UsageError(
-                f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out."
-            )
-        if old:
-            _remove_copies(folder / "tokenizer", old.get("tokenizer", format_1.TOKENIZER_FILES))
-        commit(folder, record, data)
+    record = json.loads(json.dumps(record))  # Tuples become lists, as in the record that it is compared with.
+    if (folder / run_record.NAME).exists():
+        old = run_record.read(folder)
+        if run_record.has_steps(folder):
+            changes = _compare(folder, old, record, data.corrects)
+            _require_checkpoints(folder, old)
+            return old | record, changes
+        _remove_copies(folder / "tokenizer", old.get("tokenizer", format_1.TOKENIZER_FILES))
+    elif taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
+        raise UsageError(f"{folder} holds {taken[0]} but no run.json, so it is no run. Give another --out.")
+    commit(folder, record, data)
     return record, []
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 
@@ -12,57 +11,49 @@ from shunter.launch import ranks, storage
 from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.errors import UsageError
 from shunter.launch.train import disk, run_record
+from shunter.launch.train.run_folder import RunFolder
 from shunter.launch.train.settings import Settings
-from shunter.launch.train.step import State
+from shunter.launch.train.state import State
 
 
 class Saves:
     """Every rank makes the same calls, and rank 0 alone changes the folder.
 
     Args:
-        folder: The run's.
-        checkpoints: In that folder, and keeping all, since this class decides which go.
-        require_lock: Raises if another job has taken the folder.
+        checkpoints: In `folder`, and keeping all, since this class decides which go.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: Settings,
-        checkpoints: "shunter.Checkpoints",
-        require_lock: Callable[[], None],
-    ) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, checkpoints: "shunter.Checkpoints") -> None:
         self._folder, self._settings, self._checkpoints = folder, settings, checkpoints
-        self._require_lock = require_lock
-        self._layout = Layout(folder / "checkpoints")
+        self._layout = Layout(folder.path / "checkpoints")
         self._broken: list[int] = []  # Found so on resuming.
         self._untried: list[int] = []  # Saved, with no good step since.
         self._good: int | None = None  # Known to be good, and not yet recorded.
         self._remover = ThreadPoolExecutor(1, "shunter-remove")
         self._removing: Future[None] | None = None
 
-    def resume(self, like: State, known_good: int, passes: Callable[[State, int], bool]) -> tuple[int, State]:
+    def resume(self, like: State, is_sound: Callable[[State, int], bool]) -> tuple[int, State]:
         """Restores the newest checkpoint that is whole and sound, or gives step 0. It changes nothing."""
         done, state = self._checkpoints.restore(like)
-        while done > known_good:
-            if passes(state, done):
+        while done > self._folder.record.get("known_good", 0):
+            if is_sound(state, done):
                 return self._checkpoints.restore(like, step=done)
             self._broken.append(done)
             logging.getLogger("shunter").warning("The weights of step %d give no finite loss.", done)
             done, state = self._checkpoints.restore(like, before=done)
         if not done and self._broken:
             raise UsageError(
-                f"No checkpoint in {self._folder} gives a finite loss and gradient. Try a higher "
+                f"No checkpoint in {self._folder.path} gives a finite loss and gradient. Try a higher "
                 "--precision, or give another --out to start again."
             )
         return done, state
 
-    def prepare(self, like: State, done: int, hidden: int) -> None:
+    def prepare(self, like: State, done: int) -> None:
         """On rank 0: checks the disk, and sets aside the checkpoints that the run went back past."""
-        self._require_lock()
+        self._folder.require_lock()
         steps = self._layout.steps()
         if self._settings.save_every:
-            storage.make_folder(self._layout.directory, hidden)
+            storage.make_folder(self._layout.directory, self._folder.hidden)
             self._layout.clear_drafts()
             size, existing = disk.checkpoint_bytes(like), sum(step <= done for step in steps)
             disk.require_room(self._layout.directory, self._settings, size, done, existing)
@@ -81,7 +72,7 @@ class Saves:
 
     def poll(self) -> None:
         """Raises if a save has failed, and removes old checkpoints in the background once that is safe."""
-        self._require_lock()
+        self._folder.require_lock()
         if self._checkpoints.wait(timeout=0) and self._good is not None:
             if jax.process_index() == 0:
                 self._removing = self._remover.submit(self._replace_older, self._good)
@@ -106,7 +97,7 @@ class Saves:
         return ranks.on_first(discard)
 
     def record_good(self, step: int) -> None:
-        run_record.write(self._folder, run_record.read(self._folder) | {"known_good": step})
+        run_record.write(self._folder.path, run_record.read(self._folder.path) | {"known_good": step})
 
     def _replace_older(self, step: int) -> None:
         self.record_good(step)

@@ -9,7 +9,9 @@ import shunter
 from shunter.launch.train import job
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.preemption import Preemption
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
+from shunter.launch.train.step import Step
 
 SMALL = ModelSource(
     "small",
@@ -36,7 +38,16 @@ def train(folder, *, devices=1, source=SMALL, preemption=None, **given):
     if "data" not in given:
         defaults["data"] = (write_sums(folder.with_name("sums.jsonl")),)
     settings = Settings(out=str(folder), **defaults | given)
-    return job.train(settings, preemption or Preemption(), source=source, devices=jax.devices()[:devices])
+    recipe = Recipe.resolve(settings, source=source, devices=jax.devices()[:devices])
+    return job.train(recipe, preemption or Preemption())
+
+
+def small_step(*, devices=1, source=SMALL, **given):
+    return Step(Recipe.resolve(Settings(**given), source=source, devices=jax.devices()[:devices]))
+
+
+def weights_of(model):
+    return nnx.to_pure_dict(nnx.state(model))
 
 
 def contents(folder):

@@ -13,6 +13,7 @@ import pytest
 
 import shunter
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from shunter.runtime import records
@@ -30,7 +31,9 @@ MESHES = {"fsdp8": {"fsdp": 8}, "fsdp4-tensor2": {"fsdp": 4, "tensor": 2}}
 def lowered(mesh, stock):
     config = dataclasses.replace(shunter.LlamaConfig.preset("llama-8b"), layers=LAYERS)
     settings = Settings.for_model("llama-8b", batch=8, seq=4096, pack=False, mesh=mesh, stock=stock)
-    step = Step(settings, devices=devices_for("h100x8"), source=ModelSource("llama-8b", config))
+    step = Step(
+        Recipe.resolve(settings, devices=devices_for("h100x8"), source=ModelSource("llama-8b", config))
+    )
     with step.scope():
         return step.jitted.lower(*step.abstract_arguments)
 
@@ -56,7 +59,7 @@ def layers_gathered_by(step):
 
     earlier = (value for operand in step.operands for value in reach(operand, sources))
     names = " ".join(value.instruction.op_name for value in earlier if value.opcode == "parameter")
-    return {int(layer) for layer in re.findall(r"layers\.(\d+)\.", names)}
+    return {int(layer) for layer in re.findall(r"layers\W+(\d+)\]", names)}
 
 
 def mistimed_gathers(program):

@@ -1,6 +1,7 @@
 """Run folders that were written before keep opening, and what is exported loads in `transformers`."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from flax import nnx
 
 import shunter
 from shunter.launch import cli
-from shunter.launch.train.model_source import ModelSource, parameters_of, with_parameters
+from shunter.launch.train.model_source import ModelSource
 from tests.launch.corpora import END, trained_tokenizer
 from tests.launch.processes import launch, write_script
-from tests.launch.runs import SMALL, column, contents, rows, train
+from tests.launch.runs import SMALL, column, contents, rows, train, weights_of
 
 # Stopped after step 6, with a checkpoint of step 4. Never write it again: add a folder for a new format.
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -37,10 +38,8 @@ def export(*arguments):
 
 def trained(run, config, step=None):
     """The model, straight from the run's checkpoint."""
-    model = nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))
-    like = {"params": parameters_of(model)}
-    _, state = shunter.Checkpoints(run / "checkpoints").restore(like, step=step, partial=True)
-    return with_parameters(model, state["params"])
+    like = {"params": nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))}
+    return shunter.Checkpoints(run / "checkpoints").restore(like, step=step, partial=True)[1]["params"]
 
 
 def test_a_run_of_format_1_resumes_with_the_losses_that_it_would_have_had(old_run):
@@ -50,11 +49,20 @@ def test_a_run_of_format_1_resumes_with_the_losses_that_it_would_have_had(old_ru
     np.testing.assert_allclose(column(old_run)[4:], LATER_LOSSES, rtol=0, atol=1e-4)
 
 
+def test_a_new_checkpoint_has_the_leaves_of_an_old_one(tmp_path):
+    assert train(tmp_path / "run", steps=4, save_every=4, stock=True) == 0
+    old, new = (
+        json.loads((run / "checkpoints/00000004/checkpoint.json").read_text())["leaves"]
+        for run in (FORMAT_1, tmp_path / "run")
+    )
+    assert new == old
+
+
 def test_a_run_of_format_1_is_exported_and_can_be_trained_on(old_run, tmp_path, capsys):
     assert export(old_run, tmp_path / "model") == 0
     assert "Wrote step 4" in capsys.readouterr().out
-    exported = parameters_of(shunter.Llama.from_pretrained(tmp_path / "model"))
-    jax.tree.map(np.testing.assert_array_equal, exported, parameters_of(trained(old_run, SMALL.config)))
+    exported = weights_of(shunter.Llama.from_pretrained(tmp_path / "model"))
+    jax.tree.map(np.testing.assert_array_equal, exported, weights_of(trained(old_run, SMALL.config)))
     source = ModelSource.find(str(tmp_path / "model"))
     assert train(tmp_path / "on", source=source, steps=1, stock=True) == 0
     assert column(tmp_path / "on")[0] < column(old_run)[0] - 0.3

@@ -12,8 +12,8 @@ from shunter.launch.errors import UsageError
 from shunter.launch.plan import layouts, presentation, search
 from shunter.launch.plan.costs import Costs
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
-from shunter.launch.train.step import Step
 from shunter.runtime.explain.targets import Target
 from tests.hopper import needs_gpu_compiler
 
@@ -50,7 +50,7 @@ def test_the_trainer_takes_every_mesh_and_number_of_parts():
     )
     assert {(each.mesh["context"], each.mesh["tensor"]) for each in found} == {(1, 2), (1, 4), (2, 1), (2, 2)}
     for layout in found:
-        assert Step(layout, source=source, devices=jax.devices()[:4]).mesh.shape == layout.mesh
+        assert Recipe.resolve(layout, source=source, devices=jax.devices()[:4]).mesh.shape == layout.mesh
 
 
 def test_an_8b_model_on_one_card_offloads_its_optimizer_and_on_eight_does_not(monkeypatch):

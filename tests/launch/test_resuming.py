@@ -14,11 +14,12 @@ import safetensors.numpy
 
 from shunter.launch import cli
 from shunter.launch.errors import UsageError
-from shunter.launch.train import compiled_programs, disk, job, run_folder, run_record, soundness
+from shunter.launch.train import compiled_programs, disk, job, run_folder, run_record
+from shunter.launch.train.loop import Loop
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from tests.launch.processes import wait_for
-from tests.launch.runs import SMALL, column, contents, write_small_model, write_sums
+from tests.launch.runs import column, contents, small_step, write_small_model, write_sums
 from tests.launch.test_storage import without_flock
 
 START = "--model model --data sums.jsonl --batch 8 --seq 16 --lr 0.01 --keep 1 --steps 4 --eval-every 0"
@@ -81,7 +82,7 @@ def test_broken_weights_are_not_kept_and_the_run_goes_back_to_good_ones(here, ca
 
 def test_broken_weights_that_a_kill_or_an_older_version_left_are_passed_over(here, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(soundness.Trial, "passes", lambda *_: True)
+        patch.setattr(Loop, "is_sound", lambda *_: True)
         assert train("--lr 1e12 --steps 8 --keep 3") == 0
     record = run_record.read(here / "run")
     del record["known_good"]
@@ -115,7 +116,7 @@ def test_a_setting_that_is_left_out_keeps_the_runs_value_unless_it_says_how_to_c
 
 
 def test_a_disk_too_small_for_the_saves_to_come_is_refused_before_training(here, monkeypatch, capsys):
-    size = disk.checkpoint_bytes(Step(Settings(stock=True), source=SMALL).abstract_state)
+    size = disk.checkpoint_bytes(small_step(stock=True).abstract_state)
     written = sum(map(len, contents(here / "run" / "checkpoints").values()))
     assert written < size < 3 * written
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(1 << 30, 0, int(2.9 * size)))

@@ -12,6 +12,7 @@ from shunter.launch.data import tokenizer
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_folder, run_record
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
 from shunter.launch.train.settings import Settings
 from tests.launch.corpora import CHATML, END, TURN, json_lines, model_folder
@@ -30,8 +31,9 @@ def start(tmp_path, monkeypatch):
         source = ModelSource.find("model")
         source = dataclasses.replace(source, config=dataclasses.replace(source.config, eos_token_id=END))
         settings = Settings(**{"data": ("data",), "out": "run"} | given)
-        data = RunData.load(settings, source, Console())
-        record, notes = run_folder.begin(tmp_path / "run", settings, source, data)
+        recipe = Recipe.resolve(settings, source=source)
+        data = RunData.load(recipe, Console())
+        record, notes = run_folder.begin(tmp_path / "run", recipe, data)
         run_folder.commit(tmp_path / "run", record, data)
         (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
         return record, "\n".join(notes)

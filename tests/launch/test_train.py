@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import json
 import math
 import os
@@ -21,12 +22,10 @@ from shunter.launch.data.batches import Batches
 from shunter.launch.errors import UsageError
 from shunter.launch.train import memory, run_folder
 from shunter.launch.train.metrics import MetricsFiles
-from shunter.launch.train.model_source import parameters_of, with_parameters
 from shunter.launch.train.preemption import Preemption
-from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from tests.launch import corpora
-from tests.launch.runs import SMALL, column, rows, train
+from tests.launch.runs import SMALL, column, rows, small_step, train, weights_of
 
 SAVING = {"save_every": 4, "eval_every": 5}
 
@@ -44,17 +43,16 @@ def run(undisturbed, tmp_path):
 
 
 def saved_state(folder, step=None):
-    like = Step(Settings(stock=True), source=SMALL, devices=jax.devices()[:1]).abstract_state
+    like = small_step(stock=True).abstract_state
     return shunter.Checkpoints(folder / "checkpoints").restore(like, step=step)[1]
 
 
 def test_it_trains_as_a_plain_optax_loop_does(undisturbed):
-    settings = Settings(steps=10, lr=0.02, stock=True)
     batches = Batches(
         corpora.load(undisturbed.with_name("sums.jsonl")), batch=8, seq=32, seed=0, pack=True, split="spread"
     )
-    first = Step(settings, source=SMALL, devices=jax.devices()[:1]).first_state()["params"]
-    model = with_parameters(nnx.eval_shape(lambda: shunter.Llama(SMALL.config, rngs=nnx.Rngs(0))), first)
+    model = shunter.Llama(SMALL.config, rngs=nnx.Rngs(0))
+    nnx.update(model, small_step(stock=True).first_state()["params"])
     warm_up = optax.linear_schedule(0.02, 0.02, 1)
     schedule = optax.join_schedules([warm_up, optax.cosine_decay_schedule(0.02, 8, alpha=0.1)], [1])
     adamw = optax.adamw(
@@ -75,8 +73,8 @@ def test_it_trains_as_a_plain_optax_loop_does(undisturbed):
     assert norms.max() > 1  # So the clipping has had its say.
     np.testing.assert_allclose(column(undisturbed), losses, atol=1e-4)
     np.testing.assert_allclose(column(undisturbed, "grad_norm"), norms, rtol=1e-4)
-    for path, value in saved_state(undisturbed)["params"].items():
-        np.testing.assert_allclose(value, parameters_of(model)[path], atol=1e-4)
+    assert_close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+    jax.tree.map(assert_close, saved_state(undisturbed)["params"], weights_of(model))
     held_out = [batches.held_out(index, range(8)) for index in range(batches.held_out_batches)]
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), *held_out)
     expected = nnx.jit(lambda model: model.loss(**joined))(model)
@@ -207,10 +205,10 @@ def poison(monkeypatch):
         batch["segment_ids"][0, 0] = {"loss": -1, "gradient": -2, None: 1}[steps.get(step)]
         return batch
 
-    def poisoned(self, parameters, part):
+    def poisoned(self, params, frozen, part):
         mark = part["segment_ids"][0, 0]
-        zero = jnp.sqrt(parameters["norm.scale"][0] * 0 + (mark != -2)) * 0
-        return summed_loss(self, parameters, part) + zero + jnp.where(mark == -1, jnp.nan, 0)
+        zero = jnp.sqrt(params["norm"]["scale"][0] * 0 + (mark != -2)) * 0
+        return summed_loss(self, params, frozen, part) + zero + jnp.where(mark == -1, jnp.nan, 0)
 
     monkeypatch.setattr(Batches, "training", marked)
     monkeypatch.setattr(Step, "_summed_loss", poisoned)
@@ -231,7 +229,7 @@ def test_bad_steps_are_skipped_and_reported_and_several_in_a_row_stop_the_run(tm
     assert (rows(folder)[2]["loss"], rows(folder)[3]["grad_norm"]) == (None, None)
     assert shunter.Checkpoints(folder / "checkpoints").steps() == [1, 2, 5]  # No good step followed 6.
     before, after = (saved_state(folder, step) for step in (2, 5))
-    assert (before["optimizer"]["count"], after["optimizer"]["count"], after["step"]) == (2, 3, 5)
+    assert (before["optimizer"].count, after["optimizer"].count, after["step"]) == (2, 3, 5)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(after))
 
 

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import shunter
 from shunter import ops
 from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 from tests.targets import devices_for
@@ -144,7 +145,7 @@ def trainer_step(devices, *, config=None, seq=4096, **settings):
     """That of llama-1b, with `config` changed."""
     source = ModelSource("model", dataclasses.replace(shunter.LlamaConfig.preset("llama-1b"), **config or {}))
     settings = Settings.for_model("llama-1b", batch=4, seq=seq, **settings)
-    return Step(settings, devices=devices, source=source)
+    return Step(Recipe.resolve(settings, devices=devices, source=source))
 
 
 def embedding(chip, features, build=_compile):

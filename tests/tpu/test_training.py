@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import shunter
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
@@ -12,10 +13,11 @@ KERNELS = ("attention", "rms_norm", "gated_mlp", "linear_cross_entropy")
 @pytest.mark.slow
 def test_in_the_interpreter_the_tiny_model_trains_to_the_losses_of_stock():
     def losses(**changes):
-        step = Step(Settings.for_model("tiny", batch=1, seq=32, **changes), devices=jax.devices()[:1])
+        settings = Settings.for_model("tiny", batch=1, seq=32, **changes)
+        step = Step(Recipe.resolve(settings, devices=jax.devices()[:1]))
         compiled, state, batch, seen = step.compile(), step.first_state(), step.random_batch(documents=2), []
         for _ in range(3):
-            state, metrics = compiled(state, batch, np.float32(3e-3))
+            state, metrics = compiled(state, {}, batch, np.float32(3e-3))
             seen.append(float(metrics["loss"]))
         return seen
 

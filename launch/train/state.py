@@ -1,0 +1,35 @@
+"""What a step changes and a checkpoint holds, and the weights that are frozen and so no part of it."""
+
+from typing import Any, TypedDict
+
+import jax
+import optax
+from flax import nnx
+
+# Arrays in dicts that nest as the model's modules do. JAX flattens these far quicker than NNX's variables.
+type Weights = dict[Any, Any]
+
+
+class State(TypedDict):
+    """A leaf's dotted path here is its name in a checkpoint, so the keys are part of the format."""
+
+    step: Any
+    params: Weights  # Only those that are trained.
+    optimizer: optax.ScaleByAdamState  # The moments are shaped like `params`.
+
+
+def split(model: nnx.Module, trainable: nnx.filterlib.Filter) -> tuple[Any, Weights, Weights]:
+    """The model's graph, its trained weights and its frozen ones. `nnx.merge` takes the three."""
+    graph, *states = nnx.split(model, trainable, ...)
+    trained, frozen = map(nnx.to_pure_dict, states)
+    return graph, trained, frozen
+
+
+def paths_in(weights: Weights) -> nnx.filterlib.Filter:
+    """Picks the variables of a module that are in `weights`."""
+    return nnx.filterlib.PathIn(*nnx.traversals.flatten_mapping(weights))
+
+
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    """Such as `layers.0.mlp.up_proj.kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
