@@ -1,14 +1,17 @@
 """A runtime layer for training Flax models on many devices.
 
-Only the names in `__all__`, and the modules `ops`, `nnx`, `linen` and `host`, are public.
+Only the names that this file lists, and those in the modules `ops`, `nnx`, `linen` and `host`, are public.
 Each is imported on first use, so `import shunter` loads neither JAX nor a backend.
 """
 
+import functools
 import importlib.util
+import pathlib
 from typing import TYPE_CHECKING, Any
 
 from shunter.runtime import pinned_pool as _pinned_pool
 
+# The one list of public names. Type checkers follow these imports, and `__getattr__` reads them.
 if TYPE_CHECKING:
     from shunter import host as host
     from shunter import linen as linen
@@ -44,75 +47,21 @@ if TYPE_CHECKING:
 # By the time that a script asks for `offload`, its first array has started the backend.
 _pinned_pool.widen()
 
-_MODULES = ("host", "linen", "nnx", "ops")
 
-# The module that defines each public name. The imports above repeat it for type checkers.
-_HOMES: dict[str, str] = {
-    "Checkpoints": "launch.checkpoints.folder",
-    "FallbackError": "runtime.records",
-    "FallbackWarning": "runtime.records",
-    "Llama": "layers.llama.model",
-    "LlamaConfig": "layers.llama.config",
-    "host_adamw": "runtime.placement.host_adamw",
-    "check_backend": "runtime.kernel.check",
-    "explain": "runtime.explain.api",
-    "from_torch": "runtime.torch_bridge.api",
-    "fuse": "layers.fuse.api",
-    "init": "launch.startup",
-    "kernel": "runtime.kernel",
-    "local_rows": "runtime.batch_sharding",
-    "mesh": "runtime.meshes",
-    "offload": "runtime.placement.offload",
-    "options": "runtime.options",
-    "place": "runtime.placement.place",
-    "remat": "runtime.placement.remat",
-    "progress": "launch.lifeline",
-    "shard": "runtime.model_sharding",
-    "shard_batch": "runtime.batch_sharding",
-    "swap": "layers.swap.api",
-    "swap_summary": "layers.swap.summary",
-    "tune": "runtime.tuning.api",
-    "to_torch": "runtime.torch_bridge.api",
-    "verify": "layers.verify.api",
-}
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module that each public name is imported from above."""
+    import ast
 
-__all__ = [
-    "Checkpoints",
-    "FallbackError",
-    "FallbackWarning",
-    "Llama",
-    "LlamaConfig",
-    "check_backend",
-    "explain",
-    "from_torch",
-    "fuse",
-    "host",
-    "host_adamw",
-    "init",
-    "kernel",
-    "linen",
-    "local_rows",
-    "mesh",
-    "nnx",
-    "offload",
-    "ops",
-    "options",
-    "place",
-    "progress",
-    "remat",
-    "shard",
-    "shard_batch",
-    "swap",
-    "swap_summary",
-    "to_torch",
-    "tune",
-    "verify",
-]
+    tree = ast.parse(pathlib.Path(__file__).read_bytes())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    lines = (line for line in block.body if isinstance(line, ast.ImportFrom))
+    return {alias.name: str(line.module) for line in lines for alias in line.names}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"shunter.{name}")
+    if name == "__all__":
+        return sorted(_homes())
     if name == "__version__":
         return _version()
     if name == "_native" and importlib.util.find_spec("shunter._native") is None:
@@ -120,9 +69,11 @@ def __getattr__(name: str) -> Any:
             f"shunter was imported from {__path__[0]}, which has no native library. In a clone, Python finds "
             "the sources before an installed shunter: work from another folder, or use `pip install -e .`."
         )
-    if name not in _HOMES:
+    if name not in _homes():
         raise AttributeError(f"module 'shunter' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"shunter.{_HOMES[name]}"), name)
+    if (home := _homes()[name]) == "shunter":
+        return importlib.import_module(f"shunter.{name}")
+    value = globals()[name] = getattr(importlib.import_module(home), name)
     return value
 
 
@@ -136,4 +87,4 @@ def _version() -> str:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted(_homes())

@@ -1,6 +1,7 @@
 """Imports run one way, private names stay in one package, and `import shunter` loads nothing heavy."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,5 +77,9 @@ def test_the_trainer_starts_without_the_readers_of_other_formats():
     assert "shunter.launch.data.files" in loaded_by(code)
 
 
-def test_all_lists_every_lazy_name():
-    assert sorted(shunter.__all__) == sorted([*shunter._HOMES, *shunter._MODULES])
+def test_each_public_name_is_found_where_type_checkers_look_for_it():
+    source = (ROOT / "shunter/__init__.py").read_text("utf-8")
+    imported = {}
+    exec("\n".join(re.findall(r"^    (from shunter.*)", source, re.MULTILINE)), {}, imported)
+    assert {name: getattr(shunter, name) for name in shunter.__all__} == imported
+    assert dir(shunter) == sorted(imported)
