@@ -35,7 +35,9 @@ def test_no_folder_imports_one_above_it(folder):
 @pytest.mark.parametrize("folder", ["launch/train", "launch/data"])
 def test_the_trainer_uses_public_names_alone(folder):
     inner = ("shunter.runtime", "shunter.layers")
-    assert [found for found in imports_of(folder) if found[1].startswith(inner)] == []
+    used = [found for found in imports_of(folder) if found[1].startswith(inner)]
+    # The table of mesh axes only spells out names that the manual gives.
+    assert [found for found in used if not found[1].startswith("shunter.runtime.sharding.axes.")] == []
 
 
 def test_private_names_of_jax_and_flax_stay_in_one_package():

@@ -8,7 +8,8 @@ from typing import Any
 
 from shunter.launch.errors import UsageError
 from shunter.launch.train.option_kinds import require_known
-from shunter.launch.train.settings import MESH_AXES, OPTIONS
+from shunter.launch.train.settings import OPTIONS
+from shunter.runtime.sharding.axes import MESH_AXES
 
 LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
 

@@ -11,6 +11,7 @@ import jax
 
 from shunter.launch.errors import UsageError
 from shunter.launch.train.step import Step
+from shunter.runtime.sharding.axes import BATCH_AXES
 
 SHARE_OF_A_CARD = 0.95  # JAX's default leaves a quarter unused.
 
@@ -80,7 +81,7 @@ def advice(step: Step, needs: Needs | None, limit: float) -> str:
     """The flags that cost least speed and fit, by a rough estimate."""
     settings, config, sizes = step.recipe.settings, step.recipe.source.config, step.recipe.mesh.shape
     weights = bytes_per_device(step.abstract_state["params"])
-    rows = settings.batch // (sizes["data"] * sizes["fsdp"])
+    rows = settings.batch // math.prod(sizes[axis] for axis in BATCH_AXES)
     tokens = rows // settings.accumulate * settings.seq // sizes["context"]
     width = step.recipe.dtype.itemsize
     inputs = tokens * config.features * config.layers * width  # What recomputation still keeps.

@@ -1,6 +1,7 @@
 """Resolves the settings, once, into a model, a mesh and a precision that fit each other."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,8 +13,7 @@ from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.option_kinds import require_known
 from shunter.launch.train.settings import Settings
-
-BATCH_AXES = ("data", "fsdp")
+from shunter.runtime.sharding.axes import BATCH_AXES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Recipe:
 
 def _require_even_shards(settings: Settings, mesh: Mesh) -> None:
     sizes = mesh.shape
-    if settings.batch % (parts := settings.accumulate * sizes["data"] * sizes["fsdp"]):
+    if settings.batch % (parts := settings.accumulate * math.prod(sizes[axis] for axis in BATCH_AXES)):
         among = [f"{axis}={sizes[axis]}" for axis in BATCH_AXES if sizes[axis] > 1]
         among += [f"--accumulate {settings.accumulate}"] * (settings.accumulate > 1)
         raise UsageError(

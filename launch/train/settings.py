@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from shunter.launch.errors import UsageError
 from shunter.launch.train.option_kinds import Kind, integer, number, paths, some_of, switch, table, text
+from shunter.runtime.sharding.axes import MESH_AXES
 
-MESH_AXES = ("data", "fsdp", "context", "tensor")
 OFFLOADS = ("optimizer", "activations")
 
 # What becomes of an option when a run resumes. All but "reset" keep the run's value if they are left out.
@@ -67,7 +67,7 @@ class Settings:
     clip: float = _option(1.0, number(), "The largest gradient norm; by default {:g}. 0 is none.")
     mesh: Mapping[str, int] = _option(
         {"fsdp": -1},
-        table("AXIS=N,...", of=int, example={"data": 2, "fsdp": -1}, keys=MESH_AXES),
+        table("AXIS=N,...", of=int, example={"data": 2, "fsdp": -1}, keys=list(MESH_AXES)),
         "Sizes of data, fsdp, tensor and context; by default fsdp=-1.",
         "reset",
     )

@@ -18,13 +18,12 @@ from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import as_usage_errors
 from shunter.launch.train import optimizer, overlap
 from shunter.launch.train.accumulation import accumulating
-from shunter.launch.train.recipe import BATCH_AXES, Recipe
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.state import State, Weights, split
+from shunter.runtime.sharding.axes import BATCH_AXES, op_axes
 
 type Batch = dict[str, Any]  # Each array is [accumulate, rows, seq].
 type Metrics = dict[str, Any]  # The scalars step, loss, grad_norm and applied.
-
-_AXES = {"batch": BATCH_AXES, "length": "context", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
 
 
 class Step:
@@ -112,7 +111,7 @@ class Step:
             if not self._settings.stock:
                 named = dict(self._settings.implementation) or None
                 # Told the layout, the ops use `shard_map` alone, which the compile cache can hold.
-                stack.enter_context(shunter.options(implementation=named, axes=_AXES))
+                stack.enter_context(shunter.options(implementation=named, axes=op_axes()))
             yield
 
     def compile(self) -> jax.stages.Compiled:

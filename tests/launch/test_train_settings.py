@@ -10,8 +10,9 @@ import pytest
 
 from shunter.launch import cli
 from shunter.launch.errors import UsageError
-from shunter.launch.train import config_file, settings
+from shunter.launch.train import config_file
 from shunter.launch.train.settings import OPTIONS, Settings
+from shunter.runtime.sharding.axes import MESH_AXES
 
 DOCS = Path(__file__).parents[2] / "docs"
 CONFIG = """\
@@ -122,7 +123,7 @@ def test_any_value_of_any_key_gives_settings_or_a_usage_error(tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_mesh_is_read_back_as_it_was_written(seed):
     chance = random.Random(seed)
-    sizes = {axis: chance.randint(-1, 64) for axis in chance.sample(settings.MESH_AXES, chance.randint(1, 4))}
+    sizes = {axis: chance.randint(-1, 64) for axis in chance.sample(list(MESH_AXES), chance.randint(1, 4))}
     text = chance.choice([",", ", "]).join(
         f"{axis}{chance.choice(['=', ' = '])}{sizes[axis]}" for axis in sizes
     )
