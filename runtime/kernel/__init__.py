@@ -14,6 +14,5 @@ A call passes through these files in order:
 `check` and `comparison` test a backend against its reference.
 """
 
-from shunter.runtime.kernel.op import Kernel, kernel
-
-__all__ = ["Kernel", "kernel"]
+from shunter.runtime.kernel.op import Kernel as Kernel
+from shunter.runtime.kernel.op import kernel as kernel
