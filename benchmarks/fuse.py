@@ -1,4 +1,4 @@
-"""`fuse` alone: a hand-written model against itself and the ops put in by hand, and the time to trace."""
+"""`fuse` alone: against a hand-written model as it is, the ops put in by hand, `swap` and the trainer."""
 
 import concurrent.futures
 import dataclasses
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import shunter
 from benchmarks import hand_written
 from benchmarks.harness import Row, check, race
-from benchmarks.swap import as_one_vector
+from benchmarks.swap import as_one_vector, timed
+from benchmarks.trainer_steps import REFERENCE, TURN_MILLISECONDS, prepare
 
 BATCH, LENGTH = 2, 2048
 
@@ -36,7 +37,7 @@ def _seconds_to_trace(layers: int, tokens: jax.Array) -> float:
     return (marks[2] - marks[1]) - (marks[1] - marks[0])
 
 
-def run() -> Iterator[Row]:
+def hand_written_rows() -> Iterator[Row]:
     shape = hand_written.Shape()
     loss, shapes = hand_written.loss_of(shape)
     by_hand = hand_written.loss_of(dataclasses.replace(shape, on_ops=True))[0]
@@ -60,3 +61,25 @@ def run() -> Iterator[Row]:
     yield Row(
         "Added time to trace 32 layers", seconds, 3.0, "limit", "s", target=1.0, at_most=True, note=note
     )
+
+
+def swap_rows() -> Iterator[Row]:
+    for case, times in timed(["ours", "fuse"]):
+        yield Row(case.name, times["fuse"], times["ours"], "swap", target=0.98)
+
+
+def trainer_rows() -> Iterator[Row]:
+    steps = prepare(
+        REFERENCE, {"stock": {"stock": True}, "fused": {"stock": True}, "ours": {}}, fused="fused"
+    )
+    times = race(
+        {name: steps[name].call for name in ("fused", "ours")}, rounds=2, milliseconds=TURN_MILLISECONDS
+    )
+    yield Row(
+        "The step of --stock, through fuse", times["fused"], times["ours"], "our trainer's", target=0.95
+    )
+
+
+def run() -> Iterator[Row]:
+    for rows in (hand_written_rows, swap_rows, trainer_rows):
+        yield from rows()

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import shunter
 from benchmarks import harness
 from benchmarks.harness import Row
+from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
@@ -58,8 +59,7 @@ def measure(state: Any, name: str, width: int = 8192) -> Row:
         checkpoints.wait()
         steps, seconds = training.run(lambda steps: steps == 4)
         undisturbed = seconds / steps
-        probe = min(training.state["params"], key=lambda path: training.state["params"][path].size)
-        saved = {"params": {probe: training.state["params"][probe].copy()}}
+        saved = {"params": {"norm": jax.tree.map(jnp.copy, training.state["params"]["norm"])}}
 
         start = time.perf_counter()
         checkpoints.save(2, training.state)
@@ -75,4 +75,5 @@ def measure(state: Any, name: str, width: int = 8192) -> Row:
 
 
 def run() -> Iterator[Row]:
-    yield measure(Step(Settings.for_model("llama-1b", stock=True)).first_state(), "llama-1b")
+    step = Step(Recipe.resolve(Settings.for_model("llama-1b", stock=True)))
+    yield measure(step.first_state(), "llama-1b")

@@ -1,6 +1,6 @@
-"""`swap` alone and `fuse` alone, on three plain Flax models: the time for the loss and its gradients.
+"""`swap` alone, on three plain Flax models: the time for the loss and its gradients.
 
-`fuse` is compared with `swap`, which has two peers. One is the model unchanged. The other is the model set to
+There are two peers. One is the model unchanged. The other is the model set to
 cuDNN attention by hand, by someone who knows what the mask means: cuDNN gets `is_causal` or the rows'
 lengths, and never a dense mask.
 """
@@ -8,7 +8,7 @@ lengths, and never a dense mask.
 import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -127,25 +127,24 @@ def as_one_vector(result: tuple[jax.Array, Any]) -> tuple[jax.Array, jax.Array]:
     return result[0], jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(result[1])])
 
 
-def _rows(case: Case, programs: dict[str, Any]) -> Iterator[Row]:
-    batch = jax.device_put(case.batch)
-    calls = {name: functools.partial(program, case.parameters, *batch) for name, program in programs.items()}
-    expected = as_one_vector(calls["unchanged"]())
-    for name in ("ours", "fuse", "cudnn"):
-        check(as_one_vector(calls[name]()), expected, case.tolerance)
-    times = race(calls, milliseconds=80)
-    yield Row(case.name, times["ours"], times["cudnn"], "cuDNN by hand", target=0.98)
-    yield Row(case.name, times["ours"], times["unchanged"], "unchanged", target=case.over_unchanged)
-    yield Row(f"{case.name}, through fuse", times["fuse"], times["ours"], "swap", target=0.98)
-
-
-def run(makers: Iterable[Callable[[Size], Case]] = (decoder, encoder, vision)) -> Iterator[Row]:
+def timed(names: Sequence[str]) -> Iterator[tuple[Case, dict[str, float]]]:
+    """Each model, with the time of each of these forms of it. The first is what the others must equal."""
     with concurrent.futures.ThreadPoolExecutor() as compilers:
-        cases = (make(Size()) for make in makers)
-        started = [
-            (case, {name: case.compile(name, compilers) for name in (*case.losses, "fuse")}) for case in cases
-        ]
+        cases = (make(Size()) for make in (decoder, encoder, vision))
+        started = [(case, {name: case.compile(name, compilers) for name in names}) for case in cases]
         # Compiling runs autotuning on the card, so no timing starts until it is all over.
         compiled = [(case, {name: p.result() for name, p in programs.items()}) for case, programs in started]
     for case, programs in compiled:
-        yield from _rows(case, programs)
+        batch = jax.device_put(case.batch)
+        calls = {
+            name: functools.partial(program, case.parameters, *batch) for name, program in programs.items()
+        }
+        for name in names[1:]:
+            check(as_one_vector(calls[name]()), as_one_vector(calls[names[0]]()), case.tolerance)
+        yield case, race(calls, milliseconds=80)
+
+
+def run() -> Iterator[Row]:
+    for case, times in timed(["unchanged", "ours", "cudnn"]):
+        yield Row(case.name, times["ours"], times["cudnn"], "cuDNN by hand", target=0.98)
+        yield Row(case.name, times["ours"], times["unchanged"], "unchanged", target=case.over_unchanged)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
+import shunter
 from benchmarks.harness import check
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
@@ -26,10 +28,21 @@ class Contender:
     flops: float
 
 
-def prepare(base: Settings, variants: Mapping[str, dict[str, Any]]) -> dict[str, Contender]:
-    """Compiles each variant of `base`, and checks its loss and gradient norm against any stock one's."""
+class _ThroughFuse(Step):
+    def _summed_loss(self, *args: Any) -> jax.Array:
+        return shunter.fuse(super()._summed_loss)(*args)
+
+
+def prepare(base: Settings, variants: Mapping[str, dict[str, Any]], fused: str = "") -> dict[str, Contender]:
+    """Compiles each variant of `base`, and checks its loss and gradient norm against any stock one's.
+
+    The loss of the variant named `fused` goes through `shunter.fuse`.
+    """
     settings = {name: dataclasses.replace(base, **changes) for name, changes in variants.items()}
-    steps = {name: Step(Recipe.resolve(each)) for name, each in settings.items()}
+    steps = {
+        name: (_ThroughFuse if name == fused else Step)(Recipe.resolve(each))
+        for name, each in settings.items()
+    }
     with ThreadPoolExecutor(len(steps)) as pool:
         compiling = {}
         for name, step in steps.items():
@@ -52,7 +65,7 @@ def prepare(base: Settings, variants: Mapping[str, dict[str, Any]]) -> dict[str,
 
     contenders = {name: contender(step, compiling[name].result()) for name, step in steps.items()}
     results = {name: one.call() for name, one in contenders.items()}
-    stock = {each.pack: results[name] for name, each in settings.items() if each.stock}
+    stock = {each.pack: results[name] for name, each in settings.items() if each.stock and name != fused}
     for name, each in settings.items():
         if each.pack in stock:
             check(results[name], stock[each.pack], 5e-2 if each.precision == "fp8" else 1e-2)
