@@ -23,7 +23,7 @@ from jax.extend.mlir import ir
 
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware, default_hardware
-from shunter.runtime.module_stack import running_module
+from shunter.runtime.intercept.stack import running_module
 
 
 class FallbackError(ValueError):

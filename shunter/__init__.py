@@ -9,7 +9,7 @@ import importlib.util
 import pathlib
 from typing import TYPE_CHECKING, Any
 
-from shunter.runtime import pinned_pool as _pinned_pool
+from shunter.runtime.memory import pinned_pool as _pinned_pool
 
 # The one list of public names. Type checkers follow these imports, and `__getattr__` reads them.
 if TYPE_CHECKING:
@@ -18,28 +18,28 @@ if TYPE_CHECKING:
     from shunter import nnx as nnx
     from shunter import ops as ops
     from shunter.launch.checkpoints.folder import Checkpoints as Checkpoints
-    from shunter.launch.lifeline import progress as progress
-    from shunter.launch.startup import init as init
+    from shunter.launch.distributed.heartbeat import progress as progress
+    from shunter.launch.distributed.init import init as init
     from shunter.layers.fuse.api import fuse as fuse
-    from shunter.layers.llama.config import LlamaConfig as LlamaConfig
-    from shunter.layers.llama.model import Llama as Llama
+    from shunter.layers.models.config import LlamaConfig as LlamaConfig
+    from shunter.layers.models.model import Llama as Llama
     from shunter.layers.swap.api import swap as swap
     from shunter.layers.swap.summary import swap_summary as swap_summary
     from shunter.layers.verify.api import verify as verify
-    from shunter.runtime.batch_sharding import local_rows as local_rows
-    from shunter.runtime.batch_sharding import shard_batch as shard_batch
     from shunter.runtime.explain.api import explain as explain
     from shunter.runtime.kernel import kernel as kernel
     from shunter.runtime.kernel.check import check_backend as check_backend
-    from shunter.runtime.meshes import mesh as mesh
-    from shunter.runtime.model_sharding import shard as shard
+    from shunter.runtime.offload.api import offload as offload
+    from shunter.runtime.offload.host_adamw import host_adamw as host_adamw
     from shunter.runtime.options import options as options
-    from shunter.runtime.placement.host_adamw import host_adamw as host_adamw
-    from shunter.runtime.placement.offload import offload as offload
     from shunter.runtime.placement.place import place as place
     from shunter.runtime.placement.remat import remat as remat
     from shunter.runtime.records import FallbackError as FallbackError
     from shunter.runtime.records import FallbackWarning as FallbackWarning
+    from shunter.runtime.sharding.batch import local_rows as local_rows
+    from shunter.runtime.sharding.batch import shard_batch as shard_batch
+    from shunter.runtime.sharding.mesh import mesh as mesh
+    from shunter.runtime.sharding.params import shard as shard
     from shunter.runtime.torch_bridge.api import from_torch as from_torch
     from shunter.runtime.torch_bridge.api import to_torch as to_torch
     from shunter.runtime.tuning.api import tune as tune

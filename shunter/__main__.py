@@ -1,3 +1,3 @@
-from shunter.launch.cli import main
+from shunter.launch.cli.main import main
 
 main()

@@ -36,8 +36,9 @@ def test_no_folder_imports_one_above_it(folder):
 def test_the_trainer_uses_public_names_alone(folder):
     inner = ("shunter.runtime", "shunter.layers")
     used = [found for found in imports_of(folder) if found[1].startswith(inner)]
-    # The table of mesh axes only spells out names that the manual gives.
-    assert [found for found in used if not found[1].startswith("shunter.runtime.sharding.axes.")] == []
+    # The table of mesh axes only spells out names that the manual gives, and `storage` only writes files.
+    allowed = ("shunter.runtime.sharding.axes.", "shunter.runtime.storage.")
+    assert [found for found in used if not f"{found[1]}.".startswith(allowed)] == []
 
 
 def test_private_names_of_jax_and_flax_stay_in_one_package():
@@ -58,9 +59,9 @@ def loaded_by(code):
 
 def test_importing_shunter_and_its_help_load_nothing_heavy():
     code = (
-        "import contextlib, shunter.launch.cli\n"
+        "import contextlib, shunter.launch.cli.main\n"
         "with contextlib.suppress(SystemExit), contextlib.redirect_stdout(None):\n"
-        "    shunter.launch.cli.main(['--help'])"
+        "    shunter.launch.cli.main.main(['--help'])"
     )
     assert loaded_by(code) & {"jax", "flax", "numpy", "torch", "cutlass"} == set()
 

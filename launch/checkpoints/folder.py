@@ -17,12 +17,13 @@ import jax
 import orbax.checkpoint as ocp
 import psutil
 
-from shunter.launch import ranks, storage
 from shunter.launch.checkpoints import at_exit, leaves, manifest, per_rank
 from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.checkpoints.rebuilding import rebuilt
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
-from shunter.runtime import cgroups
+from shunter.runtime import storage
+from shunter.runtime.memory import cgroups
 from shunter.runtime.private_api import patches
 
 _BARRIER_MILLISECONDS = 4 * 3600 * 1000

@@ -8,9 +8,9 @@ import re
 import shutil
 from pathlib import Path
 
-from shunter.launch import storage
 from shunter.launch.checkpoints import manifest
 from shunter.launch.errors import UsageError
+from shunter.runtime import storage
 
 _STEP = "([0-9]{8}|[1-9][0-9]{8,})"
 _IN_A_DRAFT = re.compile(

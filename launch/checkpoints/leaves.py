@@ -13,7 +13,8 @@ from flax import nnx
 from jax.extend.core.primitives import convert_element_type_p
 
 from shunter.launch.errors import UsageError
-from shunter.runtime import pinned_pool, private_api
+from shunter.runtime import private_api
+from shunter.runtime.memory import pinned_pool
 
 _TIMEOUT_SECONDS = 4 * 3600
 _BYTES_AT_ONCE = 4 * 10**9

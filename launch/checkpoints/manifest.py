@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import storage
 from shunter.launch.errors import UsageError
+from shunter.runtime import storage
 
 FORMAT = 2
 NAME = "checkpoint.json"

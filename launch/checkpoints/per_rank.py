@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from shunter.launch import ranks
 from shunter.launch.checkpoints import leaves
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
 
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from shunter.launch import ranks
 from shunter.launch.checkpoints import leaves
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
 
 

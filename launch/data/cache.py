@@ -22,10 +22,11 @@ from typing import Any
 
 import psutil
 
-from shunter.launch import lifeline, storage
 from shunter.launch.console import Console
 from shunter.launch.data import files
+from shunter.launch.distributed import heartbeat as lifeline
 from shunter.launch.errors import UsageError
+from shunter.runtime import storage
 
 _HOUR = 3600.0
 _CLAIM_SECONDS = 24 * _HOUR  # A claim is renewed each hour. Its holder may be suspended for a while.

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from shunter.launch import lifeline, storage
 from shunter.launch.console import Console
 from shunter.launch.data import cache, files, screening
 from shunter.launch.data.documents import Document, Reader
 from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch.distributed import heartbeat as lifeline
 from shunter.launch.errors import UsageError
+from shunter.runtime import storage
 
 _VERSION = 3  # Raise it when the same files would give other tokens, or be refused.
 _START = np.dtype("<i8")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import lifeline
 from shunter.launch.data import fields, files
+from shunter.launch.distributed import heartbeat as lifeline
 
 _HEAD = 4096  # Bytes. A server's refusal is shorter, unless it is a web page.
 _REFUSAL = (

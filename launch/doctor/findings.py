@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from shunter.launch.children import module_command
+from shunter.launch.launcher.children import module_command
 
 _SILENCE_SECONDS = 180.0
 

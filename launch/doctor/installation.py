@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 import shunter
-from shunter.launch import gpus
+from shunter.launch.distributed import gpus
 from shunter.launch.doctor.findings import Finding
-from shunter.runtime import pinned_pool
+from shunter.runtime.memory import pinned_pool
 
 GIB = 2**30
 

@@ -17,7 +17,7 @@ import types
 from pathlib import Path
 from typing import Any, TextIO
 
-from shunter.launch import lifeline
+from shunter.launch.distributed import heartbeat as lifeline
 from shunter.launch.errors import UsageError
 
 # Ignored by default, so it harms no rank that is still starting, and schedulers do not use it.

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shunter.launch.gpus import Gpu, allowed_cores
-from shunter.launch.wire import Address
+from shunter.launch.distributed.gpus import Gpu, allowed_cores
+from shunter.launch.distributed.protocol import Address
 
 # Each is set only where the user has not set it.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1"}

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from shunter.launch import wire
+from shunter.launch.distributed import protocol as wire
+from shunter.launch.distributed.protocol import Address, Link, Message
+from shunter.launch.distributed.rendezvous import RollCall, join_seconds
 from shunter.launch.launcher.job import Attempt, Job
-from shunter.launch.roll_call import RollCall, join_seconds
-from shunter.launch.wire import Address, Link, Message
 
 SILENCE_SECONDS = 8.0
 _HEARTBEAT_SECONDS = 0.5

@@ -12,13 +12,14 @@ from collections.abc import Callable
 
 import psutil
 
-from shunter.launch import gpus, lifeline
-from shunter.launch.children import module_command
+from shunter.launch.distributed import gpus
+from shunter.launch.distributed import heartbeat as lifeline
 from shunter.launch.launcher import entry
+from shunter.launch.launcher.children import module_command
+from shunter.launch.launcher.diagnosis import RankState
 from shunter.launch.launcher.job import Attempt, Job, rank_environment
 from shunter.launch.launcher.orphans import Descendants
 from shunter.launch.launcher.output import RankOutput
-from shunter.launch.launcher.verdicts import RankState
 
 # Leads the ranks' process group, and kills the group when its input ends. That happens however the launcher
 # dies, and reaches stopped ranks and the ranks' own children too.

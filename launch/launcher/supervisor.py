@@ -10,16 +10,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
-from shunter.launch import lifeline
-from shunter.launch.launcher import verdicts
+from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed.protocol import Message
+from shunter.launch.distributed.rendezvous import name_all
+from shunter.launch.launcher import diagnosis as verdicts
+from shunter.launch.launcher.diagnosis import RankState, Verdict
 from shunter.launch.launcher.entry import STOPPED_STATUSES
 from shunter.launch.launcher.job import Attempt, Job
 from shunter.launch.launcher.output import say
 from shunter.launch.launcher.peers import Peers, meet
 from shunter.launch.launcher.ranks import NodeRanks
-from shunter.launch.launcher.verdicts import RankState, Verdict
-from shunter.launch.roll_call import name_all
-from shunter.launch.wire import Message
 
 _TICK_SECONDS = 0.05
 # A rank's death is visible a moment after its peers have lost their connections to it.

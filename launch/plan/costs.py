@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shunter.launch.train.settings import Settings
-from shunter.layers.llama.config import LlamaConfig
+from shunter.layers.models.config import LlamaConfig
 from shunter.runtime.explain.targets import Target
 from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shunter.launch.train.settings import OFFLOADS, Settings
-from shunter.layers.llama.config import LlamaConfig
+from shunter.layers.models.config import LlamaConfig
 from shunter.runtime.explain.targets import Target
 from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 

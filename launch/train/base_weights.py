@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import shunter
-from shunter.launch import ranks
 from shunter.launch.data.cache import digest
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.state import State, Weights, name_of

@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from shunter.launch import storage
+from shunter.runtime import storage
 
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ENTRIES = ("*-cache", "cute_kernels/" + "[0-9a-f]" * 64)

@@ -6,10 +6,10 @@ from pathlib import Path
 from flax import nnx
 
 import shunter
-from shunter.launch import storage
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
+from shunter.runtime import storage
 
 
 def export_run(run: Path, out: Path, step: int | None = None) -> int:

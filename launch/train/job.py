@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 import shunter
-from shunter.launch import gpus, ranks
 from shunter.launch.console import Console
+from shunter.launch.distributed import gpus, ranks
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import base_weights, compiled_programs, memory, run_folder, run_record
 from shunter.launch.train.loop import Loop

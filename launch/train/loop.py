@@ -12,9 +12,9 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import shunter
-from shunter.launch import lifeline
 from shunter.launch.console import Console
 from shunter.launch.data.batches import Batches
+from shunter.launch.distributed import heartbeat as lifeline
 from shunter.launch.errors import UsageError
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder

@@ -12,7 +12,7 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from shunter.launch import storage
+from shunter.runtime import storage
 
 
 class MetricsFiles:

@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any, Self
 
-from shunter.launch import lifeline
+from shunter.launch.distributed import heartbeat as lifeline
 
 
 class Preemption:

@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import ranks
 from shunter.launch.console import Console
 from shunter.launch.data import corpus, format_1
 from shunter.launch.data.batches import Batches, Split
 from shunter.launch.data.tokenizer import Tokenizer
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.recipe import Recipe

@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import lifeline, ranks, storage
 from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.data import files, format_1
+from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
 from shunter.launch.train.settings import OPTIONS, OnResume, flag
+from shunter.runtime import storage
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "tensorboard", "tokenizer")

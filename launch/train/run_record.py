@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shunter.launch import storage
 from shunter.launch.errors import UsageError
 from shunter.launch.train.settings import OPTIONS, Settings
+from shunter.runtime import storage
 
 FORMAT = 2
 NAME = "run.json"

@@ -7,13 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 
 import shunter
-from shunter.launch import ranks, storage
 from shunter.launch.checkpoints.layout import Layout
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError
 from shunter.launch.train import disk, run_record
 from shunter.launch.train.run_folder import RunFolder
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.state import State
+from shunter.runtime import storage
 
 
 class Saves:

@@ -13,11 +13,12 @@ from flax import linen, nnx
 from jax.extend.core import Jaxpr
 
 from shunter.layers.fuse.plan import OPS, Plan, plan
-from shunter.runtime import interception, records
+from shunter.runtime import records
+from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept.wrapping import wrapped
 from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.jaxpr.graph import Graph, Node
 from shunter.runtime.jaxpr.rewrite import Replacement, Rewriter
-from shunter.runtime.placement.wrapping import wrapped
 
 # `verify` puts its own function here, to choose what stands in for each site.
 replacing: Any = jax.make_user_context(None)

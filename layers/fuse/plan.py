@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from shunter.layers.fuse.matching.sites import Found, Miss, Site
 from shunter.layers.fuse.patterns import attention, cudnn, gated_mlp, linear, loss, norm, rotary
-from shunter.layers.fuse.sites import Found, Miss, Site
 from shunter.layers.fuse.sources import user_source
 from shunter.runtime import options, records
 from shunter.runtime.hardware import default_hardware

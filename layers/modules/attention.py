@@ -12,8 +12,9 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from shunter import ops
-from shunter.layers.modules import refusals
-from shunter.runtime import interception, options
+from shunter.layers.modules import fallback_reasons as refusals
+from shunter.runtime import options
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.records import stock_path
 
 type AttentionFn = Callable[..., jax.Array]

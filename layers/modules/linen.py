@@ -18,7 +18,8 @@ from flax.linen import dtypes
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.ops.gated_mlp.reference import product
-from shunter.runtime import interception, module_calls
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.records import stock_path
 
 type Call = Callable[..., Any]

@@ -13,8 +13,8 @@ from flax.nnx.nn import dtypes
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.ops.gated_mlp.reference import product
-from shunter.runtime import interception
-from shunter.runtime.module_calls import original_class
+from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept.calls import original_class
 from shunter.runtime.records import stock_path
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.modules import refusals
-from shunter.runtime import interception
+from shunter.layers.modules import fallback_reasons as refusals
+from shunter.runtime.intercept import interceptors as interception
 
 
 def sorted_axes(axes: int | Iterable[int], rank: int) -> list[int]:

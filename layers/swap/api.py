@@ -7,7 +7,7 @@ from flax import linen, nnx
 from shunter.layers.modules.linear import check_quantize
 from shunter.layers.swap import linen_calls, nnx_graph
 from shunter.layers.swap.plan import Plan, Rule
-from shunter.runtime.module_paths import Globs
+from shunter.runtime.intercept.paths import Globs
 
 
 def swap[M: nnx.Module | linen.Module](

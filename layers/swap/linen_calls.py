@@ -25,8 +25,8 @@ from shunter.layers.swap.plan import (
     name_of,
     quantized,
 )
-from shunter.runtime import module_calls
-from shunter.runtime.module_paths import joined
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.paths import joined
 from shunter.runtime.records import module_scope, stock_path
 
 type Path = tuple[str, ...]

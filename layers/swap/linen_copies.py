@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, traverse_util
 
-from shunter.runtime.module_paths import joined
+from shunter.runtime.intercept.paths import joined
 
 
 def is_module(x: Any) -> bool:

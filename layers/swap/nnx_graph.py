@@ -22,8 +22,8 @@ from shunter.layers.swap.plan import (
     name_of,
     quantized,
 )
-from shunter.runtime import module_calls
-from shunter.runtime.module_paths import joined
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.paths import joined
 from shunter.runtime.records import report_fallback, stock_path
 
 # For each class that a rule has taken over: the class that it had, and the rule.

@@ -10,7 +10,7 @@ from flax import linen, nnx
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.modules import linen as our_linen
 from shunter.layers.modules import nnx as our_nnx
-from shunter.runtime.module_paths import Globs, Path
+from shunter.runtime.intercept.paths import Globs, Path
 
 type Rule = Callable[..., Any]
 

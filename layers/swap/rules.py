@@ -17,7 +17,7 @@ from flax import nnx
 from jax.interpreters import partial_eval
 
 from shunter.layers.swap.plan import Rule, name_of
-from shunter.runtime import interception
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.options import options
 
 # True while `verify` compares a layer. It measures what an unused parameter does, so that is then no error.

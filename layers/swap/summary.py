@@ -12,9 +12,10 @@ from flax import linen, nnx
 from shunter.layers.swap import linen_calls, nnx_graph, rules
 from shunter.layers.swap.api import module_api
 from shunter.layers.swap.plan import Kind, Rule, kind_of, name_of, refusal
-from shunter.layers.tables import table
-from shunter.runtime import interception, module_calls
-from shunter.runtime.module_paths import joined
+from shunter.layers.swap.tables import table
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept.paths import joined
 from shunter.runtime.options import options
 
 _CONTAINERS = (nnx.List, nnx.Dict, nnx.Sequential, linen.Sequential)

@@ -21,7 +21,7 @@ import numpy as np
 
 from shunter.layers.swap.rules import comparing
 from shunter.layers.verify.report import Check
-from shunter.runtime import interception
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.jaxpr import walking
 
 type Function = Callable[[Any, Any], Any]  # Of the parameters and the inputs.

@@ -13,8 +13,8 @@ from shunter.layers.swap.linen_calls import Path, Swap
 from shunter.layers.swap.linen_copies import floats, rebound, replaced
 from shunter.layers.verify.comparison import Function, after, compare, is_due, run_compiled
 from shunter.layers.verify.report import Checks
-from shunter.runtime import module_calls
-from shunter.runtime.module_paths import joined
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.paths import joined
 
 
 def verify(

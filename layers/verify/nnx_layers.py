@@ -12,8 +12,8 @@ from flax import nnx
 from shunter.layers.swap.nnx_graph import is_quantized, modules
 from shunter.layers.verify.comparison import Function, WithState, after, compare, is_due, run_compiled
 from shunter.layers.verify.report import Checks
-from shunter.runtime import module_calls
-from shunter.runtime.module_paths import joined
+from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.paths import joined
 
 _PROBE = "_shunter_probe"
 

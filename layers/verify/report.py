@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from shunter.layers.tables import table
+from shunter.layers.swap.tables import table
 
 
 @dataclasses.dataclass(frozen=True)

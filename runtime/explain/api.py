@@ -6,11 +6,11 @@ from shunter.runtime import options, private_api, records
 from shunter.runtime.explain import calls, findings, lanes, rows
 from shunter.runtime.explain.collectives import collectives
 from shunter.runtime.explain.compiling import Program, compile_program, takes_a_model
-from shunter.runtime.explain.flow import Flow
-from shunter.runtime.explain.hlo import Module
 from shunter.runtime.explain.report import Report
 from shunter.runtime.explain.targets import Target
-from shunter.runtime.placement.fates import region_fates
+from shunter.runtime.hlo.flow import Flow
+from shunter.runtime.hlo.parser import Module
+from shunter.runtime.placement.status import region_fates
 
 
 def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:

@@ -8,8 +8,8 @@ from pathlib import PurePath
 import shunter
 from shunter.runtime import records
 from shunter.runtime.explain import compiling, rows
-from shunter.runtime.explain.flow import Flow, Step
-from shunter.runtime.explain.hlo import Instruction
+from shunter.runtime.hlo.flow import Flow, Step
+from shunter.runtime.hlo.parser import Instruction
 
 _LIBRARY = PurePath(shunter.__file__).parent
 _JAX_CALLBACK = re.compile(r"xla_\w*python_\w+_callback")

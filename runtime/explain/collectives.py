@@ -10,8 +10,8 @@ import numpy as np
 from shunter.runtime import records
 from shunter.runtime.explain import rows
 from shunter.runtime.explain.calls import place_of
-from shunter.runtime.explain.flow import COLLECTIVES, Flow, Step, Value, reach
-from shunter.runtime.explain.hlo import Instruction, device_groups
+from shunter.runtime.hlo.flow import COLLECTIVES, Flow, Step, Value, reach
+from shunter.runtime.hlo.parser import Instruction, device_groups
 
 ACTIVATIONS = "activations"
 

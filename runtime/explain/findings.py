@@ -7,8 +7,8 @@ from shunter.runtime import records
 from shunter.runtime.explain import rows
 from shunter.runtime.explain.collectives import ACTIVATIONS
 from shunter.runtime.explain.compiling import Program
-from shunter.runtime.explain.flow import Flow, Value, reach
 from shunter.runtime.explain.rows import Finding, readable
+from shunter.runtime.hlo.flow import Flow, Value, reach
 
 _WORTH_DONATING = 2**20
 

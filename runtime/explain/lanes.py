@@ -5,8 +5,8 @@ import itertools
 
 from shunter.runtime import records
 from shunter.runtime.explain.calls import callback_of
-from shunter.runtime.explain.flow import COLLECTIVES, Flow, Step
 from shunter.runtime.explain.rows import Span
+from shunter.runtime.hlo.flow import COLLECTIVES, Flow, Step
 
 _NO_WORK = ("bitcast", "constant", "after-all", "partition-id", "call", "async", "while", "conditional")
 

@@ -16,9 +16,9 @@ from shunter.runtime.host.peers import Peers
 from shunter.runtime.host.results import Results, promised
 from shunter.runtime.host.site import Arrays, Function, Place, Site
 from shunter.runtime.host.values import Arguments, Shape
-from shunter.runtime.kernel.layout import Spec
-from shunter.runtime.kernel.rule import Rule
 from shunter.runtime.private_api.host_effects import ORDERED, UNORDERED
+from shunter.runtime.sharding.layout import Spec
+from shunter.runtime.sharding.rules import Rule
 
 Effects = Literal["ordered", "unordered"] | None
 

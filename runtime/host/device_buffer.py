@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shunter.runtime import dlpack
+from shunter.runtime.memory import dlpack
 
 
 class _Export:

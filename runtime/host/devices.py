@@ -13,8 +13,8 @@ from jax.sharding import AbstractMesh, AxisType
 from shunter.runtime import private_api
 from shunter.runtime.host import handler, library
 from shunter.runtime.host.site import Arrays
-from shunter.runtime.kernel import partitioning
-from shunter.runtime.kernel.layout import Spec, to_partition_spec
+from shunter.runtime.sharding import partitioning
+from shunter.runtime.sharding.layout import Spec, to_partition_spec
 
 
 class Devices:

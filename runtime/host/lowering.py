@@ -20,11 +20,11 @@ from jax.interpreters import mlir
 from shunter.runtime.host import handler, values
 from shunter.runtime.host.devices import Devices
 from shunter.runtime.host.site import Arrays, Place, Site, effect_p, pure_p
-from shunter.runtime.kernel.layout import Arrival, Spec, named_spec, to_spec
-from shunter.runtime.kernel.partitioning import Partition, ShardProgram
-from shunter.runtime.kernel.rule import Dims
 from shunter.runtime.private_api import patches
 from shunter.runtime.private_api.host_effects import ORDERED
+from shunter.runtime.sharding.layout import Arrival, Spec, named_spec, to_spec
+from shunter.runtime.sharding.partitioning import Partition, ShardProgram
+from shunter.runtime.sharding.rules import Dims
 
 _TICKET = Dims((), handler.TICKET)
 

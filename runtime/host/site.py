@@ -14,11 +14,11 @@ from jax.interpreters import ad, batching, partial_eval
 
 from shunter.runtime import private_api
 from shunter.runtime.host.values import Arguments, Shape, host_dtype
-from shunter.runtime.kernel.layout import Arrival, Spec, to_partition_spec, to_spec
-from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Rule, Sizes
 from shunter.runtime.private_api import patches
 from shunter.runtime.private_api.host_effects import ORDERED, effects_of
 from shunter.runtime.private_api.patches.control_flow import in_one_pass
+from shunter.runtime.sharding.layout import Arrival, Spec, to_partition_spec, to_spec
+from shunter.runtime.sharding.rules import ELLIPSIS, Dims, Rule, Sizes
 
 Arrays = Sequence[jax.Array]
 

@@ -12,12 +12,12 @@ from shunter.runtime import options
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.choice import Choice, attempt, choose
 from shunter.runtime.kernel.comparison import relative_errors, with_gradients
-from shunter.runtime.kernel.layout import Arrival, named_spec
 from shunter.runtime.kernel.op import observing
+from shunter.runtime.kernel.primitive import Arrays, Function, is_float
 from shunter.runtime.kernel.request import Request
 from shunter.runtime.kernel.routes import on_mesh, on_one_device
-from shunter.runtime.kernel.rule import is_leading, spoken
-from shunter.runtime.kernel.stage import Arrays, Function, is_float
+from shunter.runtime.sharding.layout import Arrival, named_spec
+from shunter.runtime.sharding.rules import is_leading, spoken
 
 _AXIS = "shards"
 

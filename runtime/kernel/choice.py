@@ -6,11 +6,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from shunter.runtime import records
+from shunter.runtime.kernel import tuning_cache as cache
 from shunter.runtime.kernel.backend import XLA, Backend
-from shunter.runtime.kernel.layout import Arrival, Axes, Layout
 from shunter.runtime.kernel.request import Request, describe, spread
-from shunter.runtime.kernel.rule import ELLIPSIS, Shape, is_leading
-from shunter.runtime.tuning import cache
+from shunter.runtime.sharding.layout import Arrival, Axes, Layout
+from shunter.runtime.sharding.rules import ELLIPSIS, Shape, is_leading
 
 _NAMED = "named in the call"
 _PREFERRED = "preferred by shunter.options"

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.runtime.kernel.rule import Shape
-from shunter.runtime.kernel.stage import Arrays, Function, is_float, over_floats
+from shunter.runtime.kernel.primitive import Arrays, Function, is_float, over_floats
+from shunter.runtime.sharding.rules import Shape
 
 
 def sample(shape: Shape, seed: int) -> jax.Array:

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.runtime import interception, options, private_api, records
+from shunter.runtime import options, private_api, records
 from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
 from shunter.runtime.kernel.choice import Choice, choose
 from shunter.runtime.kernel.passes import saveable
 from shunter.runtime.kernel.request import Request, shape_of, spread
-from shunter.runtime.kernel.rule import Rule
+from shunter.runtime.sharding.rules import Rule
 
 # Equal calls share one request, and so what it has worked out.
 _request = private_api.cache_by_trace_context(Request)

@@ -17,17 +17,18 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from shunter.runtime import interception, private_api, records
+from shunter.runtime import private_api, records
 from shunter.runtime.hardware import HOST, Hardware
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.backend import XLA, interpreter_mode
 from shunter.runtime.kernel.choice import Choice, choose
-from shunter.runtime.kernel.layout import Arrival, Axes
-from shunter.runtime.kernel.partitioning import Partition, ShardProgram
+from shunter.runtime.kernel.primitive import Arrays, Function, Stage, Tangents, is_float
 from shunter.runtime.kernel.request import flatten
 from shunter.runtime.kernel.residuals import Residuals, residuals_of
-from shunter.runtime.kernel.rule import ELLIPSIS, Dims, Shape, is_leading
-from shunter.runtime.kernel.stage import Arrays, Function, Stage, Tangents, is_float
+from shunter.runtime.sharding.layout import Arrival, Axes
+from shunter.runtime.sharding.partitioning import Partition, ShardProgram
+from shunter.runtime.sharding.rules import ELLIPSIS, Dims, Shape, is_leading
 
 
 def saveable(op: str, arrays: Arrays) -> list[jax.Array]:

@@ -11,8 +11,8 @@ import jax
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.kernel.backend import XLA, Backend
-from shunter.runtime.kernel.layout import Arrival
-from shunter.runtime.kernel.rule import Dims, Rule, Shape, Sizes
+from shunter.runtime.sharding.layout import Arrival
+from shunter.runtime.sharding.rules import Dims, Rule, Shape, Sizes
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:

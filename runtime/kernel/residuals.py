@@ -6,7 +6,7 @@ from typing import Any
 
 from shunter.runtime.kernel.choice import Choice
 from shunter.runtime.kernel.request import flatten, shape_of, spread
-from shunter.runtime.kernel.rule import ANY, Dims, Shape, parse_term
+from shunter.runtime.sharding.rules import ANY, Dims, Shape, parse_term
 
 _FORMED_GRADIENT = re.compile(r"\s*grad\((\d+)\)\s*")
 

@@ -22,7 +22,11 @@ from shunter.runtime import private_api, records
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.backend import XLA
 from shunter.runtime.kernel.choice import Choice, choose
-from shunter.runtime.kernel.layout import (
+from shunter.runtime.kernel.passes import Call, Deferral, saveable, sum_results
+from shunter.runtime.kernel.primitive import Arrays, Function, is_float
+from shunter.runtime.kernel.request import Request, shape_of, spread
+from shunter.runtime.sharding.axes import op_axes
+from shunter.runtime.sharding.layout import (
     Arrival,
     Axes,
     Layout,
@@ -32,12 +36,8 @@ from shunter.runtime.kernel.layout import (
     to_partition_spec,
     to_spec,
 )
-from shunter.runtime.kernel.partitioning import left_where_made
-from shunter.runtime.kernel.passes import Call, Deferral, saveable, sum_results
-from shunter.runtime.kernel.request import Request, shape_of, spread
-from shunter.runtime.kernel.rule import is_leading
-from shunter.runtime.kernel.stage import Arrays, Function, is_float
-from shunter.runtime.sharding.axes import op_axes
+from shunter.runtime.sharding.partitioning import left_where_made
+from shunter.runtime.sharding.rules import is_leading
 
 
 def mesh_of(arrays: Arrays) -> AbstractMesh:

@@ -9,9 +9,9 @@ import numpy as np
 
 from shunter.runtime.kernel.backend import XLA
 from shunter.runtime.kernel.choice import Choice, attempt
+from shunter.runtime.kernel.primitive import Arrays, is_float, over_floats
 from shunter.runtime.kernel.request import describe, flatten, shape_of, spread
-from shunter.runtime.kernel.rule import Dims, RuleError, spoken
-from shunter.runtime.kernel.stage import Arrays, is_float, over_floats
+from shunter.runtime.sharding.rules import Dims, RuleError, spoken
 
 
 def forward(choice: Choice, operands: Arrays) -> Arrays:

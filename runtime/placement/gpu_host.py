@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from shunter.runtime import private_api
 from shunter.runtime.host import calls
 from shunter.runtime.jaxpr import interpreter, walking
-from shunter.runtime.kernel.stage import Stage
+from shunter.runtime.kernel.primitive import Stage
 
 _CALLBACKS = frozenset(
     {"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host", "shunter_host_effect"}

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from shunter.runtime import options
+from shunter.runtime.intercept.wrapping import wrapped
 from shunter.runtime.jaxpr import interpreter
-from shunter.runtime.placement.memory import DEVICE, HOST, allow_host_memory, moved
+from shunter.runtime.memory.spaces import DEVICE, HOST, allow_host_memory, moved
 from shunter.runtime.placement.regions import Placement, region
-from shunter.runtime.placement.wrapping import wrapped
 
 _PLACES = {
     "device": "device",

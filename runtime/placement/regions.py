@@ -19,9 +19,9 @@ from jax.interpreters import mlir
 
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.jaxpr import interpreter, walking
-from shunter.runtime.kernel import partitioning
 from shunter.runtime.placement import gpu_host, slices, sparse_cores, streams
 from shunter.runtime.records import Region, mark, report_fallback
+from shunter.runtime.sharding import partitioning
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from shunter.runtime.intercept.wrapping import wrapped
 from shunter.runtime.jaxpr import interpreter
-from shunter.runtime.placement.memory import DEVICE, HOST, parking
-from shunter.runtime.placement.wrapping import wrapped
+from shunter.runtime.memory.spaces import DEVICE, HOST, parking
 
 
 def remat[T](

@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from jax.interpreters.ad import zeros_like_aval
 
 from shunter.runtime.jaxpr import interpreter, walking
-from shunter.runtime.kernel import partitioning
-from shunter.runtime.kernel.stage import Stage, untracked
+from shunter.runtime.kernel.primitive import Stage, untracked
+from shunter.runtime.sharding import partitioning
 
 # Which operands are offsets. XLA makes slices of some gathers and scatters.
 _OFFSETS = {

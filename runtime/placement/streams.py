@@ -17,8 +17,8 @@ import jax
 from jax.extend import xla
 
 from shunter.runtime import private_api
-from shunter.runtime.explain.hlo import Module
-from shunter.runtime.placement.fates import placed_instructions
+from shunter.runtime.hlo.parser import Module
+from shunter.runtime.placement.status import placed_instructions
 from shunter.runtime.private_api import patches
 
 _GRAPH_ORDER = "xla_gpu_command_buffer_scheduling_mode"

@@ -18,8 +18,9 @@ import jax
 import numpy as np
 import torch
 
-from shunter.runtime import dlpack, private_api
+from shunter.runtime import private_api
 from shunter.runtime.host.calls import fill
+from shunter.runtime.memory import dlpack
 from shunter.runtime.torch_bridge import bare_kernel
 from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, dense
 

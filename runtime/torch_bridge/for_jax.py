@@ -10,7 +10,7 @@ import numpy as np
 from shunter.runtime.host.calls import fill, fill_with_state
 from shunter.runtime.host.results import promised
 from shunter.runtime.host.values import Shape, as_array
-from shunter.runtime.kernel.stage import is_float, vary_alike
+from shunter.runtime.kernel.primitive import is_float, vary_alike
 from shunter.runtime.torch_bridge import saving, trees
 from shunter.runtime.torch_bridge.passes import Passes
 from shunter.runtime.torch_bridge.tapes import Tapes

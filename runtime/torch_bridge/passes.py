@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import torch
 
-from shunter.runtime import dlpack
 from shunter.runtime.host.calls import Execution
 from shunter.runtime.host.results import check_structure
+from shunter.runtime.memory import dlpack
 from shunter.runtime.torch_bridge import narrowing
 from shunter.runtime.torch_bridge.tapes import MOST_WAITING_PROGRAMS, Tape, Tapes
 from shunter.runtime.torch_bridge.tensors import torch_dtype

@@ -13,7 +13,7 @@ from jax.extend import core
 from shunter.runtime import private_api
 from shunter.runtime.host import values
 from shunter.runtime.host.values import Shape
-from shunter.runtime.kernel.stage import is_float
+from shunter.runtime.kernel.primitive import is_float
 from shunter.runtime.private_api.host_effects import UNORDERED
 from shunter.runtime.torch_bridge import devices, narrowing, trees
 from shunter.runtime.torch_bridge.tensors import TORCH_DTYPES, jax_dtype, torch_dtype

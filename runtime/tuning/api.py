@@ -10,11 +10,12 @@ import jax
 from shunter.runtime import options
 from shunter.runtime.explain.calls import kernel_calls
 from shunter.runtime.explain.compiling import compile_program
-from shunter.runtime.explain.flow import Flow
-from shunter.runtime.explain.hlo import Module
 from shunter.runtime.hardware import Hardware
+from shunter.runtime.hlo.flow import Flow
+from shunter.runtime.hlo.parser import Module
+from shunter.runtime.kernel import tuning_cache as cache
 from shunter.runtime.kernel.choice import Choice, tuning_key
-from shunter.runtime.tuning import cache, measure
+from shunter.runtime.tuning import measure
 from shunter.runtime.tuning.measure import Timing
 
 # What would serve untuned stays unless another is faster by more than timing's own noise.

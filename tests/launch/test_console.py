@@ -3,7 +3,7 @@ import pty
 import subprocess
 import sys
 
-from tests.launch.processes import PATIENCE
+from tests.support.processes import PATIENCE
 
 SCRIPT = """
 import sys

@@ -18,7 +18,7 @@ from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
-from tests.targets import devices_for
+from tests.support.targets import devices_for
 
 BF16, F32, I32 = jnp.bfloat16, jnp.float32, jnp.int32
 Shape = jax.ShapeDtypeStruct

@@ -15,13 +15,13 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter import ops
-from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.attention.masking import Band, Masks, visible
 from shunter.layers.ops.attention.mosaic_tpu import schedule
+from shunter.layers.ops.tpu import chip as tpu_chip
 from shunter.runtime import options
-from tests.layers.ops import stock_passes as stock
 from tests.layers.ops.attention.cases import CASES, assert_documents_are_independent, documents
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.support import stock_passes as stock
+from tests.support.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 EVERYTHING = {"soft_cap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}

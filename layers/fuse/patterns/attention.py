@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.fuse import softmax
-from shunter.layers.fuse.masks import Layout, Mask
-from shunter.layers.fuse.sites import (
+from shunter.layers.fuse.matching import softmax
+from shunter.layers.fuse.matching.masks import Layout, Mask
+from shunter.layers.fuse.matching.sites import (
     VIEWS,
     Found,
     Miss,

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from shunter import ops
-from shunter.layers.fuse import softmax
-from shunter.layers.fuse.masks import Layout, Mask
-from shunter.layers.fuse.sites import Found, Miss, Site, first_match, operand
+from shunter.layers.fuse.matching import softmax
+from shunter.layers.fuse.matching.masks import Layout, Mask
+from shunter.layers.fuse.matching.sites import Found, Miss, Site, first_match, operand
 from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.graph import Graph, Node
 from shunter.runtime.jaxpr.indices import Axis, Index

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from shunter import ops
-from shunter.layers.fuse.sites import (
+from shunter.layers.fuse.matching.sites import (
     Found,
     Miss,
     Site,

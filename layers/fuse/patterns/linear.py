@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.fuse.sites import Found, Miss, Site, first_match, operand
+from shunter.layers.fuse.matching.sites import Found, Miss, Site, first_match, operand
 from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.graph import Graph, Node
 from shunter.runtime.jaxpr.indices import size_of

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse import cross_entropy, softmax
-from shunter.layers.fuse.cross_entropy import LOGSUMEXP, PICKED, TOTAL, Monomial, Reader, Unknown
-from shunter.layers.fuse.head import Numbers, head_of
-from shunter.layers.fuse.masks import holds
-from shunter.layers.fuse.sites import (
+from shunter.layers.fuse.matching import cross_entropy, softmax
+from shunter.layers.fuse.matching.cross_entropy import LOGSUMEXP, PICKED, TOTAL, Monomial, Reader, Unknown
+from shunter.layers.fuse.matching.head import Numbers, head_of
+from shunter.layers.fuse.matching.masks import holds
+from shunter.layers.fuse.matching.sites import (
     VIEWS,
     Found,
     Miss,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.fuse.sites import (
+from shunter.layers.fuse.matching.sites import (
     VIEWS,
     Found,
     Miss,

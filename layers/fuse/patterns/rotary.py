@@ -14,7 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from shunter import ops
-from shunter.layers.fuse.sites import Found, Miss, Site, first_match, multiplied, only_user, operand, rounds
+from shunter.layers.fuse.matching.sites import (
+    Found,
+    Miss,
+    Site,
+    first_match,
+    multiplied,
+    only_user,
+    operand,
+    rounds,
+)
 from shunter.runtime.jaxpr import algebra, constants
 from shunter.runtime.jaxpr.graph import Graph, Node
 from shunter.runtime.jaxpr.indicators import MOST_ELEMENTS

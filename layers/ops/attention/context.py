@@ -20,10 +20,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from shunter.layers.ops.attention.op import OPERANDS, op
-from shunter.runtime import interception, options
-from shunter.runtime.kernel.layout import Axes, to_spec
+from shunter.runtime import options
+from shunter.runtime.intercept import interceptors as interception
 from shunter.runtime.kernel.routes import mesh_of
 from shunter.runtime.sharding.axes import op_axes
+from shunter.runtime.sharding.layout import Axes, to_spec
 
 type Operands = Sequence[Any]  # The op's: query, key and value, then arrays or None.
 type Results = tuple[jax.Array, jax.Array | None]  # The output and the logsumexp.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.attention import blind_rows
+from shunter.layers.ops.attention import fully_masked_rows as blind_rows
 from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
 
 _SWAMPING = -9e8

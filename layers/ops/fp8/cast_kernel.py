@@ -12,7 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 
 TILE, WARPS = 128, 4
 ROWS, _COLUMNS = 16, 8

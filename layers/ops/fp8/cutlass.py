@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.fp8 import reference
 from shunter.layers.ops.fp8.reference import ALIGNMENT, Operand
 from shunter.layers.ops.matmul import call

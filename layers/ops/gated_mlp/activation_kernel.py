@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, cute
 
-from shunter.layers.ops.cute_words import LOG2_E, exp2, ptx
+from shunter.layers.ops.cute.words import LOG2_E, exp2, ptx
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.gated_mlp import fp8_reference, reference
 from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
+from shunter.layers.ops.matmul.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
 from shunter.layers.ops.matmul.schedule import occupancy, pair_tiles, waves
-from shunter.layers.ops.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
 from shunter.runtime.kernel import kernel
 
 _RULE = "... in, in hidden, in hidden, hidden out, hidden, hidden -> ... out"

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.gated_mlp import fused_kernel
 from shunter.layers.ops.gated_mlp.reference import Activation
 from shunter.layers.ops.matmul.call import Term, matmul
+from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
 from shunter.layers.ops.matmul.schedule import Schedule, occupancy
-from shunter.layers.ops.matrices import as_rows, shaped_like
 
 tilings = (8, 16, 4)  # Bands of rows. The weights are read from memory once for each.
 residuals = "... in, in hidden, in hidden, hidden out, hidden, hidden, ... hidden, ... hidden"

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.fp8 import cutlass
 from shunter.layers.ops.fp8.reference import EXPECTED, GRADIENTS, VALUES, Operand, scale_for
 from shunter.layers.ops.gated_mlp import fp8_kernel, reference
+from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
 from shunter.layers.ops.matmul.schedule import Schedule
-from shunter.layers.ops.matrices import as_rows, shaped_like
 
 _SAMPLE = 128
 # How far the product and its two slopes may exceed their means. At 2**13, subnormal numbers add a tenth to

@@ -16,7 +16,7 @@ from typing import Any
 import cutlass
 from cutlass import BFloat16, Constexpr, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.fp8.cast_kernel import scale_for, store_rows
 from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.gated_mlp.fused_kernel import BACKWARD_TILE, FORWARD_TILE

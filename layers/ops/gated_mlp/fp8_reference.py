@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from shunter.layers.ops.fp8.reference import GRADIENTS, VALUES, matmul, quantize
 from shunter.layers.ops.gated_mlp.reference import Activation, product
-from shunter.layers.ops.matrices import as_rows, plus_bias, shaped_like
+from shunter.layers.ops.matmul.matrices import as_rows, plus_bias, shaped_like
 
 
 def _widened(*matrices: jax.Array) -> list[jax.Array]:

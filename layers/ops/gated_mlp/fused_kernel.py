@@ -13,7 +13,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.matmul import kernel as matmul_kernel
 from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Epilogue, Half

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.gated_mlp import reference
-from shunter.layers.ops.matrices import as_rows, shaped_like
-from shunter.layers.ops.tpu_chip import dot, even_block, padded
+from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
+from shunter.layers.ops.tpu import chip as tpu_chip
+from shunter.layers.ops.tpu.chip import dot, even_block, padded
 
 residuals = "... in, in hidden, in hidden, hidden out, ... hidden, ... hidden"
 

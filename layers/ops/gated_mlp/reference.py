@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.matrices import plus_bias
+from shunter.layers.ops.matmul.matrices import plus_bias
 
 type Activation = str | Callable[[jax.Array], jax.Array]
 

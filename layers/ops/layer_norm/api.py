@@ -5,7 +5,7 @@ from typing import overload
 import jax
 from jax.typing import DTypeLike
 
-from shunter.layers.ops import norm_op
+from shunter.layers.ops.norm import op as norm_op
 
 _op = norm_op.make("layer_norm")
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.linear import reference
 from shunter.layers.ops.linear.fp8 import Passes
-from shunter.layers.ops.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
+from shunter.layers.ops.matmul.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
 from shunter.runtime.kernel import kernel as make_op
 
 _RULE = "... in, in out -> ... out"

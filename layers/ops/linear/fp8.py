@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from shunter.layers.ops.fp8.reference import GRADIENTS, VALUES, Arithmetic
-from shunter.layers.ops.matrices import as_rows, shaped_like
+from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
 
 
 @dataclasses.dataclass(frozen=True)

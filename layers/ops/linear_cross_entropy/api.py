@@ -11,7 +11,7 @@ from shunter.layers.ops.fp8.reference import EXPECTED
 from shunter.layers.ops.linear_cross_entropy import cutlass, reference, uncounted, xla
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from shunter.layers.ops.matrices import check_bias, check_quantize
+from shunter.layers.ops.matmul.matrices import check_bias, check_quantize
 from shunter.runtime.kernel import kernel
 from shunter.runtime.kernel.routes import mesh_of
 

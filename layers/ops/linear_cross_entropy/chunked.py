@@ -16,8 +16,8 @@ import jax.numpy as jnp
 
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.linear_cross_entropy import exponentials, fp8_cutlass
+from shunter.layers.ops.linear_cross_entropy.matmuls import FP8Products, Products
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
-from shunter.layers.ops.linear_cross_entropy.products import FP8Products, Products
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
 
 _ALIGNMENT = 128  # cuBLAS is several times slower on a size like 50257, and the kernel reads whole vectors.

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.fp8 import cutlass as fp8
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 from shunter.layers.ops.matmul.schedule import PANEL, Schedule, occupancy
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.fp8 import cutlass
 from shunter.layers.ops.fp8.reference import GRADIENTS, Operand, peak, scale_for
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics

@@ -12,7 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.fp8 import cast_kernel
 from shunter.layers.ops.linear_cross_entropy import panel_rows
 from shunter.layers.ops.matmul import kernel as matmul_kernel

@@ -8,7 +8,7 @@ from typing import Any
 import cutlass
 from cutlass import BFloat16, Float32, Int32, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, Epilogue, Half
 from shunter.layers.ops.matmul.schedule import PANEL, ROWS
 

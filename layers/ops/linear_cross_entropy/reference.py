@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from shunter.layers.ops.matrices import plus_bias
+from shunter.layers.ops.matmul.matrices import plus_bias
 
 
 def each(

@@ -16,8 +16,8 @@ import cutlass
 from cutlass import Constexpr, Float32, cute
 from cutlass.utils import SmemAllocator
 
-from shunter.layers.ops.cute_rows import Tiling, across_lanes, load, store, total, vector, vector_width
-from shunter.layers.ops.cute_words import LOG2_E
+from shunter.layers.ops.cute.rows import Tiling, across_lanes, load, store, total, vector, vector_width
+from shunter.layers.ops.cute.words import LOG2_E
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 
 _FLOOR = -1e38  # A maximum of -inf would make the running sum NaN.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
-from shunter.layers.ops.matrices import plus_bias
+from shunter.layers.ops.matmul.matrices import plus_bias
 
 
 def softmax_pass(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.matmul.schedule import Schedule, pair_tiles, waves
 
 _LONGEST_PIECE, _SHORTEST_PIECE = 8192, 2048

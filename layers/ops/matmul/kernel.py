@@ -20,7 +20,7 @@ from cutlass import Constexpr, Int32, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.utils import LayoutEnum, SmemAllocator, hopper_helpers
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.matmul.schedule import PAIR, PANEL, ROWS, Schedule
 
 EPILOGUE_WARPS = 3  # With a fourth, threads would start with too few registers for a WGMMA of 256 columns.

@@ -10,7 +10,7 @@ from typing import Any
 import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, cute
 
-from shunter.layers.ops import cute_words as words
+from shunter.layers.ops.cute import words
 from shunter.layers.ops.matmul import kernel as matmul_kernel
 from shunter.layers.ops.matmul.kernel import (
     EPILOGUE_WARPS,

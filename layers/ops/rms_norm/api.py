@@ -5,7 +5,7 @@ from typing import overload
 import jax
 from jax.typing import DTypeLike
 
-from shunter.layers.ops import norm_op
+from shunter.layers.ops.norm import op as norm_op
 
 _op = norm_op.make("rms_norm")
 _op.register("mosaic_tpu", "shunter.layers.ops.rms_norm.mosaic_tpu", platform="tpu", priority=0)

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from shunter.layers.ops import tpu_chip
-from shunter.layers.ops.matrices import as_rows
+from shunter.layers.ops.matmul.matrices import as_rows
+from shunter.layers.ops.tpu import chip as tpu_chip
 
 residuals = "... features, features"
 

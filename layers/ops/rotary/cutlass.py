@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops import cute_call
+from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.rotary import reference
 
 residuals = "... heads dim, ... pairs, ... pairs"

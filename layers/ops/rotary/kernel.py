@@ -11,7 +11,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int64, cute
 
-from shunter.layers.ops.cute_rows import load, store, vector, vector_width
+from shunter.layers.ops.cute.rows import load, store, vector, vector_width
 
 _THREADS = 256
 

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.launch import namespaces
-from tests.launch.processes import launch_node
+from tests.support import namespaces
+from tests.support.processes import launch_node
 
 
 def run(folder, *arguments):

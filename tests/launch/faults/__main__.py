@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jax
 
-from tests.launch import namespaces
 from tests.launch.faults.suite import Fault, Run
+from tests.support import namespaces
 
 LONGEST_END_SECONDS = 10
 FAULTS = 18

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.launch import namespaces, runs
-from tests.launch.processes import is_alive, launch, launch_node, wait_for
+from tests.support import namespaces, runs
+from tests.support.processes import is_alive, launch, launch_node, wait_for
 
 VICTIM = Path(__file__).with_name("victim.py")
 SAVE_EVERY = 4

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import shunter
-from shunter.launch import cli
+from shunter.launch.cli import main as cli
 
 launcher = os.getppid()
 sigterm_came = threading.Event()

@@ -10,7 +10,7 @@ import numpy as np
 import shunter
 from benchmarks import hand_written
 from shunter.runtime import records
-from tests.numerics import normal
+from tests.support.numerics import normal
 
 SMALL = hand_written.Shape(2, 16, 4, 2, 8, 24, 50, jnp.float32)
 

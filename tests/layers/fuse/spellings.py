@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from tests.numerics import normal
+from tests.support.numerics import normal
 
 f32 = jnp.float32
 

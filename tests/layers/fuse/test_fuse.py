@@ -16,7 +16,7 @@ import shunter
 from benchmarks import hand_written
 from shunter import ops
 from tests.layers.fuse.fusing import SMALL, assert_equal, counts, drawn, reasons, traced_rows
-from tests.numerics import assert_close, normal
+from tests.support.numerics import assert_close, normal
 
 QKV = [normal(i, (2, 6, 2, 8)) for i in range(3)]
 IDS = np.int32([[0, 0, 1, 1, 1, 2], [4, 4, 4, 4, 7, 7]])

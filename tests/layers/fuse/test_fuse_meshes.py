@@ -16,10 +16,10 @@ from jax.sharding import AxisType, NamedSharding
 import shunter
 from benchmarks import hand_written
 from shunter.runtime import options
-from tests.hopper import H100, needs_gpu_compiler
 from tests.layers.fuse.fusing import SMALL, assert_equal, counts, drawn, reasons
 from tests.layers.fuse.spellings import WRITERS, Choices
-from tests.numerics import normal
+from tests.support.hopper import H100, needs_gpu_compiler
+from tests.support.numerics import normal
 
 WIDE = hand_written.Shape(layers=2, vocabulary=32768, features=2048, hidden=8192)
 

@@ -9,9 +9,9 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import drawn, kernel_calls, ops_in, stock_reasons
-from tests.layers.small_models import KEY, X, variables_of
-from tests.numerics import assert_close, with_gradients
+from tests.support.numerics import assert_close, with_gradients
+from tests.support.serving import drawn, kernel_calls, ops_in, stock_reasons
+from tests.support.small_models import KEY, X, variables_of
 
 
 def assert_equal(actual, expected):

@@ -12,8 +12,8 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
 
 import shunter
-from tests.layers.serving import drawn, ops_in
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
+from tests.support.serving import drawn, ops_in
 
 APIS = pytest.mark.parametrize("api", [nnx, linen], ids=["nnx", "linen"])
 MESHES = [None, (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from shunter import ops
-from tests.layers.ops import stock_matmuls, stock_passes
 from tests.layers.ops.attention.cases import CAUSAL, Case
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support import stock_matmuls, stock_passes
+from tests.support.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from shunter.runtime import options
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.choice import attempt, choose
-from tests.hopper import H100
+from tests.support.hopper import H100
 
 PAGE = Path(__file__).parents[3] / "docs" / "backends.md"
 ROWS = re.findall(

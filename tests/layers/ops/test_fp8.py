@@ -10,8 +10,8 @@ import pytest
 import shunter
 from shunter import ops
 from shunter.layers.ops.fp8 import reference as fp8
-from tests.layers.ops import stock_matmuls as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
+from tests.support import stock_matmuls as stock
+from tests.support.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
 
 linear = functools.partial(ops.linear, quantize="fp8")
 gated_mlp = functools.partial(ops.gated_mlp, quantize="fp8")

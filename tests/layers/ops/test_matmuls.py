@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shunter import ops
-from tests.layers.ops import stock_matmuls as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.support import stock_matmuls as stock
+from tests.support.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 

@@ -12,7 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 import shunter
 from shunter import ops
-from tests.hopper import both_passes, compile_for_hopper, cute_kernels, lower_for_hopper, needs_gpu_compiler
+from tests.support.hopper import (
+    both_passes,
+    compile_for_hopper,
+    cute_kernels,
+    lower_for_hopper,
+    needs_gpu_compiler,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ import pytest
 
 from shunter import ops
 from shunter.layers.ops.fp8 import cutlass, reference
-from tests.layers.ops import stock_matmuls as stock
-from tests.numerics import (
+from tests.support import stock_matmuls as stock
+from tests.support.numerics import (
     assert_200_runs_are_bit_equal,
     assert_as_accurate,
     assert_close,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from shunter import ops
-from tests.layers.ops import stock_passes as stock
-from tests.numerics import assert_as_accurate, assert_close, normal, with_gradients
+from tests.support import stock_passes as stock
+from tests.support.numerics import assert_as_accurate, assert_close, normal, with_gradients
 
 
 def rms_norm(x, scale, residual, **settings):

@@ -13,7 +13,13 @@ import shunter
 from shunter import ops
 from shunter.layers.ops.linear_cross_entropy.cutlass import softmax_pass
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from tests.hopper import both_passes, compile_for_hopper, cute_kernels, lower_for_hopper, needs_gpu_compiler
+from tests.support.hopper import (
+    both_passes,
+    compile_for_hopper,
+    cute_kernels,
+    lower_for_hopper,
+    needs_gpu_compiler,
+)
 
 pytestmark = pytest.mark.slow
 

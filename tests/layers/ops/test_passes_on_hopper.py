@@ -10,8 +10,8 @@ import pytest
 from shunter import ops
 from shunter.layers.ops.linear_cross_entropy import cutlass, xla
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from tests.layers.ops import stock_passes as stock
-from tests.numerics import (
+from tests.support import stock_passes as stock
+from tests.support.numerics import (
     assert_200_runs_are_bit_equal,
     assert_as_accurate,
     assert_close,

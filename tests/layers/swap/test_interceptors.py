@@ -13,10 +13,10 @@ from flax import linen, nnx
 
 import shunter
 from shunter import ops
-from shunter.runtime import interception
-from tests.layers.serving import drawn, kernel_calls, ops_in, stock_reasons
-from tests.layers.small_models import MLP, MLP_RULES, LinenMLP, X, variables_of
-from tests.numerics import assert_close, normal, with_gradients
+from shunter.runtime.intercept import interceptors as interception
+from tests.support.numerics import assert_close, normal, with_gradients
+from tests.support.serving import drawn, kernel_calls, ops_in, stock_reasons
+from tests.support.small_models import MLP, MLP_RULES, LinenMLP, X, variables_of
 
 
 def _forward(*args, _shunter_test_hook=None, **kwargs):

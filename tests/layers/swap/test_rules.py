@@ -6,9 +6,9 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import drawn, ops_in, stock_reasons
-from tests.layers.small_models import MLP, MLP_RULES, LinenMLP, OwnNorm, X, own_norm, variables_of
-from tests.numerics import assert_close
+from tests.support.numerics import assert_close
+from tests.support.serving import drawn, ops_in, stock_reasons
+from tests.support.small_models import MLP, MLP_RULES, LinenMLP, OwnNorm, X, own_norm, variables_of
 
 
 def call(model):

@@ -7,9 +7,9 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import ops_in
-from tests.layers.small_models import X, variables_of
-from tests.numerics import assert_close
+from tests.support.numerics import assert_close
+from tests.support.serving import ops_in
+from tests.support.small_models import X, variables_of
 
 
 def unchanged(module):

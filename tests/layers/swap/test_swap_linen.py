@@ -6,8 +6,9 @@ import pytest
 from flax import linen
 
 import shunter
-from tests.layers.serving import ops_in, stock_reasons
-from tests.layers.small_models import (
+from tests.support.numerics import assert_close, relative_error
+from tests.support.serving import ops_in, stock_reasons
+from tests.support.small_models import (
     KEY,
     LinenModel,
     LinenOwnNorm,
@@ -16,7 +17,6 @@ from tests.layers.small_models import (
     linen_own_norm,
     variables_of,
 )
-from tests.numerics import assert_close, relative_error
 
 RULES = {LinenOwnNorm: linen_own_norm}
 EVERY_OP = {"attention", "layer_norm", "linear", "rms_norm"}

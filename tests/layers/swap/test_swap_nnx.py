@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 import shunter
-from tests.layers.serving import drawn, ops_in
-from tests.layers.small_models import OwnNorm, Stacked, X, build, own_norm
-from tests.numerics import assert_close, relative_error
+from tests.support.numerics import assert_close, relative_error
+from tests.support.serving import drawn, ops_in
+from tests.support.small_models import OwnNorm, Stacked, X, build, own_norm
 
 RULES = {OwnNorm: own_norm}
 

@@ -7,8 +7,8 @@ import pytest
 from flax import linen, nnx
 
 import shunter
-from tests.layers.serving import drawn, kernel_calls
-from tests.numerics import normal
+from tests.support.numerics import normal
+from tests.support.serving import drawn, kernel_calls
 
 pytestmark = pytest.mark.gpu
 

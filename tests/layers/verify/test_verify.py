@@ -5,7 +5,7 @@ from flax import linen, nnx
 
 import shunter
 from shunter import ops
-from tests.layers.small_models import (
+from tests.support.small_models import (
     KEY,
     LinenModel,
     LinenOwnNorm,

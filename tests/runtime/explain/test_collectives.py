@@ -6,7 +6,7 @@ import pytest
 from jax import P
 
 import shunter
-from shunter.runtime.explain.hlo import Instruction, device_groups
+from shunter.runtime.hlo.parser import Instruction, device_groups
 from tests.runtime.kernel.opaque import make_mesh, put
 
 

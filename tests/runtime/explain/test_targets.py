@@ -13,8 +13,8 @@ from jax.sharding import AbstractMesh, AxisType
 
 import shunter
 from shunter.runtime.explain import targets
-from tests.hopper import needs_gpu_compiler
 from tests.runtime.kernel.opaque import make_mesh
+from tests.support.hopper import needs_gpu_compiler
 
 
 def shaped(shape, mesh=None, *spec, **kind):

@@ -8,7 +8,7 @@ import pytest
 
 from shunter import _native
 from shunter.runtime.host import adamw
-from tests.numerics import assert_close, normal
+from tests.support.numerics import assert_close, normal
 
 SETTINGS = {"learning_rate": 0.1, "b1": 0.8, "b2": 0.9, "eps": 1e-3, "eps_root": 1e-4, "weight_decay": 0.2}
 

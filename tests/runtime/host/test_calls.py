@@ -13,7 +13,7 @@ import pytest
 
 import shunter
 from shunter import _native, host
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.usefixtures("platform")
 

@@ -15,8 +15,8 @@ from shunter import host
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.host import library, peers
-from tests import hopper
-from tests.numerics import assert_close
+from tests.support import hopper
+from tests.support.numerics import assert_close
 
 X = np.arange(32.0, dtype=np.float32).reshape(8, 4)
 

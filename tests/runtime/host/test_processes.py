@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.processes import Program, launch, write_script
+from tests.support.processes import Program, launch, write_script
 
 START = """
 import jax, jax.numpy as jnp, numpy as np

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shunter import _native, host
-from tests.numerics import assert_close, normal
+from tests.support.numerics import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("platform")
 

@@ -12,8 +12,8 @@ import shunter
 from shunter import ops
 from shunter.runtime.kernel import op as op_module
 from shunter.runtime.kernel.backend import Backend
-from tests.numerics import assert_close, normal
 from tests.runtime.kernel.opaque import collectives_in, in_numpy, make_mesh, put
+from tests.support.numerics import assert_close, normal
 
 ROWS, HEADS = ("data",), ("data", None, "tensor")
 COLUMNS, FIRST = (None, "tensor"), ("tensor",)

@@ -11,7 +11,7 @@ import shunter
 from shunter.runtime import options
 from shunter.runtime.explain.targets import TARGETS
 from shunter.runtime.hardware import CHIPS, Hardware, hardware_of
-from tests.hopper import H100, lower_for_hopper
+from tests.support.hopper import H100, lower_for_hopper
 
 X = jnp.ones((2, 4))
 A100 = Hardware("cuda", "NVIDIA A100", (8, 0))

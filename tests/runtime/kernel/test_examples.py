@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import shunter
-from tests.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
-from tests.numerics import assert_close, normal, with_gradients
 from tests.runtime.kernel.opaque import MESH_TYPES, collectives_in, make_mesh, pulled_back, put
+from tests.support.hopper import compile_for_hopper, lower_for_hopper, needs_gpu_compiler
+from tests.support.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 import shunter
-from tests.numerics import normal
 from tests.runtime.kernel.opaque import Projection, make_mesh, project, put
+from tests.support.numerics import normal
 
 X, W = normal(0, (8, 4)), normal(1, (4, 6))
 RULE = "... k, k n -> ... n"

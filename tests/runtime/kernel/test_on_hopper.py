@@ -10,7 +10,7 @@ import pytest
 
 import shunter
 from shunter import ops
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,6 @@ import pytest
 from jax import P
 
 import shunter
-from tests.numerics import assert_close, normal
 from tests.runtime.kernel.opaque import (
     MESH_TYPES,
     Projection,
@@ -21,6 +20,7 @@ from tests.runtime.kernel.opaque import (
     pulled_back,
     put,
 )
+from tests.support.numerics import assert_close, normal
 
 X, W = normal(0, (8, 6, 4)), normal(1, (4, 10))
 COTANGENT = np.asarray(normal(2, (8, 6, 10)))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import shunter
-from tests.numerics import assert_close, normal, with_gradients
 from tests.runtime.kernel.opaque import Projection, in_numpy, project
+from tests.support.numerics import assert_close, normal, with_gradients
 
 X, W = normal(0, (3, 5, 4)), normal(1, (4, 4))
 WS = normal(2, (3, 4, 4))

@@ -10,10 +10,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
-from shunter.runtime.explain.hlo import Module
-from shunter.runtime.placement.fates import placed_instructions, region_fates
-from tests.hopper import compile_for_hopper, needs_gpu_compiler
-from tests.runtime.placement.test_on_card import ABORTING, awkward
+from shunter.runtime.hlo.parser import Module
+from shunter.runtime.placement.status import placed_instructions, region_fates
+from tests.runtime.placement.test_on_hopper import ABORTING, awkward
+from tests.support.hopper import compile_for_hopper, needs_gpu_compiler
 
 pytestmark = [pytest.mark.slow, needs_gpu_compiler]
 MIB = 1 << 20

@@ -16,8 +16,8 @@ from jax.sharding import AxisType, NamedSharding
 import shunter
 from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.placement import slices
-from tests.hopper import lower_for_hopper
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.hopper import lower_for_hopper
+from tests.support.numerics import assert_close, normal, with_gradients
 
 PLACES = ["device", "host", "stream:1", "sparsecore"]
 X, W = normal(0, (8, 4)), normal(1, (4, 4))

@@ -5,7 +5,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import shunter
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
 
 X, WEIGHTS = normal(0, (8, 4)), normal(1, (3, 4, 4))
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 
 from shunter import from_torch, to_torch
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
 
 RULE = "... k, k n -> ... n"
 

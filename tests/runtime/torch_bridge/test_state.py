@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 from shunter import from_torch
 from shunter.runtime.torch_bridge import tapes
-from tests.numerics import assert_close, normal
+from tests.support.numerics import assert_close, normal
 
 
 def stateful(torch, device):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from shunter.layers.ops.attention import blind_rows
+from shunter.layers.ops.attention import fully_masked_rows as blind_rows
 from shunter.layers.ops.attention.masking import HIDDEN, Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_gpu import (
     backward,

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops import tpu_chip
-from shunter.layers.ops.attention import blind_rows
+from shunter.layers.ops.attention import fully_masked_rows as blind_rows
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_tpu import kernels
 from shunter.layers.ops.attention.mosaic_tpu.schedule import Tiling
 from shunter.layers.ops.attention.mosaic_tpu.walk import Walk
-from shunter.layers.ops.tpu_chip import even_block, padded
+from shunter.layers.ops.tpu import chip as tpu_chip
+from shunter.layers.ops.tpu.chip import even_block, padded
 
 _SUBLANES = 16
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.attention.mosaic_tpu.walk import Tile, Walk
-from shunter.layers.ops.tpu_chip import FIRST_PEAK, dot
+from shunter.layers.ops.tpu.chip import FIRST_PEAK, dot
 
 SEES_NOTHING = float("inf")  # The log-sum of a query with no visible key, which makes its weights 0.
 

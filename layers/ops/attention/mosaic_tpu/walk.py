@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.attention.masking import Masks, Settings, dropout_keeps
 from shunter.layers.ops.attention.mosaic_tpu.schedule import Table, Tiling, block_kinds
+from shunter.layers.ops.tpu import chip as tpu_chip
 
 
 class _Place(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.linear_cross_entropy.mosaic_tpu import kernels
 from shunter.layers.ops.linear_cross_entropy.mosaic_tpu.kernels import Tiling
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
-from shunter.layers.ops.matrices import as_rows, shaped_like
-from shunter.layers.ops.tpu_chip import LANES, even_block, padded
+from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
+from shunter.layers.ops.tpu import chip as tpu_chip
+from shunter.layers.ops.tpu.chip import LANES, even_block, padded
 
 residuals = "... features, vocab features, ..., vocab, ..."
 collectives = "vocab"

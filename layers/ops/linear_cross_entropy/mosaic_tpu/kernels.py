@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from shunter.layers.ops import tpu_chip
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from shunter.layers.ops.tpu_chip import FIRST_PEAK, dot
+from shunter.layers.ops.tpu import chip as tpu_chip
+from shunter.layers.ops.tpu.chip import FIRST_PEAK, dot
 
 _CORE = "tensor_core"
 

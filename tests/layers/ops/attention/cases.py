@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shunter import ops
-from tests.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
+from tests.support.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
 
 
 def stock(query, key, value, bias=None, *, mask=None, segment_ids=None, soft_cap=None, **options):

@@ -17,7 +17,7 @@ from tests.layers.ops.attention.cases import (
     random_case,
     stock,
 )
-from tests.numerics import assert_close, normal, with_gradients
+from tests.support.numerics import assert_close, normal, with_gradients
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "dropout" not in name])

@@ -1,0 +1,25 @@
+"""`shunter train`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from shunter.launch.cli.flags import option, trainer_flags
+from shunter.launch.train import config_file, run_record
+from shunter.launch.train.preemption import Preemption
+from shunter.launch.train.settings import OPTIONS
+
+
+@trainer_flags(*OPTIONS)
+def train(
+    given: dict[str, Any],
+    config: Annotated[Path | None, option("FILE.toml", "These options as keys. Flags win over it.")] = None,
+) -> None:
+    """Train a Llama-style model, on Python's own help text unless --data is given."""
+    settings = run_record.settings_for((config_file.read(config) if config else {}) | given)
+
+    with Preemption() as preemption:
+        from shunter.launch.train import job
+
+        status = job.run(settings, preemption)
+    sys.exit(status)

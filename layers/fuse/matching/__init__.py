@@ -1,0 +1,1 @@
+"""What the patterns share: the sites that they yield, and readers of softmaxes, masks and losses."""

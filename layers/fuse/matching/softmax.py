@@ -1,0 +1,155 @@
+"""What attention and the loss share: a softmax, and the scores of a matmul that it is taken of."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.fuse.matching.sites import Miss, multiplied
+from shunter.runtime.jaxpr import algebra, constants
+from shunter.runtime.jaxpr.algebra import Condition, Summands
+from shunter.runtime.jaxpr.indicators import conditions_of, indicator
+from shunter.runtime.jaxpr.indices import Axes, leaves
+from shunter.runtime.jaxpr.terms import Term, depends, source
+
+# A score that is set to this, or less, has no weight beside any that still has digits before its point.
+_HIDING = -9e8
+_HARMLESS = 100.0
+
+
+def is_maximum(term: Term) -> bool:
+    """Whether it is a row's largest score. Taking that off changes neither a softmax nor its gradient."""
+    inner = source(term)
+    if inner.op == "stop_gradient":
+        return is_maximum(inner.inputs()[0])
+    if (chosen := algebra.selection(inner)) and source(chosen.condition.term).op == "is_finite":
+        return is_maximum(chosen.term)
+    return inner.op == "reduce_max"
+
+
+def exponent_of_sum(term: Term, axes: Axes) -> Term | None:
+    """`x`, if the term is the sum of `exp(x)` over `axes`."""
+    inner = source(term)
+    factors = algebra.summed(inner.inputs()[0] if inner.op == "abs" else inner, axes)
+    if not factors or len(factors) != 1 or (exponential := source(factors[0])).op != "exp":
+        return None
+    return exponential.inputs()[0]
+
+
+def summands(term: Term) -> tuple[float, Summands]:
+    """Takes the scores apart, but not a bias or a mask: `(1 - mask) * -1e9` must not become two terms."""
+
+    def holds_scores(term: Term, depth: int = 10) -> bool:
+        inner = source(term)
+        inside = inner.inputs() if depth and inner.op in constants.ELEMENTWISE else ()
+        return inner.op in ("dot_general", "reduce_sum", "reduce_max") or any(
+            holds_scores(x, depth - 1) for x in inside
+        )
+
+    return algebra.summands(term, lambda term: not holds_scores(term))
+
+
+def without_maximum(term: Term, axes: Axes) -> Summands:
+    """The summands of the scores that an exponent is made of."""
+    offset, parts = summands(term)
+    if abs(offset) > _HARMLESS:
+        raise Miss(f"{offset:g} is added to all its scores, which rounds them. Leave that out")
+    return [(c, x) for c, x in parts if not (is_maximum(x) and not depends(x) & set(leaves(axes)))]
+
+
+class Penalty(NamedTuple):
+    """A mask: where the conditions do not all hold, a score is set to `value`, or has it added."""
+
+    conditions: list[Condition]
+    value: float
+    added: tuple[float, Term] | None = None  # The same as a bias.
+
+
+@dataclasses.dataclass
+class Scores:
+    """`cap * tanh((scale * factors * matmul + biases) / cap)`, and then the penalties."""
+
+    matmul: algebra.Matmul
+    scale: float = 1.0
+    factors: list[tuple[Term, float]] = dataclasses.field(default_factory=list)
+    biases: Summands = dataclasses.field(default_factory=list)
+    cap: float | None = None
+    penalties: list[Penalty] = dataclasses.field(default_factory=list)
+    bias_follows_mask: bool = False
+
+    def times(self, factor: float) -> "Scores":
+        if factor <= 0 and (self.cap or self.penalties):
+            raise Miss("its scores are negated after the mask or the cap")
+        return dataclasses.replace(
+            self,
+            scale=self.scale * factor,
+            biases=[(factor * c, x) for c, x in self.biases],
+            cap=self.cap and self.cap * factor,
+            penalties=[
+                Penalty(conditions, factor * value, added and (factor * added[0], added[1]))
+                for conditions, value, added in self.penalties
+            ],
+        )
+
+    def bias(self, arrays: list[jax.Array]) -> jax.Array | None:
+        """The sum of the biases, given their terms' arrays."""
+        parts = [multiplied([x], [1], c) for x, (c, _) in zip(arrays, self.biases, strict=True)]
+        return sum(parts[1:], parts[0]) if parts else None
+
+    def add(self, coefficient: float, term: Term) -> None:
+        mask = indicator(term)
+        for way in mask.ways() if mask else ():
+            if way.on == 0 and hides(value := coefficient * float(way.off), term):
+                self.penalties.append(Penalty(way.conditions, value, (coefficient, term)))
+                return
+        if self.cap:
+            raise Miss("a bias is added after the soft cap. Add it before")
+        self.biases.append((coefficient, term))
+        self.bias_follows_mask |= any(not penalty.added for penalty in self.penalties)
+
+
+def hides(value: float, like: Term) -> bool:
+    return value <= _HIDING or (like.node.dtype == jnp.float16 and value <= -(2.0**15))
+
+
+def scores_of(parts: Summands, depth: int = 8) -> Scores | None:
+    """The scores that are this sum, if one of its terms comes from a matmul."""
+    for main, (coefficient, term) in enumerate(parts if depth else ()):
+        if scores := _scores(term, depth - 1):
+            scores = scores.times(coefficient)
+            for other in (*parts[:main], *parts[main + 1 :]):
+                scores.add(*other)
+            return scores
+    return None
+
+
+def _inner_scores(term: Term, depth: int) -> Scores | None:
+    offset, parts = summands(term)
+    scores = scores_of(parts, depth)
+    if scores and offset:
+        raise Miss("a constant is added to the scores before their mask or cap")
+    return scores
+
+
+def _scores(term: Term, depth: int) -> Scores | None:
+    inner = source(term)
+    if inner.op == "tanh":
+        scores = _inner_scores(inner.inputs()[0], depth)
+        if scores and (scores.cap or scores.penalties):
+            raise Miss("the soft cap comes after a mask, which then hides nothing. Cap the scores first")
+        return scores and dataclasses.replace(scores, cap=1.0)
+    if chosen := algebra.selection(inner):
+        if scores := _inner_scores(chosen.term, depth):
+            if not hides(chosen.otherwise, inner):
+                raise Miss(
+                    f"its mask sets scores to {chosen.otherwise:g}, which others may lie near or below. "
+                    "Use the dtype's lowest number, or -inf"
+                )
+            scores.penalties.append(Penalty(conditions_of(chosen.condition), chosen.otherwise))
+        return scores
+    product = algebra.product(term)
+    for factor, power in product.factors if not product.conditions else ():
+        if power == 1 and (found := algebra.matmul(factor)):
+            return Scores(found, product.coefficient, product.without(factor).factors)
+    return None

@@ -1,0 +1,1 @@
+"""Reads and writes Hugging Face model folders: the config, the tokenizer and the weights."""

@@ -1,0 +1,193 @@
+"""A model's tokenizer, chat templates and end tokens, as `transformers` reads them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import library as hub_library
+
+if TYPE_CHECKING:
+    from shunter.layers.models.config import LlamaConfig
+
+_GENERATION = "generation_config.json"
+
+
+class _File(NamedTuple):
+    content: bytes
+    mode: int
+
+
+@dataclasses.dataclass(frozen=True)
+class HubTokenizer:
+    """What `LlamaConfig.load_tokenizer` returns.
+
+    Attributes:
+        backend: The `tokenizers.Tokenizer` that `transformers` builds from all of the files.
+        end_tokens: The tokens at which generation stops. The first is the one to end a document with.
+    """
+
+    backend: Any
+    end_tokens: tuple[int, ...]
+    start_token: int | None
+    pad_tokens: tuple[int, ...]  # The tokenizer's and the config's, which may differ.
+    template: str | None  # The default chat template.
+    reader: str  # The class and version that read the files, since the tokens can depend on them.
+    _wrapper: Any
+    _files: dict[str, _File]
+
+    @property
+    def names(self) -> list[str]:
+        """Of the files."""
+        return list(self._files)
+
+    @property
+    def digest(self) -> str:
+        """Of the files."""
+        parts = [[name, hashlib.sha256(file.content).hexdigest()] for name, file in self._files.items()]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def read(self, name: str) -> str:
+        """The text of one of the files."""
+        return self._files[name].content.decode()
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """A conversation as text, through `apply_chat_template`."""
+        with hub_library.transformers():
+            try:
+                return self._wrapper.apply_chat_template(
+                    messages, tokenize=False, **{"chat_template": self.template} | options
+                )
+            except Exception as error:
+                raise ValueError(f"The model's chat template fails ({hub_library.cause(error)}).") from None
+
+    def save(self, folder: Path) -> None:
+        """Copies into `folder` those of the files that it lacks."""
+        _write({name: file for name, file in self._files.items() if not (folder / name).exists()}, folder)
+
+
+def load(source: str | os.PathLike[str], config: LlamaConfig) -> HubTokenizer:
+    folder = hub.locate(source, hub.CONFIG + hub.TOKENIZER)
+    files = _read(folder)
+    if "tokenizer.json" not in files:
+        raise ValueError(
+            f"{source} has no tokenizer.json. Write one with transformers: "
+            "AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
+        )
+    with hub_library.transformers() as library, tempfile.TemporaryDirectory() as clean:
+        _write(files, Path(clean))
+        try:
+            wrapper = library.AutoTokenizer.from_pretrained(
+                clean,
+                # It knows some hub models, by name, to give the wrong class for their tokenizer.
+                config=library.LlamaConfig(name_or_path=str(source)),
+                trust_remote_code=False,
+                local_files_only=True,
+            )
+            backend = wrapper.backend_tokenizer
+        except Exception as error:
+            raise ValueError(
+                f"{folder / 'tokenizer.json'} is not a tokenizer that transformers can load, with the files "
+                f"beside it ({hub_library.cause(error)}). Copy or download them again."
+            ) from None
+        # A tokenizer that was saved after use keeps these settings, and would cut documents short.
+        backend.no_truncation()
+        backend.no_padding()
+        template = wrapper.chat_template
+        if isinstance(template, dict):
+            template = template.get("default", next(iter(template.values()), None))
+        return HubTokenizer(
+            backend,
+            _end_tokens(config, wrapper, _generation(files)),
+            wrapper.bos_token_id,
+            tuple(pad for pad in (wrapper.pad_token_id, config.pad_token_id) if pad is not None),
+            template,
+            f"{type(wrapper).__name__} of transformers {library.__version__}",
+            wrapper,
+            files,
+        )
+
+
+def export(source: Path, config: LlamaConfig, folder: Path) -> dict[str, Any]:
+    """Copies the tokenizer, so that generation stops where documents ended. Returns the config's changes."""
+    files = _read(source)
+    if not files:
+        raise ValueError(f"{source} holds no tokenizer. Name a folder with a tokenizer.json.")
+    changes: dict[str, Any] = {}
+    if "tokenizer.json" in files and (ends := (tokenizer := load(source, config)).end_tokens):
+        if ends[0] not in (configured := (config.eos_token_id, *config.other_eos_token_ids)):
+            # The model may have learnt to end with one of those too.
+            special = tokenizer.backend.get_added_tokens_decoder()
+            stops = [*ends, *(end for end in configured if end in special and end not in ends)]
+            changes["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+        generation = _generation(files)
+        if _GENERATION in files and ends[0] not in _listed(generation.get("eos_token_id")):
+            files[_GENERATION] = _edited(files[_GENERATION], eos_token_id=list(ends))
+    _write(files, folder)
+    return changes
+
+
+def _end_tokens(config: LlamaConfig, wrapper: Any, generation: dict[str, Any]) -> tuple[int, ...]:
+    """Three files name end tokens, and tools that change one often leave the others stale."""
+    configured = _listed([config.eos_token_id, *config.other_eos_token_ids])
+    stops, own = _listed(generation.get("eos_token_id")), wrapper.eos_token_id
+    configured, stops = (
+        [end for end in ends if 0 <= end < config.vocab_size] for ends in (configured, stops)
+    )
+    if own is not None and own < config.vocab_size:
+        stops = stops or (configured if own in configured else [])
+        # A piece of a word is no end token, whichever file says so.
+        stops = [end for end in stops if end in wrapper.added_tokens_decoder or end == own] or [own]
+    stops = stops or configured
+    return tuple(dict.fromkeys(end for end in (*configured[:1], own, *stops) if end in stops))
+
+
+def _listed(ids: Any) -> list[int]:
+    return [one for one in (ids if isinstance(ids, list) else [ids]) if isinstance(one, int)]
+
+
+def _generation(files: dict[str, _File]) -> dict[str, Any]:
+    return json.loads(files[_GENERATION].content) if _GENERATION in files else {}
+
+
+def _edited(file: _File, **settings: Any) -> _File:
+    return file._replace(content=json.dumps(json.loads(file.content) | settings, indent=2).encode())
+
+
+def _read(folder: Path) -> dict[str, _File]:
+    """The tokenizer's files by name. Text is in UTF-8 with no byte-order mark, as `transformers` needs it."""
+    files = {}
+    for path in sorted(path for pattern in hub.TOKENIZER for path in folder.glob(pattern)):
+        if path.suffix == ".model":
+            content = path.read_bytes()
+        else:
+            content = (text := hub.read_text(path, math.inf)).encode()
+            if path.suffix == ".json":
+                hub.parse(path, text)
+        files[path.relative_to(folder).as_posix()] = _File(content, path.stat().st_mode)
+    # Old checkpoints name the class in config.json, which does not travel with these files.
+    config = hub.file_in(folder, "config.json") if files else None
+    if (
+        config
+        and config.exists()
+        and (name := hub.parse(config, hub.read_text(config)).get("tokenizer_class"))
+    ):
+        settings = files.get("tokenizer_config.json", _File(b"{}", config.stat().st_mode))
+        if "tokenizer_class" not in json.loads(settings.content):
+            files["tokenizer_config.json"] = _edited(settings, tokenizer_class=name)
+    return files
+
+
+def _write(files: dict[str, _File], folder: Path) -> None:
+    for name, file in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch(file.mode & 0o066 | 0o600)  # No more readable than its source.
+        path.write_bytes(file.content)

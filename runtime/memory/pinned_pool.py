@@ -1,0 +1,54 @@
+"""XLA's limit on pinned host memory. It holds for each GPU, and is read once, when the backend starts.
+
+`import shunter` runs this, so it imports nothing heavy.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from shunter.runtime.memory import cgroups
+
+VARIABLE, XLA_DEFAULT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+
+# A pool doubles as it grows, up to its limit, so a limit of all memory would leave none for the rest.
+_SHARE_OF_MEMORY = 0.75
+_ROOT = Path("/")
+_widened_to: str | None = None
+
+
+def limit_gib() -> float:
+    return float(os.environ.get(VARIABLE) or XLA_DEFAULT_GIB)
+
+
+def widen() -> None:
+    """Lets the pools grow into the host's memory, unless the user has chosen or it is too late."""
+    global _widened_to
+    # With preallocation the limit would be pinned at once.
+    preallocates = os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", "").lower() in ("1", "true")
+    if sys.platform != "linux" or VARIABLE in os.environ or preallocates:
+        return
+    gpus = max(1, len(list(_ROOT.glob("dev/nvidia[0-9]*"))))
+    gib = int(_SHARE_OF_MEMORY * usable_bytes() / gpus / 2**30)
+    if gib > XLA_DEFAULT_GIB and not _has_started():
+        os.environ[VARIABLE] = _widened_to = str(gib)
+
+
+def forget_widening() -> None:
+    """For a program that knows what it will pin, and sets a closer limit."""
+    if _widened_to is not None and os.environ.get(VARIABLE) == _widened_to:
+        del os.environ[VARIABLE]
+
+
+def usable_bytes() -> int:
+    """The machine's memory, or the least limit of the cgroups that hold this process."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(group.limit for group in cgroups.memory(_ROOT))])
+
+
+def _has_started() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    from shunter.runtime.private_api import backends_have_started
+
+    return backends_have_started()
