@@ -1,9 +1,11 @@
-"""Imports run one way, private names stay in one package, and `import shunter` loads nothing heavy."""
+"""Imports run one way and in no circle, private names stay in one package, and `import shunter` is light."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import shunter
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["runtime", "layers", "launch"]
+FACADES = {"ops": "layers.ops", "nnx": "layers.modules", "linen": "layers.modules", "host": "runtime.host"}
 
 
 def imports_of(folder):
@@ -30,6 +33,75 @@ def test_no_folder_imports_one_above_it(folder):
     if folder == "runtime":
         above += ("shunter.ops", "shunter.nnx", "shunter.linen")
     assert [found for found in imports_of(folder) if found[1].startswith(above)] == []
+
+
+def file_of(name):
+    """The source file that a dotted name lies in. A public name leads to the file that defines it."""
+    parts = name.split(".")[1:]
+    if parts[0] in shunter.__all__:
+        parts = (FACADES.get(parts[0]) or shunter._homes()[parts[0]].removeprefix("shunter.")).split(".")
+    for end in range(len(parts), 0, -1):
+        for path in (Path(*parts[:end]).with_suffix(".py"), Path(*parts[:end], "__init__.py")):
+            if (ROOT / path).is_file():
+                return path
+    return None
+
+
+def file_imports():
+    """Pairs of a file and a file of ours that it imports."""
+    for folder in ORDER:
+        for path, name in imports_of(folder):
+            if name.startswith("shunter.") and (target := file_of(name)):
+                yield Path(path), target
+
+
+def circle_among_folders(imports):
+    """A circle of imports that passes through a folder, or None."""
+    graphs = defaultdict(lambda: defaultdict(set))
+    for source, target in imports:
+        # Each folder as the files that lie directly in it, so that it cannot go round with its parent.
+        graphs["alone"][source.parent].add(target.parent)
+        # Each folder as all that lies below it, so that two cannot go round through their subfolders.
+        for one, other in zip(reversed(source.parents), reversed(target.parents), strict=False):
+            if one != other:
+                graphs["whole"][one].add(other)
+                break
+    for graph in graphs.values():
+        try:
+            graphlib.TopologicalSorter({node: others - {node} for node, others in graph.items()}).prepare()
+        except graphlib.CycleError as error:
+            return [str(node) for node in reversed(error.args[1])]
+    return None
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    imports = list(file_imports())
+    assert (Path("launch/train/step.py"), Path("launch/data/batches.py")) in imports
+    assert circle_among_folders(imports) is None
+
+
+@pytest.mark.parametrize(
+    "circle",
+    ["a/x>b/x b/y>c/x c/y>a/y", "a/x>a/b/x a/b/y>a/y", "a/b/c/x>a/d/e/x a/d/f/x>a/b/g/x"],
+    ids=["neighbours", "parent and child", "through subfolders"],
+)
+def test_a_circle_is_found(circle):
+    imports = [tuple(map(Path, pair.split(">"))) for pair in circle.split()]
+    assert circle_among_folders(imports)
+    assert circle_among_folders(imports[1:]) is None
+
+
+def test_few_files_lie_outside_a_folder():
+    loose = {
+        folder: sorted(path.stem for path in (ROOT / folder).glob("[!_]*.py"))
+        for folder in (*ORDER, "layers/ops")
+    }
+    assert loose == {
+        "runtime": ["hardware", "options", "records", "storage"],
+        "layers": [],
+        "layers/ops": [],
+        "launch": ["console", "errors"],
+    }
 
 
 @pytest.mark.parametrize("folder", ["launch/train", "launch/data"])

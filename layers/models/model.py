@@ -276,7 +276,7 @@ class Llama(nnx.Module):
         model = nnx.eval_shape(lambda: cls(config, dtype=dtype, rngs=nnx.Rngs(0)))
         if mesh is not None:
             model = shard(model, mesh, rules=config.sharding_rules(mesh))
-        hub_weights.load(model, hub.locate(source, hub.WEIGHTS), sharded=mesh is not None)
+        hub_weights.load(model, model.config, hub.locate(source, hub.WEIGHTS), sharded=mesh is not None)
         return model
 
     def save_pretrained(
@@ -289,7 +289,9 @@ class Llama(nnx.Module):
                 its config describes, as with LoRA layers that are not merged.
         """
         plain = nnx.eval_shape(lambda: Llama(self.config, rngs=nnx.Rngs(0)))
-        hub_weights.save(self, plain, Path(folder), None if tokenizer is None else Path(tokenizer))
+        hub_weights.save(
+            self, plain, self.config, Path(folder), None if tokenizer is None else Path(tokenizer)
+        )
 
     def _hidden_and_head(
         self, tokens: jax.Array, positions: jax.Array | None, segment_ids: jax.Array | None

@@ -3,8 +3,7 @@
 api          `shunter.explain`
 targets      devices that are not present
 compiling    from a function and its arguments to a compiled program
-hlo, flow    that program's text, parsed, and the flow of values through it
-calls        the kernels and callbacks in it
+calls        the kernels and callbacks in it, as `runtime/hlo` reads it
 collectives  its traffic between devices
 findings     what deserves attention
 report, page the result, as tables and as a web page

@@ -2,14 +2,14 @@
 
 A call passes through these files in order:
 
-    op            the public object: checks the arguments and builds a request
-    rule          names every dimension of the operands and results
-    routes        decides from the mesh how to reach a shard: directly, by `shard_map` or by `partitioning`
-    layout        gives mesh axes to dimensions
-    choice        picks a backend for the shard
-    passes        the forward and backward passes of that backend, and `residuals` what lies between them
-    shard_code    calls the backend, and checks what it returns
-    stage         the JAX primitive that carries a pass through `jit`, `grad` and `vmap`
+    op               the public object: checks the arguments and builds a request
+    sharding/rules   names every dimension of the operands and results
+    routes           decides how to reach a shard: directly, by `shard_map` or by `sharding/partitioning`
+    sharding/layout  gives mesh axes to dimensions
+    choice           picks a backend for the shard, by priority or from `tuning_cache`
+    passes           the forward and backward passes of that backend, and `residuals` what lies between them
+    shard_code       calls the backend, and checks what it returns
+    primitive        the JAX primitive that carries a pass through `jit`, `grad` and `vmap`
 
 `check` and `comparison` test a backend against its reference.
 """

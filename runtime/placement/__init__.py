@@ -1,1 +1,1 @@
-"""Where work runs and where its data waits: `place`, `remat`, `offload` and `host_adamw`."""
+"""Where work runs and where its activations wait: `place` and `remat`."""

@@ -1,1 +1,1 @@
-"""Choice by measurement: timing the backends, and keeping the results."""
+"""Choice by measurement: times the backends, for `kernel/tuning_cache.py` to keep the results."""

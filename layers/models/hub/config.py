@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import difflib
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from shunter.layers.models.hub import files as hub
 from shunter.layers.models.hub import library as hub_library
 
-if TYPE_CHECKING:
-    from shunter.layers.models.config import LlamaConfig
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Protocol):
+    """What this folder reads from a model's config, besides the numbers that `_NUMBERS` names."""
+
+    vocab_size: int
+    tied: bool
+    rope_theta: float
+    rope_scaling: tuple[float, ...] | None
+    bos_token_id: int | None
+    eos_token_id: int | None
+    other_eos_token_ids: tuple[int, ...]
+    pad_token_id: int | None
+
 
 # Our name, the one in `transformers`, and the type.
 _NUMBERS = (
@@ -61,7 +75,7 @@ class BadKey(ValueError):
         self.key = key
 
 
-def read(source: str | os.PathLike[str], config_class: type[LlamaConfig]) -> LlamaConfig:
+def read[Config](source: str | os.PathLike[str], config_class: Callable[..., Config]) -> Config:
     """Reads the `config.json` of a folder or hub id."""
     path = hub.file_in(hub.locate(source, hub.CONFIG), "config.json")
     text = hub.read_text(path)
@@ -77,7 +91,7 @@ def read(source: str | os.PathLike[str], config_class: type[LlamaConfig]) -> Lla
         raise ValueError(f"{path}: {error}") from None
 
 
-def write(config: LlamaConfig, dtype: str) -> dict[str, Any]:
+def write(config: ModelConfig, dtype: str) -> dict[str, Any]:
     """Returns the content of `config.json`, in the spelling that both `transformers` 4 and 5 read."""
     scaling = None
     if config.rope_scaling is not None:

@@ -10,13 +10,11 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shunter.layers.models.hub import files as hub
 from shunter.layers.models.hub import library as hub_library
-
-if TYPE_CHECKING:
-    from shunter.layers.models.config import LlamaConfig
+from shunter.layers.models.hub.config import ModelConfig
 
 _GENERATION = "generation_config.json"
 
@@ -74,7 +72,7 @@ class HubTokenizer:
         _write({name: file for name, file in self._files.items() if not (folder / name).exists()}, folder)
 
 
-def load(source: str | os.PathLike[str], config: LlamaConfig) -> HubTokenizer:
+def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
     folder = hub.locate(source, hub.CONFIG + hub.TOKENIZER)
     files = _read(folder)
     if "tokenizer.json" not in files:
@@ -116,7 +114,7 @@ def load(source: str | os.PathLike[str], config: LlamaConfig) -> HubTokenizer:
         )
 
 
-def export(source: Path, config: LlamaConfig, folder: Path) -> dict[str, Any]:
+def export(source: Path, config: ModelConfig, folder: Path) -> dict[str, Any]:
     """Copies the tokenizer, so that generation stops where documents ended. Returns the config's changes."""
     files = _read(source)
     if not files:
@@ -135,7 +133,7 @@ def export(source: Path, config: LlamaConfig, folder: Path) -> dict[str, Any]:
     return changes
 
 
-def _end_tokens(config: LlamaConfig, wrapper: Any, generation: dict[str, Any]) -> tuple[int, ...]:
+def _end_tokens(config: ModelConfig, wrapper: Any, generation: dict[str, Any]) -> tuple[int, ...]:
     """Three files name end tokens, and tools that change one often leave the others stale."""
     configured = _listed([config.eos_token_id, *config.other_eos_token_ids])
     stops, own = _listed(generation.get("eos_token_id")), wrapper.eos_token_id

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,9 +20,7 @@ from flax import nnx
 from shunter.layers.models.hub import config as hub_config
 from shunter.layers.models.hub import files as hub
 from shunter.layers.models.hub import tokenizer as hub_tokenizer
-
-if TYPE_CHECKING:
-    from shunter.layers.models.model import Llama
+from shunter.layers.models.hub.config import ModelConfig
 
 _DRAFT = ".shunter-draft-"
 _FILE_BYTES = 4 * 10**9  # Also the most that saving holds in host memory, but for one larger tensor.
@@ -35,7 +33,7 @@ class _Weight(NamedTuple):
     transposed: bool  # torch stores a kernel as [out, in].
 
 
-def _weights(model: Llama) -> Iterator[_Weight]:
+def _weights(model: nnx.Module) -> Iterator[_Weight]:
     for path, parameter in nnx.iter_graph(model):
         if isinstance(parameter, nnx.Param):
             yield _named(".".join(map(str, path)), parameter)
@@ -46,7 +44,7 @@ def _named(path: str, parameter: nnx.Variable) -> _Weight:
     return _Weight(f"{'model.' * (owner != 'lm_head')}{owner}.weight", parameter, leaf == "kernel")
 
 
-def _variables(model: Llama) -> dict[str, Any]:
+def _variables(model: nnx.Module) -> dict[str, Any]:
     """By every path that leads to one, so that a tied weight is there under each of its names."""
     found = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return {
@@ -56,7 +54,7 @@ def _variables(model: Llama) -> dict[str, Any]:
     }
 
 
-def _weights_to_save(model: Llama, plain: Llama) -> list[_Weight]:
+def _weights_to_save(model: nnx.Module, plain: nnx.Module) -> list[_Weight]:
     """`transformers` would drop a weight that it has no place for, and draw a missing one at random."""
     held, wanted = _variables(model), _variables(plain)
     problems = [f"it also has {path}" for path in held if path not in wanted]
@@ -73,7 +71,7 @@ def _weights_to_save(model: Llama, plain: Llama) -> list[_Weight]:
     return [_named(path, held[path]) for path in wanted]
 
 
-def load(model: Llama, folder: Path, *, sharded: bool) -> None:
+def load(model: nnx.Module, config: ModelConfig, folder: Path, *, sharded: bool) -> None:
     """Fills an abstract model's parameters, after checking every name and shape.
 
     If `sharded`, each has a sharding already, and this process reads only its own shards.
@@ -81,7 +79,7 @@ def load(model: Llama, folder: Path, *, sharded: bool) -> None:
     weights = list(_weights(model))
     with contextlib.ExitStack() as stack:
         tensors = _open(folder, stack)
-        _check(weights, tensors, folder, model.config.tied)
+        _check(weights, tensors, folder, config.tied)
         for weight in weights:
             shape = weight.parameter.shape
             read = functools.partial(_read, tensors[weight.name], shape, weight.transposed)
@@ -158,7 +156,9 @@ def _read(tensor: Any, shape: tuple[int, ...], transposed: bool, index: Any) -> 
     return np.ascontiguousarray(tensor[index[::-1]].T if transposed else tensor[index], np.float32)
 
 
-def save(model: Llama, plain: Llama, folder: Path, tokenizer: Path | None) -> None:
+def save(
+    model: nnx.Module, plain: nnx.Module, config: ModelConfig, folder: Path, tokenizer: Path | None
+) -> None:
     """`plain` is the model as its config makes it, and may be abstract."""
     if folder.exists() and (
         not folder.is_dir() or any(not path.name.startswith(_DRAFT) for path in folder.iterdir())
@@ -167,10 +167,10 @@ def save(model: Llama, plain: Llama, folder: Path, tokenizer: Path | None) -> No
     weights = _weights_to_save(model, plain)
     if not all(weight.parameter.get_value().is_fully_addressable for weight in weights):
         raise ValueError("The model is spread over several processes. Restore it in one, and save it there.")
-    settings = hub_config.write(model.config, weights[0].parameter.dtype.name)
+    settings = hub_config.write(config, weights[0].parameter.dtype.name)
     with _drafted(folder.resolve()) as draft:
         if tokenizer is not None:
-            settings |= hub_tokenizer.export(tokenizer, model.config, draft)
+            settings |= hub_tokenizer.export(tokenizer, config, draft)
         _write_json(draft / "config.json", settings)
         _write_weights(weights, draft)
 

@@ -1,4 +1,4 @@
-"""What the Mosaic TPU kernels share: the chip that their tiles are sized for, and their matrix product."""
+"""The chip that the kernels' tiles are sized for, and their matmul."""
 
 import dataclasses
 from collections.abc import Callable, Iterable

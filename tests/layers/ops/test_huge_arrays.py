@@ -1,4 +1,4 @@
-"""Runs huge_arrays.py in a process of its own.
+"""Runs each op's huge_arrays.py, in one process apart from the workers.
 
 JAX's pool never shrinks, so a few workers that had each run one of those tests would fill the card.
 """
@@ -13,8 +13,10 @@ import pytest
 
 @pytest.mark.gpu
 def test_the_last_rows_of_over_2_to_the_31_elements(pytestconfig):
+    files = sorted(Path(__file__).parent.glob("*/huge_arrays.py"))
+    assert files
     ended = subprocess.run(
-        [sys.executable, "-m", "pytest", "--gpu", "-q", Path(__file__).with_name("huge_arrays.py")],
+        [sys.executable, "-m", "pytest", "--gpu", "-q", *files],
         env={**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
         cwd=pytestconfig.rootpath,
         capture_output=True,

@@ -1,4 +1,4 @@
-"""The CuTe kernels of the norms, rotary embedding and loss, on a card."""
+"""The CuTe kernels of `linear_cross_entropy`, on a Hopper GPU."""
 
 import functools
 
@@ -12,80 +12,19 @@ from shunter.layers.ops.linear_cross_entropy import cutlass, xla
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
 from tests.support import stock_passes as stock
 from tests.support.numerics import (
-    assert_200_runs_are_bit_equal,
     assert_as_accurate,
     assert_close,
     normal,
     with_gradients,
+)
+from tests.support.op_checks import (
+    assert_both_passes_repeat,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 EVERYTHING = {"soft_cap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}
-
-# Widths that reach each vector size, rows narrower than a warp, overhanging steps and the limit.
-NORM_CASES = [
-    ((3, 700, 2048), BF16),
-    ((1201, 3072), F16),
-    ((37, 1001), F32),
-    ((40001, 20), BF16),
-    ((300, 16384), BF16),
-    ((1, 578), BF16),
-]
-
-
-def rms_norm(x, scale, residual):
-    return ops.rms_norm(x, scale, residual=residual)
-
-
-def assert_right(op, plain, *args):
-    ours, exact = with_gradients(op, *args), with_gradients(plain, *stock.widened(args))
-    if args[0].dtype == F32:
-        assert_close(ours, exact, 3e-6)
-    else:
-        assert_as_accurate(ours, with_gradients(plain, *args), exact)
-
-
-@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES)
-def test_rms_norm(shape, dtype):
-    assert_right(
-        rms_norm, stock.rms_norm, normal(0, shape, dtype), normal(1, shape[-1:]), normal(2, shape, dtype)
-    )
-
-
-@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES)
-def test_layer_norm(shape, dtype):
-    args = normal(0, shape, dtype) + 2, normal(1, shape[-1:]), normal(2, shape[-1:])
-    assert_right(ops.layer_norm, stock.layer_norm, *args)
-
-
-@pytest.mark.parametrize(("shape", "dtype"), NORM_CASES[:3])
-def test_layer_norm_with_a_residual(shape, dtype):
-    args = normal(0, shape, dtype) + 2, normal(1, shape[-1:]), normal(2, shape[-1:]), normal(3, shape, dtype)
-    assert_right(lambda *args: ops.layer_norm(*args[:3], residual=args[3]), stock.layer_norm, *args)
-
-
-def test_norms_with_operands_missing_or_of_mixed_dtypes():
-    x = normal(0, (65, 256), BF16)
-    assert_right(rms_norm, stock.rms_norm, x, None, None)
-    assert_right(rms_norm, stock.rms_norm, x, normal(1, (256,), BF16), normal(2, x.shape))
-    assert_right(ops.layer_norm, stock.layer_norm, x, None, normal(1, (256,)))
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "settings"),
-    [
-        ((2, 129, 12, 64), BF16, {"key_heads": 2}),
-        ((2, 129, 8, 64), BF16, {"interleaved": True}),
-        ((33, 3, 10), F32, {"key_heads": 1, "interleaved": True}),
-        ((1, 7, 5, 88), F16, {}),
-    ],
-)
-def test_rotary(shape, dtype, settings):
-    angles = normal(1, (shape[-3], shape[-1] // 2), scale=3.0)
-    ours, plain = (functools.partial(fn, **settings) for fn in (ops.rotary, stock.rotary))
-    assert_right(ours, plain, normal(0, shape, dtype), np.cos(angles), np.sin(angles))
 
 
 @pytest.mark.parametrize(
@@ -168,20 +107,6 @@ def test_loss_with_huge_logits(soft_cap):
     assert_close(with_gradients(ours, 100 * hidden, table), with_gradients(plain, 100 * hidden, table), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "rotary", "loss"])
-def test_200_runs_are_bit_equal(name):
-    x, weight = normal(0, (2100, 2048), BF16), normal(1, (2048,))
-    *loss_args, labels = stock.loss_inputs((300,), 64, 128256, BF16)
-    fn, args = {
-        "rms_norm": (rms_norm, (x, weight, x[::-1])),
-        "layer_norm": (ops.layer_norm, (x, weight, weight)),
-        "rotary": (ops.rotary, (x.reshape(-1, 32, 64), weight[:32], weight[32:64])),
-        "loss": (functools.partial(ops.linear_cross_entropy, labels=labels), loss_args),
-    }[name]
-
-    @jax.jit
-    def run(*args):
-        out, pull_back = jax.vjp(fn, *args)
-        return jax.tree.leaves((out, pull_back(out)))
-
-    assert_200_runs_are_bit_equal(run, *args)
+def test_200_runs_are_bit_equal():
+    *args, labels = stock.loss_inputs((300,), 64, 128256, BF16)
+    assert_both_passes_repeat(functools.partial(ops.linear_cross_entropy, labels=labels), *args)

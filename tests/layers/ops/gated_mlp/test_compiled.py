@@ -1,4 +1,4 @@
-"""The CuTe kernels of the gated MLP and of FP8, compiled for Hopper with no card."""
+"""The CuTe kernels of `gated_mlp`, compiled for a Hopper GPU that is not present."""
 
 import functools
 import re
@@ -20,15 +20,10 @@ from tests.support.hopper import (
     needs_gpu_compiler,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_cutlass")]
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 Shape = jax.ShapeDtypeStruct
-
-
-@pytest.fixture(autouse=True)
-def cutlass():
-    pytest.importorskip("cutlass", reason="needs the cutlass extra")
 
 
 def mlp_shapes(rows, features, hidden, dtype=BF16):
@@ -69,30 +64,6 @@ def test_left_to_the_runtime_the_kernels_serve_where_they_gain(rows, features, c
 def test_what_the_kernels_cannot_take_is_refused_with_the_reason(shapes, settings, reason):
     with pytest.raises(ValueError, match=reason):
         lower_for_hopper(functools.partial(ops.gated_mlp, implementation="cutlass", **settings), *shapes)
-
-
-@needs_gpu_compiler
-@pytest.mark.parametrize("implementation", ["cutlass", "xla"])
-def test_explain_confirms_that_fp8_ran(implementation):
-    def model(x, gate, up, down):
-        x = ops.gated_mlp(ops.linear(x, gate, quantize="fp8"), gate, up, down, quantize="fp8")
-        return ops.linear_cross_entropy(x, down, jnp.arange(256), quantize="fp8")
-
-    with shunter.options(implementation=implementation, strict=True):
-        report = shunter.explain(both_passes(model), *mlp_shapes(256, 256, 256), target="h100")
-    rows = report.to_dict()["kernels"]
-    assert {row["op"] for row in rows} == {"linear", "gated_mlp", "linear_cross_entropy"}
-    assert all(row["implementation"] == implementation for row in rows)
-    assert all(row["confirmed"] == {"FP8 matmul": True} for row in rows)
-
-
-@needs_gpu_compiler
-def test_projections_of_one_input_share_its_rounding():
-    def project(x, *kernels):
-        return [ops.linear(x, kernel, quantize="fp8", implementation="cutlass") for kernel in kernels]
-
-    text = compile_for_hopper(project, Shape((512, 256), BF16), *[Shape((256, 256), F32)] * 3).as_text()
-    assert sum("operand_layout_constraints={bf16[512,256]" in call for call in cute_kernels(text)) == 1
 
 
 @needs_gpu_compiler

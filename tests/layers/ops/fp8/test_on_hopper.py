@@ -1,0 +1,48 @@
+"""The CuTe kernels of the FP8 recipe, on a Hopper GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shunter import ops
+from shunter.layers.ops.fp8 import cutlass, reference
+from tests.support import stock_matmuls as stock
+from tests.support.numerics import (
+    assert_200_runs_are_bit_equal,
+    assert_close,
+    normal,
+    with_gradients,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32")]
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+
+
+@pytest.mark.parametrize(("dtype", "narrow"), [(BF16, reference.VALUES), (F32, reference.GRADIENTS)])
+def test_a_cast_gives_the_bits_that_jax_gives_whether_or_not_the_guess_holds(dtype, narrow):
+    x, quantize = np.asarray(normal(0, (2064, 528))), jax.jit(lambda x: cutlass.quantize(x, narrow))
+    spot = np.zeros_like(x)
+    spot[2063, 527] = 1
+    for matrix in (x, x - 1e7 * spot, 0 * x, 1e-9 * spot, x * 1e37):
+        matrix = matrix.astype(dtype)
+        plain, transposed = jax.device_get(quantize(matrix))
+        expected = (matrix.astype(F32) / plain.scale).astype(narrow).astype(F32)
+        assert_close(expected.astype(np.float64) * plain.scale, matrix, 0.13)
+        np.testing.assert_array_equal(plain.values.astype(F32), expected)
+        np.testing.assert_array_equal(transposed.values.astype(F32), expected.T)
+    assert np.isnan(quantize(np.where(spot, np.inf, x).astype(dtype))[0].scale)
+
+
+def test_200_runs_are_bit_equal():
+    def layers(x, gate, up, down):
+        y = ops.linear(ops.gated_mlp(x, gate, up, down, quantize="fp8"), gate[:, :1024], quantize="fp8")
+        # A summed loss has kernels of its own.
+        head = functools.partial(ops.linear_cross_entropy, y, down, jnp.arange(4096), quantize="fp8")
+        return head(reduction="none"), head(reduction="sum")
+
+    run = jax.jit(functools.partial(with_gradients, layers))
+    assert_200_runs_are_bit_equal(run, *stock.mlp_operands((4096,), 1024, 4096, BF16))
