@@ -34,7 +34,7 @@ def _measure(topic: str, lines: Path) -> None:
     """In the topic's own process. Rows are written as they come, so that a later failure loses none."""
     module = importlib.import_module(f"benchmarks.{topic}")
     wanted = getattr(module, "PLATFORMS", ("gpu",))
-    # Asked in another process, so that a topic can still configure JAX, or leave the card to its children.
+    # Asked in another process, so that a topic can still configure JAX, or leave the GPU to its children.
     if (found := json.loads(lines.with_name(_CEILINGS).read_text())["platform"]) not in wanted:
         print(f"{topic}: skipped. It needs a {' or '.join(wanted).upper()}, and JAX found a {found.upper()}.")
         return

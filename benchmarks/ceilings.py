@@ -1,4 +1,4 @@
-"""Describes the machine, and measures what its card can do at best. The runner calls this first."""
+"""Describes the machine, and measures what its GPU can do at best. The runner calls this first."""
 
 import json
 import sys

@@ -43,7 +43,7 @@ def race(
 ) -> dict[str, float]:
     """Returns each contender's median time for a call, in ms.
 
-    Contenders take turns, so that a card that warms up or throttles treats them alike. A turn is as many
+    Contenders take turns, so that a GPU that warms up or throttles treats them alike. A turn is as many
     back-to-back calls as fill `milliseconds`, and ends by waiting for the last one's result. Each round has
     an order of its own, since a short turn runs faster after one that draws little power.
     """

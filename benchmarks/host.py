@@ -94,7 +94,7 @@ def _taps() -> Iterator[Row]:
                 y = y @ a
                 if i % 4 == 3:
                     tap(y[:1024])
-            # XLA fails on a program whose only result is a product that `io_callback` also reads.
+            # XLA fails on a program whose only result is a matmul that `io_callback` also reads.
             return jax.lax.optimization_barrier(y)
 
         return lambda: step(a)

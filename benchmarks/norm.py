@@ -1,4 +1,4 @@
-"""The norms and rotary embedding, both passes, against XLA."""
+"""The norms and RoPE, both passes, against XLA."""
 
 import functools
 from collections.abc import Callable, Iterator

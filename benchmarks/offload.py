@@ -1,4 +1,4 @@
-"""AdamW with its state on the host: streamed through the card, and computed on the host's cores."""
+"""AdamW with its state on the host: streamed through the GPU, and computed on the host's cores."""
 
 import functools
 from collections.abc import Callable, Iterator

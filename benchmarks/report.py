@@ -12,7 +12,7 @@ from benchmarks.harness import Row
 
 
 def share_of_ceiling(row: Row, machine: dict[str, Any]) -> float | None:
-    """The least time that the row's work could take on this card, over the time that it took."""
+    """The least time that the row's work could take on this GPU, over the time that it took."""
     work = {"flops_per_second": row.flops, "bytes_per_second": row.bytes_moved}
     floors = [amount / machine[rate] for rate, amount in work.items() if amount and rate in machine]
     return max(floors) / (row.ours / 1e3) if floors else None
@@ -55,7 +55,7 @@ def _table(machine: dict[str, Any], rows: list[tuple[str, Row]]) -> Table:
     return table
 
 
-def _chart(rows: list[Row], card: str, path: Path) -> None:
+def _chart(rows: list[Row], device_kind: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     def gain(row: Row, ratio: float) -> float:
@@ -72,5 +72,5 @@ def _chart(rows: list[Row], card: str, path: Path) -> None:
             axes.plot(gain(row, row.target), place, "k|", markersize=12)
     axes.set_yticks(places, [f"{row.name} / {row.peer_name}" for row in rows], fontsize=8)
     axes.set(xscale="log", xlim=(min(*gains, 1) / 1.5, max(*gains, 1) * 1.5), ylim=(len(rows) - 0.4, -0.6))
-    axes.set(xlabel="times better than the peer; a tick marks the target", title=card)
+    axes.set(xlabel="times better than the peer; a tick marks the target", title=device_kind)
     figure.savefig(path, dpi=130)

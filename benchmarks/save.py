@@ -21,7 +21,7 @@ _LIMIT_MILLISECONDS = 1000.0
 
 
 def _stand_in_step(state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
-    """Overwrites the state and keeps the card busy, as a step does, and compiles in a second."""
+    """Overwrites the state and keeps the GPU busy, as a step does, and compiles in a second."""
     x = jax.lax.fori_loop(0, 128, lambda _, x: x @ x, x)
     return jax.tree.map(lambda leaf: leaf + 1, state), x
 

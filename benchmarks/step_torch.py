@@ -79,7 +79,7 @@ def _torch_step(config: LlamaConfig, batch: int, length: int) -> Callable[[], An
 
 
 def run() -> Iterator[Row]:
-    # The two share the card, and on one of 80 GB neither has room for a fragmented pool.
+    # The two share the GPU, and on one of 80 GB neither has room for a fragmented pool.
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.44"}
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     try:

@@ -132,7 +132,7 @@ def timed(names: Sequence[str]) -> Iterator[tuple[Case, dict[str, float]]]:
     with concurrent.futures.ThreadPoolExecutor() as compilers:
         cases = (make(Size()) for make in (decoder, encoder, vision))
         started = [(case, {name: case.compile(name, compilers) for name in names}) for case in cases]
-        # Compiling runs autotuning on the card, so no timing starts until it is all over.
+        # Compiling runs autotuning on the GPU, so no timing starts until it is all over.
         compiled = [(case, {name: p.result() for name, p in programs.items()}) for case, programs in started]
     for case, programs in compiled:
         batch = jax.device_put(case.batch)

@@ -74,7 +74,7 @@ def _attention() -> Iterator[Row]:
     ours = functools.partial(_both_passes, to_torch(attend), [x.requires_grad_() for x in moving], cotangent)
     peer = functools.partial(_from_jax(attend), *_arrays(cotangent, *moving))
     check(_arrays(*ours()), peer(), 1e-2)
-    # The two run the same kernels, so the turns must be long enough for the card's clock to settle.
+    # The two run the same kernels, so the turns must be long enough for the GPU's clock to settle.
     times = race({"ours": lambda: _Queued(ours()), "peer": peer}, rounds=7, milliseconds=500)
     yield Row(
         "Attention from torch, both passes", times["ours"], times["peer"], "JAX", target=1.05, at_most=True,

@@ -1,4 +1,4 @@
-"""`llama-8b` with every parameter trained, on one card. Needs 80 GB there, and 80 GB on the host."""
+"""`llama-8b` with every parameter trained, on one GPU. Needs 80 GB there, and 80 GB on the host."""
 
 from collections.abc import Iterator
 

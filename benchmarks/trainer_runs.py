@@ -1,4 +1,4 @@
-"""Runs `shunter train` as a user does. It needs the whole card, so the calling process must not hold it."""
+"""Runs `shunter train` as a user does. It needs the whole GPU, so the calling process must not hold it."""
 
 import json
 import os

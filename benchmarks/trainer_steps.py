@@ -17,7 +17,7 @@ from shunter.launch.train.step import Step
 GIB = 2**30
 REFERENCE = Settings.for_model("llama-1b", batch=4, seq=4096, pack=False, precision="bf16")
 DOCUMENTS = 8
-# Long enough for the card to settle at its power limit, and for the host to run ahead, as in training.
+# Long enough for the GPU to settle at its power limit, and for the host to run ahead, as in training.
 TURN_MILLISECONDS = 2500
 
 

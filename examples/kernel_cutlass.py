@@ -1,6 +1,6 @@
 """A CuTe DSL kernel as an op: `stream + alpha * gain * branch`, written over `stream`.
 
-It needs `pip install 'shunter[cutlass]'`. Without a Hopper card the op falls back to its reference.
+It needs `pip install 'shunter[cutlass]'`. Without a Hopper GPU the op falls back to its reference.
 """
 
 import cutlass

@@ -1,4 +1,4 @@
-"""A Pallas kernel as an op: the squared ReLU, in Mosaic GPU. Without a Hopper card it is interpreted."""
+"""A Pallas kernel as an op: the squared ReLU, in Mosaic GPU. Without a Hopper GPU it is interpreted."""
 
 import jax
 import jax.numpy as jnp

@@ -1,6 +1,6 @@
 """CLIP's text and image towers side by side, each on its own stream.
 
-At a small batch a tower's kernels leave most of the card idle, and neither tower needs the other's results.
+At a small batch a tower's kernels leave most of the GPU idle, and neither tower needs the other's results.
 The shapes are those of ViT-B/32, from the embedded tokens and patches to the table of similarities.
 
     python examples/two_streams.py
@@ -79,7 +79,7 @@ def compiled(model, args, **options):
 
 
 def kernels_by_stream(model, args):
-    """Profiles one call of the model, and counts the kernels on each of the card's streams.
+    """Profiles one call of the model, and counts the kernels on each of the GPU's streams.
 
     CUDA would spread a graph's branches over streams of its own, so this program is compiled without graphs.
     """

@@ -63,7 +63,7 @@ void Pipeline(const Link& link, const AdamWScalars& scalars, const Arrays& array
     }
   }
 
-  cuda::Stream inbound = link.card()->copy_stream;
+  cuda::Stream inbound = link.gpu()->copy_stream;
   auto length = [&](size_t chunk) { return std::min(kChunk, count - chunk * kChunk); };
   auto home = [&](size_t role, size_t chunk) { return arrays[role].data + arrays[role].Bytes(chunk * kChunk); };
   auto fetch = [&](size_t chunk) {
@@ -121,7 +121,7 @@ void Run(const Link& link, const ffi::RemainingArgs& operands, const ffi::Remain
   AdamWScalars scalars;
   std::memcpy(&scalars, landing.get(), sizeof(scalars));
 
-  if (link.card() == nullptr) return Compute(scalars, arrays, count, instruction_set);
+  if (link.gpu() == nullptr) return Compute(scalars, arrays, count, instruction_set);
   Pipeline(link, scalars, arrays, count, instruction_set);
 }
 

@@ -30,7 +30,7 @@ Bytes BytesOf(nb::handle array);
 Block BlockOf(Pool& pool, nb::handle array);
 
 // While it lives, a new NumPy array of one of these sizes is made in the pool on this thread. A callback's fresh
-// result then costs no page faults, and the card can read it where it lies.
+// result then costs no page faults, and the GPU can read it where it lies.
 class ResultAllocator {
  public:
   ResultAllocator(Pool& pool, std::span<const Bytes> results);

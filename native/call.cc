@@ -1,5 +1,5 @@
 // Python runs on the thread that launches the program, while the stream is idle. A worker with the stream
-// parked on a flag would let that thread run ahead, but any device-wide wait in the callback (freeing memory,
+// waiting on a flag would let that thread run ahead, but any device-wide wait in the callback (freeing memory,
 // loading a kernel) would then deadlock, and a failure could not stop the program.
 #include "call.h"
 
@@ -41,7 +41,7 @@ std::vector<Upload> Collect(const Link& link, const nb::list& arrays, const Buff
       uploads.push_back({destination, nullptr, std::string(static_cast<char*>(source.data), source.size)});
     } else if (Block block = BlockOf(link.pool(), array)) {
       uploads.push_back({destination, block, {}});
-    } else if (link.card() == nullptr) {
+    } else if (link.gpu() == nullptr) {
       nb::gil_scoped_release release;
       link.Copy(destination.data, source.data, source.size);
     } else {
@@ -69,7 +69,7 @@ void Send(const Link& link, const std::vector<Upload>& uploads) {
 void Call(const Link& link, const Callback& callback, const Buffers& arguments, const Buffers& results,
           int device, int64_t run) {
   // On the CPU platform the buffers are always copied, so that an array which is kept stays good.
-  const bool in_place = callback.on_device && link.card() != nullptr;
+  const bool in_place = callback.on_device && link.gpu() != nullptr;
   Packing packing(arguments.bytes);
   Block block;
   if (!in_place) {

@@ -1,6 +1,6 @@
-// Copies a range of bytes between two buffers, with the card's copy engines.
+// Copies a range of bytes between two buffers, with the GPU's copy engines.
 //
-// XLA moves a slice of host memory with a kernel, which fills the card, so two of them never overlap.
+// XLA moves a slice of host memory with a kernel, which fills the GPU, so two of them never overlap.
 // The first operand is the source. The result is the destination, and may be aliased to a second operand.
 #include <cstdint>
 

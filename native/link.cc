@@ -18,20 +18,20 @@ constexpr size_t kAlignment = 256;
 constexpr size_t kIdleHostBytes = size_t{1} << 30;
 constexpr size_t kIdleDeviceBytes = size_t{256} << 20;
 
-struct Cards {
+struct Gpus {
   std::mutex mutex;
-  std::map<cuda::Context, std::unique_ptr<Card>> by_context;
+  std::map<cuda::Context, std::unique_ptr<Gpu>> by_context;
 };
 
-Cards& cards() {
-  static auto* all = new Cards;
+Gpus& gpus() {
+  static auto* all = new Gpus;
   return *all;
 }
 
-std::vector<Card*> AllCards() {
-  std::lock_guard lock(cards().mutex);
-  std::vector<Card*> all;
-  for (auto& [_, card] : cards().by_context) all.push_back(card.get());
+std::vector<Gpu*> AllGpus() {
+  std::lock_guard lock(gpus().mutex);
+  std::vector<Gpu*> all;
+  for (auto& [_, gpu] : gpus().by_context) all.push_back(gpu.get());
   return all;
 }
 
@@ -45,7 +45,7 @@ Pool& PageablePool() {
   return *pool;
 }
 
-// Portable memory, so one pool serves every card.
+// Portable memory, so one pool serves every GPU.
 Pool& PinnedPool() {
   auto allocate = [](size_t bytes) {
     void* data = nullptr;
@@ -69,7 +69,7 @@ size_t Total(Pool& pool) {
 
 }  // namespace
 
-Card::Card(cuda::Context context)
+Gpu::Gpu(cuda::Context context)
     : context(context), staging(AllocateOnDevice, [](void* data) { driver().MemFree(data); }, SIZE_MAX) {
   driver().StreamCreate(&copy_stream, cuda::kStreamNonBlocking);
 }
@@ -85,19 +85,19 @@ Link::Link(cuda::Stream stream) : stream_(stream) {
   cuda::Context context = nullptr;
   driver().StreamGetCtx(stream, &context);
   scope_.emplace(context);
-  std::lock_guard lock(cards().mutex);
-  auto found = cards().by_context.find(context);
-  if (found == cards().by_context.end()) {
-    found = cards().by_context.emplace(context, std::make_unique<Card>(context)).first;
+  std::lock_guard lock(gpus().mutex);
+  auto found = gpus().by_context.find(context);
+  if (found == gpus().by_context.end()) {
+    found = gpus().by_context.emplace(context, std::make_unique<Gpu>(context)).first;
   }
-  card_ = found->second.get();
+  gpu_ = found->second.get();
 }
 
-Pool& Link::pool() const { return card_ != nullptr ? PinnedPool() : PageablePool(); }
+Pool& Link::pool() const { return gpu_ != nullptr ? PinnedPool() : PageablePool(); }
 
 void Link::Copy(void* to, const void* from, size_t bytes) const {
   if (bytes == 0) return;
-  if (card_ != nullptr) return driver().MemcpyAsync(to, from, bytes, stream_);
+  if (gpu_ != nullptr) return driver().MemcpyAsync(to, from, bytes, stream_);
   Workers::Shared().Copy(to, from, bytes);
 }
 
@@ -106,11 +106,11 @@ void Link::Pack(std::byte* to, const Packing& packing, std::span<const Bytes> bu
 }
 
 void Link::Wait() const {
-  if (card_ != nullptr) driver().StreamSynchronize(stream_);
+  if (gpu_ != nullptr) driver().StreamSynchronize(stream_);
 }
 
 bool Link::IsHostMemory(const void* address) const {
-  if (card_ == nullptr) return true;
+  if (gpu_ == nullptr) return true;
   unsigned type = 0;
   driver().PointerGetAttribute(&type, cuda::kPointerMemoryType, address);
   return type == cuda::kMemoryTypeHost;
@@ -118,14 +118,14 @@ bool Link::IsHostMemory(const void* address) const {
 
 MemoryUsage HeldMemory() {
   MemoryUsage usage{Total(PageablePool()), Total(PinnedPool()), 0};
-  for (Card* card : AllCards()) usage.device += Total(card->staging);
+  for (Gpu* gpu : AllGpus()) usage.device += Total(gpu->staging);
   return usage;
 }
 
 void TrimPools() {
-  for (Card* card : AllCards()) {
-    cuda::ContextScope scope(card->context);
-    card->staging.Trim(kIdleDeviceBytes);
+  for (Gpu* gpu : AllGpus()) {
+    cuda::ContextScope scope(gpu->context);
+    gpu->staging.Trim(kIdleDeviceBytes);
     PinnedPool().Trim(kIdleHostBytes);
   }
 }

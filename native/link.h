@@ -15,8 +15,8 @@ namespace shunter {
 inline constexpr size_t kSmallBytes = size_t{64} << 10;
 
 // What is kept for each CUDA device.
-struct Card {
-  explicit Card(cuda::Context context);
+struct Gpu {
+  explicit Gpu(cuda::Context context);
 
   cuda::Context context;
   cuda::Stream copy_stream = nullptr;
@@ -43,7 +43,7 @@ class Link {
   explicit Link(cuda::Stream stream);
 
   // Both null on the CPU platform.
-  Card* card() const { return card_; }
+  Gpu* gpu() const { return gpu_; }
   cuda::Stream stream() const { return stream_; }
 
   // Host memory that this link reaches at full speed.
@@ -58,7 +58,7 @@ class Link {
 
  private:
   cuda::Stream stream_ = nullptr;
-  Card* card_ = nullptr;
+  Gpu* gpu_ = nullptr;
   std::optional<cuda::ContextScope> scope_;
 };
 

@@ -28,12 +28,12 @@ size_t LaneBytes() {
 }
 
 // Null if the value is better sent straight from XLA's buffer, which holds the compute stream meanwhile.
-Block TakeStaging(Card& card, size_t bytes) {
+Block TakeStaging(Gpu& gpu, size_t bytes) {
   if (bytes < kStagedBytes || bytes > SharedTapQueue().lane_bytes()) return nullptr;
   try {
-    return card.staging.Take(bytes);
+    return gpu.staging.Take(bytes);
   } catch (const std::runtime_error&) {
-    return nullptr;  // The card is full. Any other fault shows in the copy that follows.
+    return nullptr;  // The GPU is full. Any other fault shows in the copy that follows.
   }
 }
 
@@ -48,7 +48,7 @@ void Tap::Send(const Link& link, int device, std::shared_ptr<Callback> callback,
                std::vector<Shape> shapes) {
   Packing packing(buffers);
   // The CPU devices of a GPU machine have ordinals of their own.
-  int lane = link.card() != nullptr ? device : ~device;
+  int lane = link.gpu() != nullptr ? device : ~device;
   auto reservation = SharedTapQueue().Reserve(lane, std::max(packing.size, kLeastCharge));
   if (!reservation) return;
   auto tap = std::make_unique<Tap>(link, std::move(callback), std::move(packing), std::move(shapes));
@@ -65,15 +65,15 @@ Tap::Tap(const Link& link, std::shared_ptr<Callback> callback, Packing packing, 
       host_(pool_.Take(packing_.size)) {}
 
 void Tap::StartCopy(const Link& link, std::span<const Bytes> buffers) {
-  Card* card = link.card();
-  if (card != nullptr) staged_ = TakeStaging(*card, packing_.size);
+  Gpu* gpu = link.gpu();
+  if (gpu != nullptr) staged_ = TakeStaging(*gpu, packing_.size);
   link.Pack(staged_ ? staged_.get() : host_.get(), packing_, buffers);
-  if (card == nullptr) return;
+  if (gpu == nullptr) return;
   reached_.emplace().Record(link.stream());
   if (!staged_) return;
-  reached_->HoldBack(card->copy_stream);
-  cuda::driver().MemcpyAsync(host_.get(), staged_.get(), packing_.size, card->copy_stream);
-  copied_.emplace().Record(card->copy_stream);
+  reached_->HoldBack(gpu->copy_stream);
+  cuda::driver().MemcpyAsync(host_.get(), staged_.get(), packing_.size, gpu->copy_stream);
+  copied_.emplace().Record(gpu->copy_stream);
 }
 
 void Tap::Deliver() {

@@ -1,4 +1,4 @@
-"""Test tiers. The quick and slow tiers run on eight CPU devices; `--gpu` runs the card's tests alone."""
+"""Test tiers. The quick and slow tiers run on eight CPU devices; `--gpu` runs the GPU's tests alone."""
 
 import os
 
@@ -7,7 +7,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tier")
-    parser.addoption("--gpu", action="store_true", help="run the tests that need a Hopper card, and no other")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a Hopper GPU, and no other")
 
 
 def pytest_configure(config):
@@ -42,4 +42,4 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if not config.getoption("--gpu") and terminalreporter.stats.get("deselected"):
-        terminalreporter.write_line("Deselected tests need --slow, or a Hopper card and --gpu.")
+        terminalreporter.write_line("Deselected tests need --slow, or a Hopper GPU and --gpu.")

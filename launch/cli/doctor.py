@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import typer
 
-from shunter.launch.doctor import gpus as cards
-from shunter.launch.doctor import installation
+from shunter.launch.doctor import gpus, installation
 from shunter.launch.doctor.findings import Finding, apart
 
 _CUDA_AGAIN = "pip install 'shunter[cuda]', and unset LD_LIBRARY_PATH so that its libraries are used."
@@ -36,8 +35,8 @@ def doctor() -> None:
     print("Versions")
     show(installation.versions())
     print("Hardware")
-    show(apart("gpus:check", topic="driver", fix=cards.REINSTALL))
-    count = sum(finding.topic.startswith("card ") for finding in seen)
+    show(apart("gpus:check", topic="driver", fix=gpus.REINSTALL))
+    count = sum(finding.topic.startswith("GPU ") for finding in seen)
     show(installation.host(count))
     print("JAX")
     show(apart("trials:devices", str(count), topic="devices", fix=_BACKENDS["xla"][1]))

@@ -16,7 +16,7 @@ def export(
     """Write a run's weights as a Hugging Face model folder."""
     import jax
 
-    # The weights only pass through, and the cards may be busy with the run itself.
+    # The weights only pass through, and the GPUs may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")
 
     from shunter.launch.train.export import export_run

@@ -40,7 +40,7 @@ def launch(
         Path | None, Option(help="The folder for each rank's output. [default: a new one in runs/logs]")
     ] = None,
     share_gpus: Annotated[
-        bool, Option("--share-gpus", help="Let ranks share cards, to test a job on fewer than it needs.")
+        bool, Option("--share-gpus", help="Let ranks share GPUs, to test a job on fewer than it needs.")
     ] = False,
 ) -> None:
     """Run a script as the ranks of one job, and supervise them."""
@@ -61,10 +61,10 @@ def launch(
             f"{command[0]!r} is not source code. Put it on PYTHONPATH, and give -m and a module."
         )
 
-    cards = gpus.visible_gpus(os.environ)
-    ranks = ranks or len(cards) or 1
-    if cards and ranks > len(cards) and not share_gpus:
-        raise gpus.too_many_ranks(ranks, cards)
+    visible = gpus.visible_gpus(os.environ)
+    ranks = ranks or len(visible) or 1
+    if visible and ranks > len(visible) and not share_gpus:
+        raise gpus.too_many_ranks(ranks, visible)
     if ranks > _MOST_RANKS_PER_NODE:
         raise UsageError(f"-n is {ranks}, and a node takes {_MOST_RANKS_PER_NODE} at most. Use --nodes.")
     launch_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
@@ -75,14 +75,14 @@ def launch(
         nodes=nodes,
         node=node_rank or 0,
         coordinator=Address.parse(coordinator) if coordinator else None,
-        gpus=[cards[index % len(cards)] for index in range(ranks)] if cards else [],
+        gpus=[visible[index % len(visible)] for index in range(ranks)] if visible else [],
         restarts=restarts,
         stall_seconds=stall,
         grace_seconds=grace,
         logs=_made(logs or Path("runs", "logs", launch_name)),
         launch_name=launch_name,
     )
-    where = f" on GPU {','.join(gpu.name for gpu in job.gpus)}" if cards else ""
+    where = f" on GPU {','.join(gpu.name for gpu in job.gpus)}" if visible else ""
     say(f"Starting {ranks} rank{'s' * (ranks > 1)}{where}, with logs in {job.logs}")
     raise typer.Exit(supervise(job))
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import shunter
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.runtime.memory import pinned_pool
 
@@ -53,5 +53,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UsageError as error:
         print("shunter:", " ".join(str(error).splitlines()), file=sys.stderr)
         if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-            lifeline.abandon(2)
+            heartbeat.abandon(2)
         sys.exit(2)

@@ -39,7 +39,7 @@ def plan(
     fixed = {name: given.pop(name) for name in list(given) if name in _SEARCHED}
     base = Settings.for_model(model, **{"precision": "bf16"} | given)
 
-    # Cards that are present stay untouched, and XLA's remarks on layouts that do not fit stay unprinted.
+    # GPUs that are present stay untouched, and XLA's remarks on layouts that do not fit stay unprinted.
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from shunter.launch.plan import layouts, presentation, search

@@ -24,7 +24,7 @@ import psutil
 
 from shunter.launch.console import Console
 from shunter.launch.data import files
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.runtime import storage
 
@@ -100,7 +100,7 @@ def _turn(name: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """One process does the work, and the others wait. Should a lock not hold, the work is only done twice."""
 
     def alive() -> None:
-        lifeline.preparing()
+        heartbeat.preparing()
         waiting()
 
     path = name.with_suffix(".lock")
@@ -128,7 +128,7 @@ def _content(path: Path) -> str:
     with files.naming_errors(path), path.open("rb") as file:
         while block := file.read(1 << 20):
             content.update(block)
-            lifeline.preparing()
+            heartbeat.preparing()
     return content.hexdigest()
 
 

@@ -13,7 +13,7 @@ from shunter.launch.console import Console
 from shunter.launch.data import cache, files, screening
 from shunter.launch.data.documents import Document, Reader
 from shunter.launch.data.tokenizer import Tokenizer
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.runtime import storage
 
@@ -95,7 +95,7 @@ def _documents(paths: Sequence[Path], reader: Reader) -> Iterator[Document]:
             with files.naming_errors(path):
                 for part in document:
                     show(done + file.tell())
-                    lifeline.preparing()
+                    heartbeat.preparing()
                     yield part
 
         for path in paths:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shunter.launch.data import fields, files
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 
 _HEAD = 4096  # Bytes. A server's refusal is shorter, unless it is a web page.
 _REFUSAL = (
@@ -30,7 +30,7 @@ def not_data(paths: Sequence[Path], field: str | None) -> dict[Path, str]:
     found, notes = {}, {}
     holders: collections.Counter[str] = collections.Counter()
     for path in paths:
-        lifeline.preparing()
+        heartbeat.preparing()
         with files.naming_errors(path), path.open("rb") as file:
             stream = files.decompressed(file)
             head, misnamed = stream.read(_HEAD), stream is file and files.is_named_compressed(path)

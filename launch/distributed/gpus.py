@@ -1,4 +1,4 @@
-"""Finds this machine's NVIDIA cards, and the cores near each, without starting CUDA."""
+"""Finds this machine's NVIDIA GPUs, and the cores near each, without starting CUDA."""
 
 import functools
 import importlib.metadata
@@ -25,22 +25,22 @@ class Gpu:
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[Gpu]:
-    """The cards that JAX would use in this environment, in CUDA's order."""
+    """The GPUs that JAX would use in this environment, in CUDA's order."""
     platforms = environment.get("JAX_PLATFORMS")
     if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
         return []
-    if not (cards := _installed_cards()) or not _has_cuda_plugin():
+    if not (installed := _installed_gpus()) or not _has_cuda_plugin():
         return []
     listed = environment.get("CUDA_VISIBLE_DEVICES")
-    names = [index for index, _, _ in cards] if listed is None else [n.strip() for n in listed.split(",")]
+    names = [index for index, _, _ in installed] if listed is None else [n.strip() for n in listed.split(",")]
 
     def find(name: str) -> Gpu | None:
-        for index, uuid, bus in cards:
+        for index, uuid, bus in installed:
             if name == index or (name.startswith("GPU-") and uuid.startswith(name)):
                 return Gpu(name, _near_cores(bus), uuid)
         return Gpu(name, uuid=name) if name.startswith("MIG-") else None
 
-    # CUDA stops at the first entry that names no card.
+    # CUDA stops at the first entry that names no GPU.
     return list(filter(None, itertools.takewhile(bool, map(find, names))))
 
 
@@ -53,14 +53,14 @@ def too_many_ranks(ranks: int, gpus: Sequence[Gpu]) -> UsageError:
 
 
 def share_cores(gpus: Sequence[Gpu], allowed: set[int]) -> list[set[int]]:
-    """Gives each card's rank the allowed cores near it, or all of them if the near ones are too few."""
+    """Gives each GPU's rank the allowed cores near it, or all of them if the near ones are too few."""
     near = [allowed & gpu.near_cores for gpu in gpus]
     # Ranks on one socket share its cores rather than split them, since their host work comes in bursts.
     return [cores if len(cores) >= 2 * near.count(cores) else allowed for cores in near]
 
 
 @functools.cache
-def _installed_cards() -> list[tuple[str, str, str]]:
+def _installed_gpus() -> list[tuple[str, str, str]]:
     query = ["nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout

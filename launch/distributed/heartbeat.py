@@ -1,4 +1,4 @@
-"""A rank's side of supervision: it reports its steps, and leaves promptly when it fails. Needs no JAX."""
+"""A rank's heartbeat: it reports its steps to its launcher, and leaves promptly on failure. Needs no JAX."""
 
 import contextlib
 import itertools

@@ -11,10 +11,8 @@ from typing import Any
 import jax
 
 import shunter
-from shunter.launch.distributed import cluster, compile_cache, gpu_shares, gpus
-from shunter.launch.distributed import heartbeat as lifeline
-from shunter.launch.distributed import protocol as wire
-from shunter.launch.distributed.rendezvous import RollCall, join_seconds
+from shunter.launch.distributed import cluster, compile_cache, gpu_shares, gpus, heartbeat, protocol
+from shunter.launch.distributed.rendezvous import Rendezvous, join_seconds
 from shunter.launch.errors import UsageError
 from shunter.runtime import private_api
 
@@ -69,16 +67,16 @@ def _require_no_backend() -> None:
 
 
 def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: float) -> None:
-    lifeline.report({"joining": True})
+    heartbeat.report({"joining": True})
     place = (member.rank, member.ranks, member.coordinator, member.job)
-    roll_call = RollCall("rank", *place, _described(settings), seconds, report=_visible_gpus())
+    rendezvous = Rendezvous("rank", *place, _described(settings), seconds, report=_visible_gpus())
     if member.rank == 0:
-        links, welcome = roll_call.lead(
+        links, welcome = rendezvous.lead(
             lambda seen: {"gpus": gpu_shares.divide(seen, allocated=member.starter == "srun")}
         )
         own_host = host = links[1].connection.getsockname()[0]
     else:
-        link, (welcome, *_) = roll_call.answer()
+        link, (welcome, *_) = rendezvous.answer()
         links = {0: link}
         own_host, host = link.connection.getsockname()[0], link.connection.getpeername()[0]
     for link in links.values():
@@ -86,7 +84,7 @@ def _join(member: cluster.Membership, settings: Mapping[str, Any], seconds: floa
 
     _prepare_to_fail()
     _bypass_proxy(host)
-    service = str(wire.Address(host, welcome["port"]))
+    service = str(protocol.Address(host, welcome["port"]))
     jax.distributed.initialize(
         service,
         member.ranks,
@@ -141,8 +139,8 @@ def _prepare_to_fail() -> None:
 
     def show_and_leave(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
-        lifeline.abandon(1)
+        heartbeat.abandon(1)
 
     sys.excepthook = show_and_leave
     # Exit handlers run newest first, so this comes before JAX's, which would wait for the other ranks.
-    atexit.register(lifeline.leave_if_abandoned)
+    atexit.register(heartbeat.leave_if_abandoned)

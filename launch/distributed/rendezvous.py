@@ -44,7 +44,7 @@ def name_all(noun: str, numbers: Iterable[int]) -> str:
 
 
 @dataclass(frozen=True)
-class RollCall:
+class Rendezvous:
     noun: str  # "rank" or "node"
     number: int
     count: int

@@ -1,4 +1,4 @@
-"""The NVIDIA driver, its cards, their links and pinned memory, through cuda-python."""
+"""The NVIDIA driver, its GPUs, their links and pinned memory, through cuda-python."""
 
 import contextlib
 import itertools
@@ -35,7 +35,7 @@ def _checked(outcome: Sequence[Any]) -> Any:
     return values[0] if values else None
 
 
-def _has_nvidia_card() -> bool:
+def _has_nvidia_gpu() -> bool:
     """Whatever the state of the driver. Class 3 is a display controller, which leaves out NVSwitches."""
     with contextlib.suppress(OSError):
         return any(
@@ -47,8 +47,8 @@ def _has_nvidia_card() -> bool:
 
 
 def check() -> Iterator[Finding]:
-    expected = _has_nvidia_card() or os.path.exists("/dev/nvidiactl")
-    none = Finding("driver", "no NVIDIA driver and no card, so ops run on their references")
+    expected = _has_nvidia_gpu() or os.path.exists("/dev/nvidiactl")
+    none = Finding("driver", "no NVIDIA driver and no GPU, so ops run on their references")
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -68,48 +68,48 @@ def check() -> Iterator[Finding]:
         return
     except RuntimeError as error:  # libcuda is missing, or cannot be loaded.
         fix = f"{REINSTALL} Start a container with `--gpus all`."
-        yield Finding("driver", f"there is a card, but {error}", fix, problem=True) if expected else none
+        yield Finding("driver", f"there is a GPU, but {error}", fix, problem=True) if expected else none
         return
 
-    cards = [_checked(driver.cuDeviceGet(index)) for index in range(_checked(driver.cuDeviceGetCount()))]
-    for index, card in enumerate(cards):
-        yield _describe(driver, index, card)
-    yield from _links(driver, cards)
-    if cards:
-        yield _pinning(driver, cards[0])
+    gpus = [_checked(driver.cuDeviceGet(index)) for index in range(_checked(driver.cuDeviceGetCount()))]
+    for index, gpu in enumerate(gpus):
+        yield _describe(driver, index, gpu)
+    yield from _links(driver, gpus)
+    if gpus:
+        yield _pinning(driver, gpus[0])
 
 
 def _text(padded: bytes) -> str:
     return padded.partition(b"\0")[0].decode()
 
 
-def _describe(driver: Any, index: int, card: Any) -> Finding:
+def _describe(driver: Any, index: int, gpu: Any) -> Finding:
     major, minor = (
-        _checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, name), card))
+        _checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, name), gpu))
         for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
     )
-    name, size = _text(_checked(driver.cuDeviceGetName(256, card))), _checked(driver.cuDeviceTotalMem(card))
+    name, size = _text(_checked(driver.cuDeviceGetName(256, gpu))), _checked(driver.cuDeviceTotalMem(gpu))
     fix = "The Mosaic GPU and CUTLASS kernels need Hopper (9.0). Here cuDNN and XLA serve." * (major != 9)
-    return Finding(f"card {index}", f"{name}, {size / 2**30:.1f} GiB, capability {major}.{minor}", fix)
+    return Finding(f"GPU {index}", f"{name}, {size / 2**30:.1f} GiB, capability {major}.{minor}", fix)
 
 
-def _links(driver: Any, cards: Sequence[Any]) -> Iterator[Finding]:
+def _links(driver: Any, gpus: Sequence[Any]) -> Iterator[Finding]:
     if cut := [
         f"{i}-{j}"
-        for (i, one), (j, other) in itertools.combinations(enumerate(cards), 2)
+        for (i, one), (j, other) in itertools.combinations(enumerate(gpus), 2)
         if not _checked(driver.cuDeviceCanAccessPeer(one, other))
     ]:
-        fix = "Their traffic goes through host memory. Keep tensor and context to cards that are linked."
-        yield Finding("peer access", f"none between cards {', '.join(cut)}", fix)
-    elif len(cards) > 1:
-        yield Finding("peer access", "between every two cards")
+        fix = "Their traffic goes through host memory. Keep tensor and context to GPUs that are linked."
+        yield Finding("peer access", f"none between GPUs {', '.join(cut)}", fix)
+    elif len(gpus) > 1:
+        yield Finding("peer access", "between every two GPUs")
 
     try:
         from cuda.bindings import nvml
 
         nvml.init_v2()
-        for index, card in enumerate(cards):
-            bus = _text(_checked(driver.cuDeviceGetPCIBusId(32, card)))
+        for index, gpu in enumerate(gpus):
+            bus = _text(_checked(driver.cuDeviceGetPCIBusId(32, gpu)))
             yield _wiring(nvml, index, nvml.device_get_handle_by_pci_bus_id_v2(bus))
     except Exception as error:  # NVML comes apart from CUDA, and virtual machines refuse parts of it.
         yield Finding("links", f"NVML does not tell: {first_line(error)}")
@@ -118,23 +118,23 @@ def _links(driver: Any, cards: Sequence[Any]) -> Iterator[Finding]:
 def _wiring(nvml: Any, index: int, handle: int) -> Finding:
     links = 0
     for link in range(nvml.NVLINK_MAX_LINKS):
-        with contextlib.suppress(nvml.NvmlError):  # The card has no such link.
+        with contextlib.suppress(nvml.NvmlError):  # The GPU has no such link.
             links += bool(nvml.device_get_nvlink_state(handle, link))
     generation = nvml.device_get_max_pcie_link_generation(handle)
     width, widest = nvml.device_get_curr_pcie_link_width(handle), nvml.device_get_max_pcie_link_width(handle)
     fix = f"It could be x{widest}. Offload and callbacks are slower for it: check the slot." * (
         width < widest
     )
-    return Finding(f"links of card {index}", f"{links} NVLinks, PCIe {generation} x{width}", fix)
+    return Finding(f"links of GPU {index}", f"{links} NVLinks, PCIe {generation} x{width}", fix)
 
 
-def _pinning(driver: Any, card: Any) -> Finding:
+def _pinning(driver: Any, gpu: Any) -> Finding:
     size = f"{_PINNED_TRIAL >> 20} MiB"
     try:
-        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(card))))
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(gpu))))
     except _DriverError as error:
-        fix = "See with nvidia-smi whether another process has filled the card, or holds it exclusively."
-        return Finding("context", f"cannot be made on card 0: {error}", fix, problem=True)
+        fix = "See with nvidia-smi whether another process has filled the GPU, or holds it exclusively."
+        return Finding("context", f"cannot be made on GPU 0: {error}", fix, problem=True)
     try:
         _checked(driver.cuMemFreeHost(_checked(driver.cuMemHostAlloc(_PINNED_TRIAL, 0))))
     except _DriverError as error:

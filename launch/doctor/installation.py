@@ -44,7 +44,7 @@ def versions() -> Iterator[Finding]:
         yield Finding("plugins", " and ".join(sorted(plugins)), fix, problem=True)
 
 
-def host(cards: int) -> Iterator[Finding]:
+def host(gpu_count: int) -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     cores = len(gpus.allowed_cores()) or os.cpu_count()
     yield Finding("host", f"{cores} cores, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free")
@@ -56,10 +56,12 @@ def host(cards: int) -> Iterator[Finding]:
         yield Finding("locked memory", "unlimited")
     else:
         fix = "InfiniBand needs `ulimit -l unlimited`, or `--ulimit memlock=-1` in Docker."
-        yield Finding("locked memory", f"up to {locked / 2**20:g} MiB", fix * bool(cards))
+        yield Finding("locked memory", f"up to {locked / 2**20:g} MiB", fix * bool(gpu_count))
     if os.path.isdir("/dev/shm"):
         free = shutil.disk_usage("/dev/shm").free
-        fix = "NCCL needs more between cards: `--shm-size=1g` or `--ipc=host` in Docker."
+        fix = "NCCL needs more between GPUs: `--shm-size=1g` or `--ipc=host` in Docker."
         yield Finding(
-            "/dev/shm", f"{free / GIB:.2f} GiB free", fix * (cards > 1 and free < 0.9 * _LEAST_SHARED_MEMORY)
+            "/dev/shm",
+            f"{free / GIB:.2f} GiB free",
+            fix * (gpu_count > 1 and free < 0.9 * _LEAST_SHARED_MEMORY),
         )

@@ -50,20 +50,20 @@ def _start_jax() -> None:
     jax.devices()
 
 
-def devices(cards: str) -> Iterator[Finding]:
+def devices(gpus: str) -> Iterator[Finding]:
     """The first finding ends in the platform."""
-    if int(cards) and not jax.config.jax_platforms:
+    if int(gpus) and not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "cuda,cpu")  # JAX then raises, where it would use the CPU.
     try:
         _start_jax()
     except Exception as error:
         fix = "pip install 'shunter[cuda]', and unset LD_LIBRARY_PATH so that its libraries are used."
         yield Finding(
-            "devices", first_line(error), fix if int(cards) else "Check JAX_PLATFORMS.", problem=True
+            "devices", first_line(error), fix if int(gpus) else "Check JAX_PLATFORMS.", problem=True
         )
         return
     platform = jax.default_backend()
-    fix = "JAX_PLATFORMS keeps JAX off the cards. Unset it." * (platform == "cpu" and bool(int(cards)))
+    fix = "JAX_PLATFORMS keeps JAX off the GPUs. Unset it." * (platform == "cpu" and bool(int(gpus)))
     yield Finding("devices", f"{jax.device_count()} x {jax.devices()[0].device_kind}, on {platform}", fix)
 
     try:

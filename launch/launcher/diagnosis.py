@@ -28,43 +28,43 @@ class RankState:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     status: int
     message: str = ""
     restartable: bool = False
 
 
-def after_exit(states: Sequence[RankState]) -> Verdict:
+def after_exit(states: Sequence[RankState]) -> Diagnosis:
     if failed := [state for state in states if state.status]:
         return _blame(min(failed, key=_precedence))
     if any(state.status is None for state in states):
         absent = [state.rank for state in states if state.status == 0 and not state.joining]
-        return Verdict(
+        return Diagnosis(
             _USAGE_STATUS,
             f"{name_all('Rank', absent)} ended without calling shunter.init(), where the others wait. "
             "Every rank has to call it.",
         )
-    return Verdict(0)
+    return Diagnosis(0)
 
 
-def after_stop(states: Sequence[RankState], grace_seconds: float | None) -> Verdict:
+def after_stop(states: Sequence[RankState], grace_seconds: float | None) -> Diagnosis:
     """`grace_seconds` is given if the ranks ran out of it."""
     asked = 128 + signal.SIGTERM
     if crashed := [s for s in states if s.status not in (None, 0, -signal.SIGTERM, *STOPPED_STATUSES)]:
         # Once one rank has died of the signal, the others fail for want of it.
         if not any(state.status == -signal.SIGTERM for state in states):
-            verdict = _blame(min(crashed, key=_precedence))
-            return Verdict(verdict.status, verdict.message)
+            diagnosis = _blame(min(crashed, key=_precedence))
+            return Diagnosis(diagnosis.status, diagnosis.message)
     elif grace_seconds is not None and (late := [state.rank for state in states if state.status is None]):
-        return Verdict(
+        return Diagnosis(
             asked,
             f"{name_all('Rank', late)} still ran {grace_seconds:g} s after SIGTERM, and got SIGKILL. "
             "If saving takes longer, raise --grace.",
         )
-    return Verdict(0 if all(state.status == 0 for state in states) else asked, "The job stopped as asked.")
+    return Diagnosis(0 if all(state.status == 0 for state in states) else asked, "The job stopped as asked.")
 
 
-def after_stall(states: Sequence[RankState], seconds: float) -> Verdict:
+def after_stall(states: Sequence[RankState], seconds: float) -> Diagnosis:
     running = [state for state in states if state.status is None]
     if not running or any(state.status for state in states):
         return after_exit(states)
@@ -84,7 +84,7 @@ def after_stall(states: Sequence[RankState], seconds: float) -> Verdict:
         suspended = ", suspended by a signal" if group[0].suspended else ""
         lines.append(f"Stack of rank {group[0].rank} on {group[0].host}{suspended}:")
         lines.append(_main_stack(group[0]) or "  It did not answer, so it is probably stuck in a driver.")
-    return Verdict(STALLED_STATUS, "\n".join(lines), restartable=True)
+    return Diagnosis(STALLED_STATUS, "\n".join(lines), restartable=True)
 
 
 def _precedence(state: RankState) -> tuple[bool, float]:
@@ -92,7 +92,7 @@ def _precedence(state: RankState) -> tuple[bool, float]:
     return state.announced or state.status == -signal.SIGABRT, state.ended_at or 0.0
 
 
-def _blame(state: RankState) -> Verdict:
+def _blame(state: RankState) -> Diagnosis:
     assert state.status
     how = f"exited with status {state.status}"
     if state.status < 0:
@@ -102,7 +102,7 @@ def _blame(state: RankState) -> Verdict:
     if state.status == -signal.SIGKILL:
         message += " If nobody sent that, the machine ran out of memory."
     status = state.status if state.status > 0 else 128 - state.status
-    return Verdict(status, f"{message}\n{state.trace}".strip(), restartable=status != _USAGE_STATUS)
+    return Diagnosis(status, f"{message}\n{state.trace}".strip(), restartable=status != _USAGE_STATUS)
 
 
 def _stragglers(states: Sequence[RankState]) -> list[RankState]:

@@ -17,21 +17,21 @@ import types
 from pathlib import Path
 from typing import Any, TextIO
 
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 
 # Ignored by default, so it harms no rank that is still starting, and schedulers do not use it.
 STACK_SIGNAL = signal.SIGURG
 
 # How programs say that they stopped because they were asked to.
-STOPPED_STATUSES = tuple(128 + number for number in lifeline.STOP_SIGNALS)
+STOPPED_STATUSES = tuple(128 + number for number in heartbeat.STOP_SIGNALS)
 
 
 def main() -> None:
     setup, command = json.loads(sys.argv[1]), sys.argv[2:]
     if setup["cores"]:
         os.sched_setaffinity(0, setup["cores"])
-    lifeline.connect(setup["channel"])
+    heartbeat.connect(setup["channel"])
     traces = os.fdopen(setup["traces"], "w", errors="backslashreplace")
     os.set_inheritable(traces.fileno(), False)
     faulthandler.enable(traces)
@@ -41,7 +41,7 @@ def main() -> None:
     status = _run(command, setup["is_module"], traces)
     # A child that the program forked leaves through here too.
     if status not in (0, *STOPPED_STATUSES) and os.getpid() == launched:
-        lifeline.abandon(status)
+        heartbeat.abandon(status)
     sys.exit(status)
 
 

@@ -41,7 +41,7 @@ class Attempt:
 
     number: int
     name: str
-    meeting: Address  # Where the ranks hold their roll call.
+    meeting: Address  # Where the ranks hold their rendezvous.
 
 
 def rank_environment(job: Job, attempt: Attempt, local_rank: int, user: Mapping[str, str]) -> dict[str, str]:
@@ -67,7 +67,7 @@ def rank_environment(job: Job, attempt: Attempt, local_rank: int, user: Mapping[
             # The numbers came from nvidia-smi, which counts in this order.
             defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if len(set(job.gpus)) < len(job.gpus):
-        # NCCL refuses two ranks on one card, unless it takes them for different hosts.
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         defaults |= _SHARED_GPU_DEFAULTS
         assigned["NCCL_HOSTID"] = f"{attempt.name}-{job.rank(local_rank)}"
     return {**defaults, **user, **assigned}

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from shunter.launch.distributed import protocol as wire
+from shunter.launch.distributed import protocol
 from shunter.launch.distributed.protocol import Address, Link, Message
-from shunter.launch.distributed.rendezvous import RollCall, join_seconds
+from shunter.launch.distributed.rendezvous import Rendezvous, join_seconds
 from shunter.launch.launcher.job import Attempt, Job
 
 SILENCE_SECONDS = 8.0
@@ -63,21 +63,23 @@ class Peers:
 
 
 def meet(job: Job, number: int) -> tuple[Attempt, Peers]:
-    """Every attempt starts with a new roll call, so a node that was cut off or replaced can come back."""
+    """Every attempt starts with a new rendezvous, so a node that was cut off or replaced can come back."""
     name = secrets.token_hex(8)
     if job.nodes == 1:
-        host = wire.LOOPBACK
+        host = protocol.LOOPBACK
         if job.coordinator:
-            wire.listen(job.coordinator).close()
-        return Attempt(number, name, job.coordinator or Address(host, wire.free_port(host))), Peers({})
+            protocol.listen(job.coordinator).close()
+        return Attempt(number, name, job.coordinator or Address(host, protocol.free_port(host))), Peers({})
     assert job.coordinator
     host = job.coordinator.host
     settings = {"-n": job.ranks_per_node, "--restarts": job.restarts, "--stall": job.stall_seconds}
-    roll_call = RollCall("node", job.node, job.nodes, job.coordinator, "launchers", settings, join_seconds())
+    rendezvous = Rendezvous(
+        "node", job.node, job.nodes, job.coordinator, "launchers", settings, join_seconds()
+    )
     if job.node == 0:
-        links, welcome = roll_call.lead(lambda _: {"number": number, "name": name})
+        links, welcome = rendezvous.lead(lambda _: {"number": number, "name": name})
         peers = Peers(links)
     else:
-        link, (welcome, *unread) = roll_call.answer()
+        link, (welcome, *unread) = rendezvous.answer()
         peers = Peers({0: link}, unread)
     return Attempt(welcome["number"], welcome["name"], Address(host, welcome["port"])), peers

@@ -12,8 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
-from shunter.launch.distributed import gpus
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import gpus, heartbeat
 from shunter.launch.launcher import entry
 from shunter.launch.launcher.children import module_command
 from shunter.launch.launcher.diagnosis import RankState
@@ -23,7 +22,7 @@ from shunter.launch.launcher.output import RankOutput
 
 # Leads the ranks' process group, and kills the group when its input ends. That happens however the launcher
 # dies, and reaches stopped ranks and the ranks' own children too.
-_GUARD = ["/bin/sh", "-c", f"trap '' {' '.join(map(str, lifeline.STOP_SIGNALS))}; read _; kill -s KILL 0"]
+_GUARD = ["/bin/sh", "-c", f"trap '' {' '.join(map(str, heartbeat.STOP_SIGNALS))}; read _; kill -s KILL 0"]
 
 _LONGEST_TRACE = 2**16
 _DRAIN_SECONDS = 3.0
@@ -150,7 +149,7 @@ class NodeRanks:
         if with_stacks:
             self._collect_stacks()
         failing = [rank.process for rank in self.all if rank.announced_status]
-        _wait_until(lambda: all(p.poll() is not None for p in failing), lifeline.EXIT_SECONDS)
+        _wait_until(lambda: all(p.poll() is not None for p in failing), heartbeat.EXIT_SECONDS)
         self._kill()
         deadline = time.monotonic() + _DRAIN_SECONDS
         for rank, state in zip(self.all, states, strict=True):

@@ -1,7 +1,7 @@
 """Runs a job to its end: watches each attempt, ends it on every node, and restarts it.
 
 Any node may raise an alarm, which node 0 passes to all. Each then ends its ranks and sends their states to
-node 0, which sends back one verdict, so that all launchers print the same cause and restart together.
+node 0, which sends back one diagnosis, so that all launchers print the same cause and restart together.
 """
 
 import dataclasses
@@ -10,11 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.distributed.protocol import Message
 from shunter.launch.distributed.rendezvous import name_all
-from shunter.launch.launcher import diagnosis as verdicts
-from shunter.launch.launcher.diagnosis import RankState, Verdict
+from shunter.launch.launcher.diagnosis import Diagnosis, RankState, after_exit, after_stall, after_stop
 from shunter.launch.launcher.entry import STOPPED_STATUSES
 from shunter.launch.launcher.job import Attempt, Job
 from shunter.launch.launcher.output import say
@@ -36,7 +35,7 @@ class _StopRequests:
     def __init__(self) -> None:
         self.deferred = False
         self.signals: list[int] = []
-        for number in lifeline.heeded_stop_signals():
+        for number in heartbeat.heeded_stop_signals():
             signal.signal(number, self._note)
 
     def _note(self, number: int, _: FrameType | None) -> None:
@@ -52,14 +51,14 @@ def supervise(job: Job) -> int:
     while True:
         attempt, peers = meet(job, number)
         requests.deferred = True
-        verdict = _Watch(job, attempt, peers, requests).run()
+        diagnosis = _Watch(job, attempt, peers, requests).run()
         requests.deferred = False
         peers.close()
-        if verdict.message:
-            say(verdict.message)
+        if diagnosis.message:
+            say(diagnosis.message)
         number = attempt.number + 1
-        if not verdict.restartable or number > job.restarts or requests.signals:
-            return verdict.status
+        if not diagnosis.restartable or number > job.restarts or requests.signals:
+            return diagnosis.status
         say(f"Restart {number} of {job.restarts}.")
 
 
@@ -75,9 +74,9 @@ class _Watch:
         self._first_death: float | None = None
         self._finished: set[int] = set()
         self._states: dict[int, list[RankState]] = {}
-        self._verdict: Verdict | None = None
+        self._diagnosis: Diagnosis | None = None
 
-    def run(self) -> Verdict:
+    def run(self) -> Diagnosis:
         while self._alarm is None:
             self._listen()
             self._ranks.refresh()
@@ -89,7 +88,7 @@ class _Watch:
             ending = pool.submit(self._ranks.end, with_stacks=self._alarm["cause"] == "stall")
             while not ending.done():
                 self._listen(ranks_too=False)
-        return self._decide(ending.result()) if self._leads else self._await_verdict(ending.result())
+        return self._decide(ending.result()) if self._leads else self._await_diagnosis(ending.result())
 
     def _listen(self, *, ranks_too: bool = True) -> None:
         channels = [rank.channel for rank in self._ranks.all] if ranks_too else []
@@ -102,8 +101,8 @@ class _Watch:
                 self._finished.add(node)
             elif "states" in message:
                 self._states[node] = [RankState(**state) for state in message["states"]]
-            elif "verdict" in message:
-                self._verdict = Verdict(**message["verdict"])
+            elif "diagnosis" in message:
+                self._diagnosis = Diagnosis(**message["diagnosis"])
 
     def _raise_alarm(self, alarm: Message) -> None:
         if self._alarm is None:
@@ -159,33 +158,33 @@ class _Watch:
             return {"cause": "exit"}
         return None
 
-    def _decide(self, own: list[RankState]) -> Verdict:
+    def _decide(self, own: list[RankState]) -> Diagnosis:
         assert self._alarm is not None
         while set(self._peers.links) - set(self._states):
             self._listen(ranks_too=False)
         states = own + [state for node in sorted(self._states) for state in self._states[node]]
         if silent := set(self._peers.lost) - set(self._states):
-            verdict = self._lost(min(silent))
+            diagnosis = self._lost(min(silent))
         elif self._stopping_since is not None:
-            verdict = verdicts.after_stop(states, self._alarm.get("grace"))
+            diagnosis = after_stop(states, self._alarm.get("grace"))
         elif self._alarm["cause"] == "stall":
-            verdict = verdicts.after_stall(states, self._alarm["seconds"])
+            diagnosis = after_stall(states, self._alarm["seconds"])
         else:
-            verdict = verdicts.after_exit(states)
-        self._peers.send({"verdict": dataclasses.asdict(verdict)})
-        # The others hang up first: closing with heartbeats unread resets the link, and loses the verdict.
+            diagnosis = after_exit(states)
+        self._peers.send({"diagnosis": dataclasses.asdict(diagnosis)})
+        # The others hang up first: closing with heartbeats unread resets the link, and loses the diagnosis.
         while self._peers.links:
             self._listen(ranks_too=False)
-        return verdict
+        return diagnosis
 
-    def _await_verdict(self, own: list[RankState]) -> Verdict:
+    def _await_diagnosis(self, own: list[RankState]) -> Diagnosis:
         self._peers.send({"states": [dataclasses.asdict(state) for state in own]})
-        while self._verdict is None and self._peers.links:
+        while self._diagnosis is None and self._peers.links:
             self._listen(ranks_too=False)
-        return self._verdict or self._lost(0)
+        return self._diagnosis or self._lost(0)
 
-    def _lost(self, node: int) -> Verdict:
+    def _lost(self, node: int) -> Diagnosis:
         count = self._job.ranks_per_node
         ranks = name_all("rank", range(node * count, (node + 1) * count))
         message = f"Lost node {node} ({ranks}): {self._peers.lost[node]}. Check that machine and its network."
-        return Verdict(1, message, restartable=self._stopping_since is None)
+        return Diagnosis(1, message, restartable=self._stopping_since is None)

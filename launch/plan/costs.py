@@ -47,12 +47,12 @@ class Costs:
         self._rates, mesh = target.chip.rates, settings.mesh
         self._tensor = mesh["tensor"]
         self._width = 4 if settings.precision == "f32" else 2
-        self._parks = "activations" in settings.offload
-        self._recomputes = settings.remat or self._parks
+        self._offloads_activations = "activations" in settings.offload
+        self._recomputes = settings.remat or self._offloads_activations
         self._tokens = (
             settings.batch * settings.seq / math.prod(mesh[axis] for axis in (*BATCH_AXES, "context"))
         )
-        # Counts of elements. Weights are as a matmul sees them: gathered over fsdp.
+        # Counts of elements. Weights are as a matmul sees them: all-gathered over fsdp.
         self._queries = config.heads * config.head_dim / self._tensor
         self._keys = config.head_dim * max(config.kv_heads / self._tensor, 1)
         self._hidden = config.hidden_features / self._tensor
@@ -65,7 +65,7 @@ class Costs:
         tokens = self._tokens / settings.accumulate
         per_token = 4 * config.features + 2 * self._queries + 2 * self._keys + 3 * self._hidden
         block = width * (tokens * per_token + self._block)
-        inputs = width * tokens * config.features * (2 if self._parks else config.layers)
+        inputs = width * tokens * config.features * (2 if self._offloads_activations else config.layers)
         saved = inputs + block if self._recomputes else block * config.layers
         head = (4 + width) * self._head + width * min(tokens, _LOSS_ROWS) * self._head / config.features
         gradients = 4 * self._owned
@@ -78,8 +78,8 @@ class Costs:
 
     def host_bytes(self) -> float:
         settings, config = self._settings, self._config
-        parked = self._width * self._tokens / settings.accumulate * config.features * config.layers
-        return 8 * self._owned * ("optimizer" in settings.offload) + parked * self._parks
+        offloaded = self._width * self._tokens / settings.accumulate * config.features * config.layers
+        return 8 * self._owned * ("optimizer" in settings.offload) + offloaded * self._offloads_activations
 
     def traffic(self) -> list[Traffic]:
         config, parts = self._config, self._settings.accumulate
@@ -91,7 +91,7 @@ class Costs:
             Traffic(("fsdp",), parts * (2 * weights + blocks * self._recomputes)),
             Traffic(("data", "context"), parts * self._width * self._owned, is_all_reduce=True),
             Traffic(("tensor",), 2 * passes * per_feature * config.features, is_all_reduce=True),
-            # An exchange of heads moves as much as a gather of one card's own share.
+            # An all-to-all of heads moves as much as an all-gather of one GPU's own share.
             Traffic(("context",), passes * per_feature * 2 * (self._queries + self._keys)),
         ]
 
@@ -111,8 +111,15 @@ class Costs:
             else:
                 overlapped += self._travel(each)
         moments = 16 * self._owned * ("optimizer" in self._settings.offload)
-        parked = 2 * self._width * self._tokens * self._config.features * self._config.layers * self._parks
-        host = moments / self._rates.host_link + exposed(parked / self._rates.host_link)
+        offloaded = (
+            2
+            * self._width
+            * self._tokens
+            * self._config.features
+            * self._config.layers
+            * self._offloads_activations
+        )
+        host = moments / self._rates.host_link + exposed(offloaded / self._rates.host_link)
         return Seconds(matmuls, attention, passes, waited + exposed(overlapped), host)
 
     def _matmuls(self) -> float:
@@ -132,7 +139,7 @@ class Costs:
     def _passes(self) -> float:
         config, settings = self._config, self._settings
         parts = settings.accumulate
-        # Reads and writes of each element by norms, rotary embedding, the activation, sums and casts.
+        # Reads and writes of each element by norms, RoPE, the activation, sums and casts.
         forward = 8 * config.features + 2 * (self._queries + self._keys) + 2 * self._hidden
         per_token = self._width * (
             config.layers * forward * (3 + self._recomputes) + 2 * self._head / config.features
@@ -143,7 +150,7 @@ class Costs:
         return gaps + moved / (_BANDWIDTH_SHARE * self._target.chip.bandwidth)
 
     def _travel(self, traffic: Traffic) -> float:
-        """A ring. It leaves a node through as many links as it has cards there."""
+        """A ring. It leaves a node through as many links as it has GPUs there."""
         mesh = self._settings.mesh
         devices = math.prod(mesh[axis] for axis in traffic.axes if axis in mesh)
         in_node, room = 1, self._target.chip.per_node

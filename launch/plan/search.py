@@ -9,7 +9,7 @@ from typing import Any
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.plan import layouts
 from shunter.launch.plan.costs import Costs, Seconds, Traffic
-from shunter.launch.train.memory import SHARE_OF_A_CARD
+from shunter.launch.train.memory import SHARE_OF_A_GPU
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
@@ -63,7 +63,7 @@ class Plan:
 
 
 def usable_bytes(target: Target) -> int:
-    return int(SHARE_OF_A_CARD * target.chip.memory_bytes)
+    return int(SHARE_OF_A_GPU * target.chip.memory_bytes)
 
 
 def plan(

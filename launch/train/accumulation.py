@@ -1,4 +1,4 @@
-"""Adds each block's gradients to the running sums as the backward pass leaves that block.
+"""Gradient accumulation: adds each block's gradients to running sums as the backward pass leaves it.
 
 Given the whole gradient and then the additions, XLA puts off the weights' matmuls until the end of the pass.
 It keeps their operands meanwhile, which for an 8B model is 25 GiB.

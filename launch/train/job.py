@@ -84,7 +84,7 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
 
 def _set_defaults() -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(memory.SHARE_OF_A_CARD)
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(memory.SHARE_OF_A_GPU)
     # `explain` reads the metadata, which would otherwise be that of whichever run compiled the program.
     jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     if jax.config.jax_compilation_cache_dir is None:

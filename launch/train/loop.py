@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import shunter
 from shunter.launch.console import Console
 from shunter.launch.data.batches import Batches
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
@@ -98,7 +98,7 @@ class Loop:
             for number in range(done + 1, done + 1 + _MOST_BAD_STEPS):
                 queued = self.compiled(state, self.frozen, self._batch(number), np.float32(0))
                 state, metrics = jax.block_until_ready(queued)
-                lifeline.preparing()
+                heartbeat.preparing()
                 if metrics["applied"]:
                     break
             self._flush_metrics()

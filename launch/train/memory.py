@@ -13,7 +13,7 @@ from shunter.launch.errors import UsageError
 from shunter.launch.train.step import Step
 from shunter.runtime.sharding.axes import BATCH_AXES
 
-SHARE_OF_A_CARD = 0.95  # JAX's default leaves a quarter unused.
+SHARE_OF_A_GPU = 0.95  # JAX's default leaves a quarter unused.
 
 _GIB = 1 << 30
 _MARGIN = 0.95  # Of the limit, for an estimate to count as fitting.

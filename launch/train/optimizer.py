@@ -32,7 +32,7 @@ def _adamw(settings: Settings, learning_rate: Any, scale: Any, applies: Any) -> 
 
 
 def compiler_options(settings: Settings) -> dict[str, Any]:
-    # XLA counts moments on the host as if they were on the card, and repeats matmuls to make room for them.
+    # XLA counts moments on the host as if they were on the GPU, and repeats matmuls to make room for them.
     return {"xla_disable_hlo_passes": "rematerialization"} if "optimizer" in settings.offload else {}
 
 

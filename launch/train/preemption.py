@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any, Self
 
-from shunter.launch.distributed import heartbeat as lifeline
+from shunter.launch.distributed import heartbeat
 
 
 class Preemption:
@@ -26,7 +26,7 @@ class Preemption:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
-        heeded = lifeline.heeded_stop_signals()
+        heeded = heartbeat.heeded_stop_signals()
         self._handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
         self._watcher = threading.Thread(target=self._watch, name="shunter-signals", daemon=True)
         self._watcher.start()

@@ -12,8 +12,7 @@ from typing import Any
 
 from shunter.launch.checkpoints.layout import Layout
 from shunter.launch.data import files, format_1
-from shunter.launch.distributed import heartbeat as lifeline
-from shunter.launch.distributed import ranks
+from shunter.launch.distributed import heartbeat, ranks
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
@@ -108,7 +107,7 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
             raise UsageError(f"This job was held up, and lost its lock on {folder}. Run it again to resume.")
 
     try:
-        with storage.locked(folder / "lock", patience=_LOCK_SECONDS, waiting=lifeline.preparing) as lost:
+        with storage.locked(folder / "lock", patience=_LOCK_SECONDS, waiting=heartbeat.preparing) as lost:
             yield require_lock
     except storage.Busy:
         raise UsageError(

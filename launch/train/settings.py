@@ -58,7 +58,9 @@ class Settings:
     steps: int = _option(200, integer(least=1), "Optimizer steps in the whole run.")
     batch: int = _option(16, integer(least=1), "Sequences in a step, over all devices.", "fixed")
     seq: int = _option(128, integer(least=1), "Tokens in a sequence.", "fixed")
-    accumulate: int = _option(1, integer(least=1), "Run each batch in N parts, to save memory.", "reset")
+    accumulate: int = _option(
+        1, integer(least=1), "Gradient accumulation: run each batch in N parts, to save memory.", "reset"
+    )
     pack: bool = _option(True, switch(), "--no-pack takes a row for one document.", "fixed")
     seed: int = _option(0, integer(least=0), "Decides the first weights and the order of rows.", "fixed")
     lr: float = _option(1e-3, number(), "The peak learning rate.")

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr
 
 from shunter.layers.fuse.plan import OPS, Plan, plan
 from shunter.runtime import records
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.intercept.wrapping import wrapped
 from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.jaxpr.graph import Graph, Node
@@ -95,7 +95,7 @@ class Fuse:
     def __call__(
         self, fn: Callable[..., list[Any]], arrays: list[Any], *, name: str, **_: Any
     ) -> Sequence[Any]:
-        if reason := interception.reason():
+        if reason := interceptors.reason():
             records.report_fallback(f"{name} is not fused: {reason}. Fuse the function that calls the model.")
             return fn(*arrays)
         jaxpr, seals = jax.make_jaxpr(fn)(*arrays), _Seals()

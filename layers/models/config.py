@@ -40,7 +40,7 @@ class LlamaConfig:
 
     Attributes:
         tied: Whether the output head reuses the embedding table.
-        rope_scaling: Llama 3's rotary scaling: the factor, the low and high frequency factors, and the
+        rope_scaling: Llama 3's RoPE scaling: the factor, the low and high frequency factors, and the
             length that the model was first trained at.
         max_length: Recorded in exported checkpoints. It does not limit the model.
         other_eos_token_ids: What follows `eos_token_id` where a checkpoint lists several. They are only
@@ -75,7 +75,7 @@ class LlamaConfig:
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads}).")
         if self.head_dim % 2:
-            raise ValueError(f"head_dim is {self.head_dim}, and the rotary embedding needs an even size.")
+            raise ValueError(f"head_dim is {self.head_dim}, and RoPE needs an even size.")
         if self.other_eos_token_ids and self.eos_token_id is None:
             raise ValueError("There are other_eos_token_ids and no eos_token_id. Move the first one there.")
         if self.pad_token_id is not None and not 0 <= self.pad_token_id < self.vocab_size:

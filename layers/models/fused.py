@@ -19,7 +19,7 @@ from shunter.layers.models.model import (
     Rotation,
     Vocabulary,
 )
-from shunter.layers.modules.nnx import parts_refusal
+from shunter.layers.modules.nnx import parts_fallback_reason
 from shunter.runtime.records import stock_path
 
 
@@ -55,7 +55,7 @@ def _turned_heads(
     attention: Attention, x: jax.Array, rotation: Rotation, quantize: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
-    adapted = parts_refusal(attention, "q_proj", "k_proj", "v_proj") or _overrides(
+    adapted = parts_fallback_reason(attention, "q_proj", "k_proj", "v_proj") or _overrides(
         attention, Attention, "heads"
     )
     # Side by side, the three kernels would no longer be split by head.
@@ -91,7 +91,7 @@ def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Arr
         return ops.gated_mlp(x, *kernels, quantize=quantize)
 
 
-gated_mlp.refusal = lambda mlp: parts_refusal(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
+gated_mlp.refusal = lambda mlp: parts_fallback_reason(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
 
 
 def head_loss(

@@ -73,8 +73,8 @@ def spec(shape: tuple[int, ...], *dimensions: str | tuple[str, ...] | None) -> P
     return PartitionSpec(*entries)
 
 
-def pin(x: jax.Array, *dimensions: str | tuple[str, ...] | None) -> jax.Array:
-    """Constrains `x` to `spec`. Left to itself, XLA may split activations as FSDP splits the weights."""
+def constrain(x: jax.Array, *dimensions: str | tuple[str, ...] | None) -> jax.Array:
+    """A sharding constraint to `spec`. Without one, XLA may split activations as FSDP splits the weights."""
     return jax.lax.with_sharding_constraint(x, spec(x.shape, *dimensions)) if is_split() else x
 
 
@@ -105,7 +105,7 @@ def rows_on_mesh(table: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:
-    """Under FSDP, keeps `module`'s weights from being gathered until `x` is ready.
+    """Under FSDP, keeps `module`'s weights from being all-gathered until `x` is ready.
 
     With `x` the input of the layer before, the gather runs during that layer, and so does the reduction of
     the gradients. Left to itself, XLA gathers many layers' weights first and waits for them.

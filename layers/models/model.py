@@ -19,9 +19,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from shunter.layers.models.config import LlamaConfig
-from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import weights as hub_weights
-from shunter.layers.models.layout import pin, released_by, shards
+from shunter.layers.models.layout import constrain, released_by, shards
 from shunter.runtime.hardware import default_hardware
 from shunter.runtime.sharding.params import shard
 
@@ -30,7 +30,7 @@ _INITIALIZER = nnx.initializers.normal(0.02)
 
 
 class Rotation(NamedTuple):
-    """The rotary angles of each token, `[batch or 1, length, head_dim / 2]` in float32."""
+    """The RoPE angles of each token, `[batch or 1, length, head_dim / 2]` in float32."""
 
     cos: jax.Array
     sin: jax.Array
@@ -56,13 +56,13 @@ def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 def _causal_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
-    """JAX's own, through cuDNN where that takes it. The card is the mesh's, so it may be an absent one."""
+    """JAX's own, through cuDNN where that takes it. The GPU is the mesh's, so it may be an absent one."""
     attend = functools.partial(jax.nn.dot_product_attention, query, key, value, mask=mask, is_causal=True)
     if default_hardware().platform == "cuda" and query.dtype.itemsize == 2:
         try:
             return attend(implementation="cudnn")
-        except RuntimeError as refusal:
-            warnings.warn(f"Attention runs in XLA, and keeps its scores in memory: {refusal}", stacklevel=2)
+        except RuntimeError as error:
+            warnings.warn(f"Attention runs in XLA, and keeps its scores in memory: {error}", stacklevel=2)
     return attend(implementation="xla")
 
 
@@ -78,14 +78,14 @@ class Vocabulary(nnx.Module):
         self.dtype = dtype
 
     def table(self) -> jax.Array:
-        # Without the first pin, XLA may gather the table in float32 and cast it afterwards.
-        return pin(pin(self.embedding[...].astype(self.dtype), "tensor", "fsdp"), "tensor", None)
+        # Without the first constraint, XLA may all-gather the table in float32 and cast it afterwards.
+        return constrain(constrain(self.embedding[...].astype(self.dtype), "tensor", "fsdp"), "tensor", None)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         return jnp.take(self.table(), tokens, axis=0)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return pin(hidden @ self.table().T, "batch", "context", "tensor")
+        return constrain(hidden @ self.table().T, "batch", "context", "tensor")
 
 
 class AddAndNorm(nnx.Module):
@@ -104,6 +104,8 @@ class AddAndNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """Causal attention with RoPE, and with GQA where the config has fewer key heads than heads."""
+
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.head_dim = config.head_dim
         self.q_proj = _projection(config.features, config.heads * config.head_dim, dtype, rngs)
@@ -118,12 +120,12 @@ class Attention(nnx.Module):
             y = projection(x).reshape(*x.shape[:2], -1, self.head_dim)
             # With more tensor shards than KV heads, each shard takes a copy of the head that it needs.
             copies = math.lcm(y.shape[2], shards("tensor")) // y.shape[2]
-            return pin(jnp.repeat(y, copies, axis=2) if copies > 1 else y, "batch", "context", "tensor")
+            return constrain(jnp.repeat(y, copies, axis=2) if copies > 1 else y, "batch", "context", "tensor")
 
         return [project(self.q_proj), project(self.k_proj), project(self.v_proj)]
 
     def output(self, attended: jax.Array) -> jax.Array:
-        attended = pin(attended, "batch", "context", "tensor")
+        attended = constrain(attended, "batch", "context", "tensor")
         return self.o_proj(attended.reshape(*attended.shape[:2], -1))
 
     def __call__(self, x: jax.Array, rotation: Rotation, segment_ids: jax.Array | None) -> jax.Array:
@@ -132,14 +134,16 @@ class Attention(nnx.Module):
         # cuDNN needs whole sequences, so here the context axis splits the heads where it can.
         fits = key.shape[2] % (shards("tensor") * shards("context")) == 0
         heads = ("tensor", "context") if fits else "tensor"
-        query, key, value = (pin(y, "batch", None, heads) for y in (query, key, value))
+        query, key, value = (constrain(y, "batch", None, heads) for y in (query, key, value))
         mask = None
         if segment_ids is not None:
-            mask = pin(segment_ids[:, None, :, None] == segment_ids[:, None, None, :], "batch")
-        return self.output(pin(_causal_attention(query, key, value, mask), "batch", None, heads))
+            mask = constrain(segment_ids[:, None, :, None] == segment_ids[:, None, None, :], "batch")
+        return self.output(constrain(_causal_attention(query, key, value, mask), "batch", None, heads))
 
 
 class MLP(nnx.Module):
+    """SwiGLU."""
+
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.gate_proj = _projection(config.features, config.hidden_features, dtype, rngs)
         self.up_proj = _projection(config.features, config.hidden_features, dtype, rngs)
@@ -147,7 +151,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = jax.nn.silu(self.gate_proj(x)) * self.up_proj(x)
-        return self.down_proj(pin(hidden, "batch", "context", "tensor"))
+        return self.down_proj(constrain(hidden, "batch", "context", "tensor"))
 
 
 class Block(nnx.Module):
@@ -162,10 +166,10 @@ class Block(nnx.Module):
     def __call__(
         self, stream: jax.Array, update: jax.Array | None, rotation: Rotation, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        x, stream = map(_pin_tokens, self.input_layernorm(stream, update))
-        update = _pin_tokens(self.self_attn(x, rotation, segment_ids))
-        x, stream = map(_pin_tokens, self.post_attention_layernorm(stream, update))
-        return stream, _pin_tokens(self.mlp(x))
+        x, stream = map(_constrain_tokens, self.input_layernorm(stream, update))
+        update = _constrain_tokens(self.self_attn(x, rotation, segment_ids))
+        x, stream = map(_constrain_tokens, self.post_attention_layernorm(stream, update))
+        return stream, _constrain_tokens(self.mlp(x))
 
 
 class HeadLoss(nnx.Module):
@@ -182,8 +186,8 @@ class HeadLoss(nnx.Module):
         return losses.sum() if reduction == "sum" else losses.sum() / jnp.maximum(counts.sum(), 1)
 
 
-def _pin_tokens(x: jax.Array) -> jax.Array:
-    return pin(x, "batch", "context")
+def _constrain_tokens(x: jax.Array) -> jax.Array:
+    return constrain(x, "batch", "context")
 
 
 class Llama(nnx.Module):
@@ -261,7 +265,9 @@ class Llama(nnx.Module):
 
         `source` is a folder, or the id of a model on the Hugging Face hub, which is then downloaded.
         """
-        return hub.locate(source, hub.CONFIG + hub.TOKENIZER + (hub.WEIGHTS if weights else ()))
+        return hub_files.locate(
+            source, hub_files.CONFIG + hub_files.TOKENIZER + (hub_files.WEIGHTS if weights else ())
+        )
 
     @classmethod
     def from_pretrained(
@@ -276,7 +282,9 @@ class Llama(nnx.Module):
         model = nnx.eval_shape(lambda: cls(config, dtype=dtype, rngs=nnx.Rngs(0)))
         if mesh is not None:
             model = shard(model, mesh, rules=config.sharding_rules(mesh))
-        hub_weights.load(model, model.config, hub.locate(source, hub.WEIGHTS), sharded=mesh is not None)
+        hub_weights.load(
+            model, model.config, hub_files.locate(source, hub_files.WEIGHTS), sharded=mesh is not None
+        )
         return model
 
     def save_pretrained(
@@ -307,11 +315,11 @@ class Llama(nnx.Module):
             positions = jnp.arange(tokens.shape[1])[None]
         angles = positions[..., None].astype(jnp.float32) * _frequencies(self.config)
         rotation = Rotation(jnp.cos(angles), jnp.sin(angles))
-        stream, update = _pin_tokens(self.embed_tokens(tokens)), None
+        stream, update = _constrain_tokens(self.embed_tokens(tokens)), None
         stages: list[Any] = [*self.layers, self.embed_tokens if self.config.tied else self.lm_head]
         for index in range(len(self.layers)):
             stream, stages[index + 1] = released_by(stream, stages[index + 1])
             stream, update = stages[index](stream, update, rotation, segment_ids)
             if self.add_between_blocks:
                 stream, update = stream + update, None
-        return _pin_tokens(self.norm(stream, update)[0]), stages[-1]
+        return _constrain_tokens(self.norm(stream, update)[0]), stages[-1]

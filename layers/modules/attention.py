@@ -12,9 +12,9 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from shunter import ops
-from shunter.layers.modules import fallback_reasons as refusals
+from shunter.layers.modules import fallback_reasons
 from shunter.runtime import options
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.records import stock_path
 
 type AttentionFn = Callable[..., jax.Array]
@@ -51,7 +51,7 @@ def nnx_attention(
     q, k, v = promote_dtype((query, key, value), dtype=dtype)
     operands = q, k, v, bias, mask
     rate = 0.0 if deterministic else dropout_rate
-    if reason := _refusal(*operands, rate, dropout_rng, precision, module):
+    if reason := _call_fallback_reason(*operands, rate, dropout_rng, precision, module):
         with stock_path("attention", reason):
             return nnx.dot_product_attention(
                 query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate, deterministic,
@@ -87,7 +87,7 @@ def linen_attention(
     operands = q, k, v, bias, mask
     rate = 0.0 if deterministic else dropout_rate
     einsums = einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum
-    reason = _refusal(*operands, rate, dropout_rng, precision, module)
+    reason = _call_fallback_reason(*operands, rate, dropout_rng, precision, module)
     if reason := reason or ("it has an einsum of its own" if any(einsums) else None):
         with stock_path("attention", reason):
             return linen.dot_product_attention(
@@ -142,7 +142,7 @@ def is_rotary(attention_fn: AttentionFn) -> bool:
 def intercepted() -> str | None:
     """Why Flax's code has to run, unless the user has named a backend for attention all the same."""
     named = dict(options.current().implementations).get("attention", "xla")
-    return interception.reason() if named == "xla" else None
+    return interceptors.reason() if named == "xla" else None
 
 
 def unknown_function(module: Any) -> str | None:
@@ -153,12 +153,12 @@ def unknown_function(module: Any) -> str | None:
     return f"its attention_fn, {getattr(function, '__name__', type(function).__name__)}, is not one of Flax's"
 
 
-def refusal(module: Any) -> str | None:
+def fallback_reason(module: Any) -> str | None:
     """Why no call of this module can use a kernel, if its settings alone say so."""
-    return unknown_function(module) or refusals.of_precision(module.precision)
+    return unknown_function(module) or fallback_reasons.of_precision(module.precision)
 
 
-def _refusal(
+def _call_fallback_reason(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -193,9 +193,9 @@ def _refusal(
             return f"the {name}, {shape}, does not broadcast to the scores, {scores}"
     return (
         intercepted()
-        or refusals.of_precision(precision)
-        or refusals.of_dtype(query.dtype)
-        or refusals.of_merging(query, range(1, query.ndim - 3))
+        or fallback_reasons.of_precision(precision)
+        or fallback_reasons.of_dtype(query.dtype)
+        or fallback_reasons.of_merging(query, range(1, query.ndim - 3))
     )
 
 

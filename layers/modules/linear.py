@@ -12,8 +12,8 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from shunter import ops
-from shunter.layers.modules import fallback_reasons as refusals
-from shunter.runtime.intercept import interceptors as interception
+from shunter.layers.modules import fallback_reasons
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.records import stock_path
 
 
@@ -28,7 +28,7 @@ def has_own_matmul(module: Any) -> bool:
     )
 
 
-def refusal(module: Any) -> str | None:
+def fallback_reason(module: Any) -> str | None:
     """Why no call of this module can use a kernel, if its settings alone say so."""
     if has_own_matmul(module):
         return "it has a dot_general of its own"
@@ -36,15 +36,15 @@ def refusal(module: Any) -> str | None:
         return "it has a promote_dtype of its own"
     if getattr(module, "preferred_element_type", None) is not None:
         return "no kernel takes a preferred_element_type"
-    return refusals.of_precision(module.precision)
+    return fallback_reasons.of_precision(module.precision)
 
 
 def flax_path(module: Any, quantize: str | None) -> contextlib.AbstractContextManager[None] | None:
     """The block to run Flax's own code in, if this call has to."""
-    if intercepted := interception.reason():
+    if intercepted := interceptors.reason():
         # Without FP8 the op is XLA's matmul too, so nothing is lost.
         return stock_path("linear", intercepted) if quantize else contextlib.nullcontext()
-    return stock_path("linear", reason) if (reason := refusal(module)) else None
+    return stock_path("linear", reason) if (reason := fallback_reason(module)) else None
 
 
 def hooks(module: nnx.Module | linen.Module, quantize: str | None) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _dot_general(
     quantize: str | None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    if reason := _call_refusal(x, kernel, numbers, out_sharding):
+    if reason := _call_fallback_reason(x, kernel, numbers, out_sharding):
         with stock_path("linear", reason):
             return jax.lax.dot_general(
                 x, kernel.astype(x.dtype), numbers, precision, out_sharding=out_sharding
@@ -91,7 +91,7 @@ def _dot_general(
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-def _call_refusal(x: jax.Array, kernel: jax.Array, numbers: Any, out_sharding: Any) -> str | None:
+def _call_fallback_reason(x: jax.Array, kernel: jax.Array, numbers: Any, out_sharding: Any) -> str | None:
     (summed, _), (batched, _) = numbers
     if batched:
         return "no kernel takes a batch of weights"
@@ -105,8 +105,8 @@ def _call_refusal(x: jax.Array, kernel: jax.Array, numbers: Any, out_sharding: A
         return f"no kernel takes an input of shape {x.shape} with weights of shape {kernel.shape}"
     minor = [axis for axis in range(1, kernel.ndim) if axis != len(summed)]
     return (
-        refusals.of_dtype(x.dtype)
-        or refusals.of_dtype(kernel.dtype)
-        or refusals.of_merging(x, summed[1:])
-        or refusals.of_merging(kernel, minor)
+        fallback_reasons.of_dtype(x.dtype)
+        or fallback_reasons.of_dtype(kernel.dtype)
+        or fallback_reasons.of_merging(x, summed[1:])
+        or fallback_reasons.of_merging(kernel, minor)
     )

@@ -19,7 +19,7 @@ from shunter import ops
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.ops.gated_mlp.reference import product
 from shunter.runtime.intercept import calls as module_calls
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.records import stock_path
 
 type Call = Callable[..., Any]
@@ -40,7 +40,7 @@ def serve_norm(op: str, module: Any, stock: Call, /, x: Any, *, mask: jax.Array 
     x = jnp.asarray(x)
     uses = {"scale": module.use_scale, "bias": op == "layer_norm" and module.use_bias}
     declared = [jnp.zeros((), module.param_dtype)] if any(uses.values()) else []
-    if reason := norm.call_refusal(
+    if reason := norm.call_fallback_reason(
         module, x, mask, dtypes.canonicalize_dtype(x, *declared, dtype=module.dtype)
     ):
         with stock_path(op, reason):
@@ -165,7 +165,7 @@ class GatedMLP(linen.Module):
             ("up", self.kernel_init, (features, hidden)),
             ("down", self.down_kernel_init or self.kernel_init, (hidden, self.out_features or features)),
         )
-        if reason := interception.reason() or module_calls.watched_by_another():
+        if reason := interceptors.reason() or module_calls.watched_by_another():
             dense = functools.partial(
                 Dense, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype, quantize=self.quantize
             )

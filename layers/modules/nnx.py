@@ -13,7 +13,7 @@ from flax.nnx.nn import dtypes
 from shunter import ops
 from shunter.layers.modules import attention, linear, norm
 from shunter.layers.ops.gated_mlp.reference import product
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.intercept.calls import original_class
 from shunter.runtime.records import stock_path
 
@@ -41,7 +41,7 @@ def _normalize(op: str, twin: Any, module: Any, x: Any, bias: nnx.Param | None, 
         given = (x, *parameters) if op == "layer_norm" else (x, parameters[0])
         operands = (*module.promote_dtype(given, dtype=module.dtype), None)[:3]
         dtype = dtypes.canonicalize_dtype(*operands, dtype=module.dtype)
-    if reason := norm.call_refusal(module, x, mask, dtype):
+    if reason := norm.call_fallback_reason(module, x, mask, dtype):
         with stock_path(op, reason):
             return twin.__call__(module, x, mask=mask)
     return norm.normalize(op, module, operands[0], operands[1], operands[2], dtype)
@@ -175,7 +175,7 @@ class GatedMLP(nnx.Module):
         self.quantize = quantize
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if reason := interception.reason() or mlp_refusal(self):
+        if reason := interceptors.reason() or mlp_fallback_reason(self):
             with stock_path("gated_mlp", reason):
                 return self.down(product(self.gate(x), self.up(x), self.activation))
         kernels = [layer.kernel[...] for layer in (self.gate, self.up, self.down)]
@@ -183,8 +183,8 @@ class GatedMLP(nnx.Module):
         return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)
 
 
-def mlp_refusal(mlp: Any) -> str | None:
-    if reason := parts_refusal(mlp, "gate", "up", "down"):
+def mlp_fallback_reason(mlp: Any) -> str | None:
+    if reason := parts_fallback_reason(mlp, "gate", "up", "down"):
         return reason
     return (
         None
@@ -193,12 +193,16 @@ def mlp_refusal(mlp: Any) -> str | None:
     )
 
 
-def parts_refusal(module: Any, *names: str) -> str | None:
+def parts_fallback_reason(module: Any, *names: str) -> str | None:
     """Why one op that reads just the kernels of these parts would not do what calling them does."""
     first = getattr(module, names[0])
     for name in names:
         layer = getattr(module, name)
-        if original_class(type(layer)) not in (Linear, nnx.Linear) or layer.use_bias or linear.refusal(layer):
+        if (
+            original_class(type(layer)) not in (Linear, nnx.Linear)
+            or layer.use_bias
+            or linear.fallback_reason(layer)
+        ):
             return f"its {name} is not a plain Linear with no bias"
         if getattr(layer, "quantize", None) != getattr(first, "quantize", None):
             return f"its {name} is not quantized as its {names[0]} is"

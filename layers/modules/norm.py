@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.modules import fallback_reasons as refusals
-from shunter.runtime.intercept import interceptors as interception
+from shunter.layers.modules import fallback_reasons
+from shunter.runtime.intercept import interceptors
 
 
 def sorted_axes(axes: int | Iterable[int], rank: int) -> list[int]:
@@ -17,14 +17,14 @@ def sorted_axes(axes: int | Iterable[int], rank: int) -> list[int]:
     )
 
 
-def refusal(module: Any) -> str | None:
+def fallback_reason(module: Any) -> str | None:
     """Why no call of this module can use a kernel, if its settings alone say so."""
     if module.axis_name is not None:
         return f"its statistics are averaged over the axis {module.axis_name!r}"
     return None if isinstance(module.epsilon, int | float) else "its epsilon is not a constant"
 
 
-def call_refusal(module: Any, x: jax.Array, mask: jax.Array | None, dtype: Any) -> str | None:
+def call_fallback_reason(module: Any, x: jax.Array, mask: jax.Array | None, dtype: Any) -> str | None:
     if mask is not None:
         return "no kernel takes a mask over the statistics"
     reduced = sorted_axes(module.reduction_axes, x.ndim)
@@ -32,10 +32,10 @@ def call_refusal(module: Any, x: jax.Array, mask: jax.Array | None, dtype: Any) 
     if not x.size or not reduced or not all(0 <= axis < x.ndim for axis in named):
         return f"no kernel reduces the axes {module.reduction_axes} of an input of shape {x.shape}"
     return (
-        interception.reason()
-        or refusal(module)
-        or refusals.of_dtype(dtype)
-        or refusals.of_merging(x, reduced[1:])
+        interceptors.reason()
+        or fallback_reason(module)
+        or fallback_reasons.of_dtype(dtype)
+        or fallback_reasons.of_merging(x, reduced[1:])
     )
 
 

@@ -70,7 +70,7 @@ def with_variables(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class Decision:
     kind: Kind
     selected: bool
     rule: Rule | None
@@ -88,7 +88,7 @@ class Swap:
 
     plans: tuple[Plan, ...]
 
-    def verdict(self, module: linen.Module, path: Path, ahead: Iterable[tuple[Any, Path]] = ()) -> Verdict:
+    def decision(self, module: linen.Module, path: Path, ahead: Iterable[tuple[Any, Path]] = ()) -> Decision:
         """`ahead` has the interceptors inside this one. Swaps among them were made earlier, of parts."""
         kind = kind_of(module, type(module))
         plans = [
@@ -102,7 +102,7 @@ class Swap:
         quantize = next(filter(None, (plan.quantize for plan in plans)), None)
         rule = rule and quantized(rule, quantize)
         takes_it = isinstance(rule, QuantizedRule) if rule else kind.op in QUANTIZABLE
-        return Verdict(kind, bool(plans), rule, quantize if takes_it else None)
+        return Decision(kind, bool(plans), rule, quantize if takes_it else None)
 
     def __call__(
         self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any, path: Path
@@ -110,15 +110,15 @@ class Swap:
         with self._checking_globs(context, path):
             if not is_own_call(context) or _in_rule.get() == _which(context.module):
                 return call(*args, **kwargs)
-            verdict = self.verdict(context.module, path, call.ahead())
-            if verdict.rule is None and is_adapter(context.module, type(context.module)):
+            decision = self.decision(context.module, path, call.ahead())
+            if decision.rule is None and is_adapter(context.module, type(context.module)):
                 rules.note_adapter(joined(path))
-            if verdict.changes:
+            if decision.changes:
                 with module_scope(joined(path)):
-                    return _serve(verdict, context.module, context.orig_method, args, kwargs)
-            if verdict.selected and verdict.kind.op and verdict.kind.obstacle:
-                reason = f"{verdict.kind.obstacle}. Give {type(context.module).__name__} a rule, or skip it"
-                with module_scope(joined(path)), stock_path(verdict.kind.op, reason):
+                    return _serve(decision, context.module, context.orig_method, args, kwargs)
+            if decision.selected and decision.kind.op and decision.kind.obstacle:
+                reason = f"{decision.kind.obstacle}. Give {type(context.module).__name__} a rule, or skip it"
+                with module_scope(joined(path)), stock_path(decision.kind.op, reason):
                     return call(*args, **kwargs)
             return call(*args, **kwargs)
 
@@ -154,27 +154,27 @@ def _selects(plan: Plan, module: linen.Module, kind: Kind, path: Path) -> bool:
     return all(parts)
 
 
-def _serve(verdict: Verdict, module: linen.Module, stock: Any, args: Any, kwargs: Any) -> Any:
-    if verdict.rule is not None:
+def _serve(decision: Decision, module: linen.Module, stock: Any, args: Any, kwargs: Any) -> Any:
+    if decision.rule is not None:
         if module.is_initializing():  # So a rule has only to read the parameters, and cannot change them.
             return stock(*args, **kwargs)
         if _on_trial.get() != _which(module):
             call = _RuledCall(module, (args, kwargs))
-            if reason := rule_fallback_reason(verdict.rule, module) or rules.check(
-                verdict.rule, module, call
+            if reason := rule_fallback_reason(decision.rule, module) or rules.check(
+                decision.rule, module, call
             ):
-                with _holding(_in_rule, _which(module)), stock_path(name_of(verdict.rule), reason):
+                with _holding(_in_rule, _which(module)), stock_path(name_of(decision.rule), reason):
                     return stock(*args, **kwargs)
         with _holding(_in_rule, _which(module)):
-            return verdict.rule(module, *args, **kwargs)
-    if verdict.kind.ours:
-        with our_linen.changed(module, quantize=verdict.quantize):
+            return decision.rule(module, *args, **kwargs)
+    if decision.kind.ours:
+        with our_linen.changed(module, quantize=decision.quantize):
             return stock(*args, **kwargs)
-    match verdict.kind.op:
+    match decision.kind.op:
         case "attention":
             return our_linen.serve_attention(module, stock, *args, **kwargs)
         case "linear":
-            return our_linen.serve_dense(module, stock, *args, **kwargs, quantize=verdict.quantize)
+            return our_linen.serve_dense(module, stock, *args, **kwargs, quantize=decision.quantize)
         case op:
             return our_linen.serve_norm(str(op), module, stock, *args, **kwargs)
 

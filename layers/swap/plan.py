@@ -37,12 +37,14 @@ _OUR_OPS: dict[type, str] = {ours: _FLAX_OPS[twin] for twin, ours in our_nnx.TWI
     our_linen.MultiHeadDotProductAttention: "attention",
     our_linen.GatedMLP: "gated_mlp",
 }
-_REFUSALS = {
-    "rms_norm": norm.refusal,
-    "layer_norm": norm.refusal,
-    "linear": linear.refusal,
-    "attention": attention.refusal,
-    "gated_mlp": lambda module: our_nnx.mlp_refusal(module) if isinstance(module, nnx.Module) else None,
+_FALLBACK_REASONS = {
+    "rms_norm": norm.fallback_reason,
+    "layer_norm": norm.fallback_reason,
+    "linear": linear.fallback_reason,
+    "attention": attention.fallback_reason,
+    "gated_mlp": lambda module: (
+        our_nnx.mlp_fallback_reason(module) if isinstance(module, nnx.Module) else None
+    ),
 }
 QUANTIZABLE = ("linear", "gated_mlp")
 
@@ -93,9 +95,9 @@ def is_adapter(module: Any, cls: type) -> bool:
     )
 
 
-def refusal(module: Any, op: str) -> str | None:
+def fallback_reason(module: Any, op: str) -> str | None:
     """Why a swapped module takes Flax's path all the same, if its settings alone say so."""
-    return _REFUSALS[op](module) if op in _REFUSALS else None
+    return _FALLBACK_REASONS[op](module) if op in _FALLBACK_REASONS else None
 
 
 def call_of(cls: type) -> Any:

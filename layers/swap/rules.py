@@ -17,7 +17,7 @@ from flax import nnx
 from jax.interpreters import partial_eval
 
 from shunter.layers.swap.plan import Rule, name_of
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.options import options
 
 # True while `verify` compares a layer. It measures what an unused parameter does, so that is then no error.
@@ -53,8 +53,8 @@ _left_out: dict[tuple[Rule, int], _Use] = {}
 
 def fallback_reason(rule: Rule, module: Any) -> str | None:
     """Why the class's own `__call__` has to run, as far as is known without the call's inputs."""
-    refusal = getattr(getattr(rule, "func", rule), "refusal", None)
-    return interception.reason() or (refusal(module) if refusal else None)
+    own_reason = getattr(getattr(rule, "func", rule), "refusal", None)
+    return interceptors.reason() or (own_reason(module) if own_reason else None)
 
 
 def check(rule: Rule, module: Any, call: Call) -> str | None:

@@ -11,10 +11,10 @@ from flax import linen, nnx
 
 from shunter.layers.swap import linen_calls, nnx_graph, rules
 from shunter.layers.swap.api import module_api
-from shunter.layers.swap.plan import Kind, Rule, kind_of, name_of, refusal
+from shunter.layers.swap.plan import Kind, Rule, fallback_reason, kind_of, name_of
 from shunter.layers.swap.tables import table
 from shunter.runtime.intercept import calls as module_calls
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.intercept.paths import joined
 from shunter.runtime.options import options
 
@@ -109,12 +109,12 @@ def _linen_entries(model: linen.Module, args: tuple[Any, ...], kwargs: dict[str,
 
     def watch(call: Any, args: Any, kwargs: Any, context: Any, path: tuple[str, ...]) -> Any:
         if linen_calls.is_own_call(context):
-            verdict = linen_calls.Swap(()).verdict(context.module, path, call.ahead())
-            module, kind, rule = context.module, verdict.kind, verdict.rule
+            decision = linen_calls.Swap(()).decision(context.module, path, call.ahead())
+            module, kind, rule = context.module, decision.kind, decision.rule
             if rule:
                 reason = linen_calls.rule_fallback_reason(rule, module)
             else:
-                reason = _reason(module, kind, verdict.changes or kind.ours, verdict.quantize)
+                reason = _reason(module, kind, decision.changes or kind.ours, decision.quantize)
             if rule or kind.op or not isinstance(module, _CONTAINERS):
                 entries[_entry(path, module, kind, rule, reason)] = None
         return call(*args, **kwargs)
@@ -131,7 +131,7 @@ def _reason(module: Any, kind: Kind, served: bool, quantize: str | None = None) 
         return _UNKNOWN
     if not served:
         return kind.obstacle or "not selected"
-    if reason := interception.reason() or refusal(module, kind.op):
+    if reason := interceptors.reason() or fallback_reason(module, kind.op):
         return reason
     in_fp8 = quantize or (kind.ours and getattr(module, "quantize", None))
     return _PLAIN_MATMUL if kind.op == "linear" and not in_fp8 else None

@@ -21,7 +21,7 @@ import numpy as np
 
 from shunter.layers.swap.rules import comparing
 from shunter.layers.verify.report import Check
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.jaxpr import walking
 
 type Function = Callable[[Any, Any], Any]  # Of the parameters and the inputs.
@@ -117,7 +117,7 @@ def is_due() -> bool:
     An interceptor would take the matmuls of the backward pass for the model's. The whole model's gradient is
     taken outside it, and covers the layers that run under it.
     """
-    return not comparing.value and not interception.reason()
+    return not comparing.value and not interceptors.reason()
 
 
 def after(flag: jax.Array, result: Any) -> Any:

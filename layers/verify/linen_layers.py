@@ -28,12 +28,12 @@ def verify(
         module = context.module
         if not is_due() or not path or not linen_calls.is_own_call(context):
             return call(*args, **kwargs)
-        if not (verdict := swap.verdict(module, path)).changes:
+        if not (decision := swap.decision(module, path)).changes:
             return call(*args, **kwargs)
         check = checks.begin(joined(path), module)
         functions = _alone(module, None), _alone(module, _Within(swap, path))
         has_parts = any("/" in name for name in floats(module.variables))
-        in_fp8 = verdict.quantize is not None or (quantized and has_parts)
+        in_fp8 = decision.quantize is not None or (quantized and has_parts)
         flag = compare(
             check,
             *functions,

@@ -111,10 +111,10 @@ class Verification:
             for layer in self.layers
         )
         compared = sum(layer.value is not None for layer in self.layers if layer.path)
-        verdict = f"The models agree, as a whole and in {compared} layers inside."
+        conclusion = f"The models agree, as a whole and in {compared} layers inside."
         if first := next((layer for layer in self.layers if not layer.ok), None):
-            verdict = f"The first layer that differs is {_name(first)}: {first.fault}."
-        return f"{table(('layer', 'class', 'values', 'gradients', ''), rows)}\n{verdict}"
+            conclusion = f"The first layer that differs is {_name(first)}: {first.fault}."
+        return f"{table(('layer', 'class', 'values', 'gradients', ''), rows)}\n{conclusion}"
 
 
 def _name(layer: Check) -> str:

@@ -10,7 +10,7 @@ from shunter.runtime.explain.report import Report
 from shunter.runtime.explain.targets import Target
 from shunter.runtime.hlo.flow import Flow
 from shunter.runtime.hlo.parser import Module
-from shunter.runtime.placement.status import region_fates
+from shunter.runtime.placement.status import placement_statuses
 
 
 def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
@@ -45,7 +45,7 @@ def read(program: Program, name: str, is_model: bool = False) -> Report:
     kernels = calls.kernels(flow)
     fused = calls.fused_calls(flow)
     regions = [
-        rows.Region(f.where, f.name, f.honoured, f.reason or "") for f in region_fates(module, platform)
+        rows.Region(s.where, s.name, s.honoured, s.reason or "") for s in placement_statuses(module, platform)
     ]
     mesh = program.mesh or (("devices", program.devices),)
     split = private_api.split_parameters(program.executable)

@@ -1,4 +1,4 @@
-"""The traffic between devices in a compiled program, and what each gather is for."""
+"""The traffic between devices in a compiled program, and what each all-gather is for."""
 
 import functools
 import itertools

@@ -62,7 +62,7 @@ class Collective:
     count: int  # Through the loops around it.
     exact: bool  # False if it is in a branch, or a loop of unknown length, which counts as one turn.
     bytes: int  # `shape`, `count` times.
-    moves: str  # For a gather: weights, indices, a result, a kernel's own, or activations.
+    moves: str  # For an all-gather: weights, indices, a result, a kernel's own, or activations.
     source: str
 
 

@@ -61,12 +61,12 @@ class Target:
         return hardware_of(self.devices()[0])
 
     def devices(self) -> tuple[Any, ...]:
-        make = _cards if self.chip.platform == "cuda" else _tpus
+        make = _gpus if self.chip.platform == "cuda" else _tpus
         return make(self.model, self.count or 1)
 
 
 @functools.cache
-def _cards(model: str, count: int) -> tuple[Any, ...]:
+def _gpus(model: str, count: int) -> tuple[Any, ...]:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):
         raise TargetError(
             f"Compiling for {model} needs the packages jax-cuda13-plugin and jax-cuda13-pjrt, but no GPU. "

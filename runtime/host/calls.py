@@ -102,7 +102,7 @@ class _Server:
                 results = (
                     scope.run(self._caller, self._on_host, wires, told)
                     if lease is None
-                    else scope.run(self._caller, self._on_card, lease, wires, outputs, told)
+                    else scope.run(self._caller, self._on_gpu, lease, wires, outputs, told)
                 )
         except BaseException as error:
             failure = error
@@ -149,9 +149,7 @@ class _Server:
             )
         return jax.tree.leaves(returned)
 
-    def _on_card(
-        self, lease: Lease, places: list[Any], outputs: list[Any], told: dict[str, Any]
-    ) -> list[Any]:
+    def _on_gpu(self, lease: Lease, places: list[Any], outputs: list[Any], told: dict[str, Any]) -> list[Any]:
         site = self._site
         try:
             args, kwargs = site.arguments.join(lease.buffers(places, self._dtypes))

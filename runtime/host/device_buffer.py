@@ -1,4 +1,4 @@
-"""XLA's own buffers on a card, as `fill(on_device=True)` hands them over."""
+"""XLA's own buffers on a GPU, as `fill(on_device=True)` hands them over."""
 
 import gc
 import weakref
@@ -36,7 +36,7 @@ class Lease:
 
 
 class DeviceBuffer:
-    """A C-contiguous array on a card, for DLPack or the CUDA array interface. It is good for one call."""
+    """A C-contiguous array on a GPU, for DLPack or the CUDA array interface. It is good for one call."""
 
     def __init__(self, lease: Lease, address: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._lease, self._address, self.shape, self.dtype = lease, address, shape, dtype
@@ -82,4 +82,4 @@ class DeviceBuffer:
         return dlpack.capsule(self.address, self.shape, self.dtype, self.__dlpack_device__(), export)
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        raise TypeError("This buffer is on the card. For NumPy arrays, leave out on_device=True.")
+        raise TypeError("This buffer is on the GPU. For NumPy arrays, leave out on_device=True.")

@@ -22,7 +22,7 @@ from shunter.runtime.host.devices import Devices
 from shunter.runtime.host.site import Arrays, Place, Site, effect_p, pure_p
 from shunter.runtime.private_api import patches
 from shunter.runtime.private_api.host_effects import ORDERED
-from shunter.runtime.sharding.layout import Arrival, Spec, named_spec, to_spec
+from shunter.runtime.sharding.layout import InputSharding, Spec, named_spec, to_spec
 from shunter.runtime.sharding.partitioning import Partition, ShardProgram
 from shunter.runtime.sharding.rules import Dims
 
@@ -58,23 +58,32 @@ def _each_entry(site: Site, run: Callable[..., Arrays], wires: Arrays, tickets: 
     return [*stacked, *tickets]
 
 
-def _program(site: Site, devices: Devices, arrival: Arrival, note: str = "") -> ShardProgram:
-    """What each device does. `arrival.mesh` has the axes that are not manual yet.
+def _program(site: Site, devices: Devices, input_sharding: InputSharding, note: str = "") -> ShardProgram:
+    """What each device does. `input_sharding.mesh` has the axes that are not manual yet.
 
     After the site's own operands the function may take a ticket, and then returns one last.
     """
-    operands, results = arrival.dims[: arrival.operands], site.result_dims(arrival.dims[: arrival.operands])
+    operands, results = (
+        input_sharding.dims[: input_sharding.operands],
+        site.result_dims(input_sharding.dims[: input_sharding.operands]),
+    )
     if site.deciding is not None:
-        whole = tuple(((),) * len(spec) for spec in arrival.specs[site.deciding :])
-        arrival = dataclasses.replace(arrival, specs=arrival.specs[: site.deciding] + whole)
+        whole = tuple(((),) * len(spec) for spec in input_sharding.specs[site.deciding :])
+        input_sharding = dataclasses.replace(
+            input_sharding, specs=input_sharding.specs[: site.deciding] + whole
+        )
     # A tap's leaves need not agree with each other, so each stays as it comes.
     layout = (
-        arrival.layout(site.splittable) if site.rule else Arrival((), (), arrival.mesh, 0).layout(frozenset())
+        input_sharding.layout(site.splittable)
+        if site.rule
+        else InputSharding((), (), input_sharding.mesh, 0).layout(frozenset())
     )
-    inputs = list(arrival.specs[: len(operands)] if site.per_shard else map(layout.spec, operands))
+    inputs = list(input_sharding.specs[: len(operands)] if site.per_shard else map(layout.spec, operands))
     used = tuple(dict.fromkeys(itertools.chain(*itertools.chain(*inputs), layout.used())))
     repeats = site.rule is not None and site.effect is None and not site.pinned
-    idle = () if repeats else tuple(axis for axis, size in arrival.mesh if size > 1 and axis not in used)
+    idle = (
+        () if repeats else tuple(axis for axis, size in input_sharding.mesh if size > 1 and axis not in used)
+    )
 
     notes = [
         "per shard" if used or devices.manual else "gathered to one device" if idle else "",
@@ -121,8 +130,8 @@ def _as_the_compiler_splits(
     tickets = () if site.effect is None else (_TICKET,)
     inner = dataclasses.replace(site, effect=None, pinned=bool(tickets))
 
-    def plan(_: str, arrival: Arrival) -> ShardProgram:
-        program = _program(inner, devices, dataclasses.replace(arrival, operands=len(operands)))
+    def plan(_: str, input_sharding: InputSharding) -> ShardProgram:
+        program = _program(inner, devices, dataclasses.replace(input_sharding, operands=len(operands)))
         whole: list[Spec] = [()] * len(tickets)
         return ShardProgram([*program.input_specs, *whole], [*program.output_specs, *whole], program.function)
 
@@ -163,9 +172,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *ir_values: Any, site: Site) -> Any:
         if unknown and devices.can_ask_compiler:
             return _as_the_compiler_splits(site, devices, operands, arrays)
         sizes = tuple((axis, devices.mesh.shape[axis]) for axis in devices.open if devices.split)
-        arrival = Arrival(operands, tuple(map(spec, operands, avals)), sizes, len(operands))
+        input_sharding = InputSharding(operands, tuple(map(spec, operands, avals)), sizes, len(operands))
         note = "gathered over the Auto axes, whose shards only the compiler knows" * unknown
-        program = _program(site, devices, arrival, note)
+        program = _program(site, devices, input_sharding, note)
         return devices.on_each(program.function, program.input_specs, program.output_specs)(*arrays)
 
     return devices.lower(expand, ir_values)

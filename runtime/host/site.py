@@ -17,7 +17,7 @@ from shunter.runtime.host.values import Arguments, Shape, host_dtype
 from shunter.runtime.private_api import patches
 from shunter.runtime.private_api.host_effects import ORDERED, effects_of
 from shunter.runtime.private_api.patches.control_flow import in_one_pass
-from shunter.runtime.sharding.layout import Arrival, Spec, to_partition_spec, to_spec
+from shunter.runtime.sharding.layout import InputSharding, Spec, to_partition_spec, to_spec
 from shunter.runtime.sharding.rules import ELLIPSIS, Dims, Rule, Sizes
 
 Arrays = Sequence[jax.Array]
@@ -138,7 +138,7 @@ def _abstract_eval(*avals: Any, site: Site) -> tuple[list[Any], core.Effects]:
     mesh = next(meshes, jax.sharding.get_abstract_mesh())
     operands = site.operand_dims(avals)
     specs = tuple(to_spec(aval.sharding.spec, aval.ndim) for aval in avals)
-    layout = Arrival(operands, specs, mesh.shape_tuple, len(avals)).layout(site.splittable)
+    layout = InputSharding(operands, specs, mesh.shape_tuple, len(avals)).layout(site.splittable)
     varying = frozenset[str]().union(*(aval.manual_axis_type.varying for aval in avals))
     results = [
         jax.core.ShapedArray(

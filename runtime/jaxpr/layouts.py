@@ -14,7 +14,7 @@ from shunter.runtime.jaxpr.indices import Axes, Axis, leaves, size_of
 from shunter.runtime.jaxpr.terms import Term, chain
 
 # What a user has said of a value holds only while that value is still made.
-PINNED = ("name", "sharding_constraint", "reshard")
+CONSTRAINTS = ("name", "sharding_constraint", "reshard")
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +31,7 @@ class Operand:
         wanted, usable = set(leaves(axis for group in groups for axis in group)), []
         for inner in chain(term):
             usable.append(inner)
-            if inner.op in PINNED:
+            if inner.op in CONSTRAINTS:
                 break
         wanted = set(leaves(wanted))
         found = [operand for inner in usable if (operand := cls(inner, groups, sparse))._slices() is not None]

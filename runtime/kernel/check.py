@@ -16,7 +16,7 @@ from shunter.runtime.kernel.op import observing
 from shunter.runtime.kernel.primitive import Arrays, Function, is_float
 from shunter.runtime.kernel.request import Request
 from shunter.runtime.kernel.routes import on_mesh, on_one_device
-from shunter.runtime.sharding.layout import Arrival, named_spec
+from shunter.runtime.sharding.layout import InputSharding, named_spec
 from shunter.runtime.sharding.rules import is_leading, spoken
 
 _AXIS = "shards"
@@ -113,7 +113,7 @@ def _cases(request: Request) -> Iterator[tuple[str | None, Function]]:
         parts = next(count for count in range(2, sizes[dim] + 1) if sizes[dim] % count == 0)
         specs = tuple(named_spec(dims, {dim: (_AXIS,)}) for dims in request.operands)
         choice = attempt(
-            request, whole.backend, Arrival(request.operands, specs, ((_AXIS, parts),), len(specs))
+            request, whole.backend, InputSharding(request.operands, specs, ((_AXIS, parts),), len(specs))
         )
         if isinstance(choice, str) or not choice.layout.axes:
             continue

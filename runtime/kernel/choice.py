@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from shunter.runtime import records
-from shunter.runtime.kernel import tuning_cache as cache
+from shunter.runtime.kernel import tuning_cache
 from shunter.runtime.kernel.backend import XLA, Backend
 from shunter.runtime.kernel.request import Request, describe, spread
-from shunter.runtime.sharding.layout import Arrival, Axes, Layout
+from shunter.runtime.sharding.layout import Axes, InputSharding, Layout
 from shunter.runtime.sharding.rules import ELLIPSIS, Shape, is_leading
 
 _NAMED = "named in the call"
@@ -21,7 +21,7 @@ _MEASURED = "measured fastest at these shapes"
 class Choice:
     request: Request
     backend: Backend
-    arrival: Arrival
+    input_sharding: InputSharding
     tiling: Hashable = None
     reason: str = ""
     fallback: bool = False
@@ -35,7 +35,7 @@ class Choice:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return self.arrival.layout(self.request.rule.split, self.own)
+        return self.input_sharding.layout(self.request.rule.split, self.own)
 
     @functools.cached_property
     def shards(self) -> list[Shape | None]:
@@ -88,7 +88,7 @@ class Choice:
             shard_shapes=tuple(map(describe, self.shards)),
             tiling=None if self.tiling is None else repr(self.tiling),
             gathered=() if partitioned_by_xla else self.layout.gathered,
-            notes=(*filter(None, [self.arrival.note]), *notes),
+            notes=(*filter(None, [self.input_sharding.note]), *notes),
             expects=tuple((self.ask(self.backend.code.expects) or {}).items()),
             own_collectives=bool(self.layout.used(self.own)),
             choice=self,
@@ -96,45 +96,47 @@ class Choice:
         )
 
 
-def attempt(request: Request, backend: Backend, arrival: Arrival) -> Choice | str:
+def attempt(request: Request, backend: Backend, input_sharding: InputSharding) -> Choice | str:
     """The backend on its default tiling, or why it cannot serve."""
     if unfit := backend.unfit_for(request.hardware, request.options.interpret):
         return unfit
     if isinstance(backend.loaded, str):
         return backend.loaded
-    choice = Choice(request, backend, arrival)
+    choice = Choice(request, backend, input_sharding)
     if supports := backend.code.supports:
-        refusal = supports(*choice.shards, **choice.keywords(with_tiling=False))
-        if isinstance(refusal, str):
-            return refusal
-        if refusal is not None:
+        fallback_reason = supports(*choice.shards, **choice.keywords(with_tiling=False))
+        if isinstance(fallback_reason, str):
+            return fallback_reason
+        if fallback_reason is not None:
             raise TypeError(
-                f"supports of {request.op}'s backend {backend.name!r} returned {refusal!r}. "
+                f"supports of {request.op}'s backend {backend.name!r} returned {fallback_reason!r}. "
                 "Return None if it can serve, or else the reason as a string."
             )
     return dataclasses.replace(choice, tiling=choice.tilings()[0])
 
 
-def shared_shards(request: Request, arrival: Arrival) -> list[Shape | None]:
+def shared_shards(request: Request, input_sharding: InputSharding) -> list[Shape | None]:
     """The shards that any backend would see, but for one that runs its own collectives."""
-    layout = arrival.layout(request.rule.split)
+    layout = input_sharding.layout(request.rule.split)
     return spread([layout.shard(dims) for dims in request.operands], request.shapes)
 
 
-def tuning_key(request: Request, arrival: Arrival) -> str:
-    return cache.call_key(request.op, list(map(describe, shared_shards(request, arrival))), request.keywords)
+def tuning_key(request: Request, input_sharding: InputSharding) -> str:
+    return tuning_cache.call_key(
+        request.op, list(map(describe, shared_shards(request, input_sharding))), request.keywords
+    )
 
 
-def choose(request: Request, arrival: Arrival) -> Choice:
+def choose(request: Request, input_sharding: InputSharding) -> Choice:
     """In order: the backend that is named, the one preferred, the one measured fastest, then by priority."""
-    return _Contest(request, arrival).decide()
+    return _Contest(request, input_sharding).decide()
 
 
 class _Contest:
-    def __init__(self, request: Request, arrival: Arrival) -> None:
-        self.request, self.arrival = request, arrival
-        self.attempt = functools.cache(lambda backend: attempt(request, backend, arrival))
-        self.priority = request.ranked(shared_shards(request, arrival))
+    def __init__(self, request: Request, input_sharding: InputSharding) -> None:
+        self.request, self.input_sharding = request, input_sharding
+        self.attempt = functools.cache(lambda backend: attempt(request, backend, input_sharding))
+        self.priority = request.ranked(shared_shards(request, input_sharding))
         self.order = list(self.priority)
         self.refused: dict[str, str] = {}
 
@@ -190,17 +192,17 @@ class _Contest:
         choice = self._first_called(entry.backend) if entry else None
         return None if choice and self._without_gather(choice) is not choice else choice
 
-    def _entry(self) -> cache.Entry | None:
+    def _entry(self) -> tuning_cache.Entry | None:
         if self.request.options.interpret:
             return None
-        return cache.lookup(self.request.hardware, tuning_key(self.request, self.arrival))
+        return tuning_cache.lookup(self.request.hardware, tuning_key(self.request, self.input_sharding))
 
     def _by_priority(self) -> Choice | None:
         first = next(filter(None, map(self._try, self.order)), None)
         return first and self._without_gather(first)
 
     def _without_gather(self, first: Choice) -> Choice:
-        """A backend that takes a split dimension beats one that would gather it."""
+        """A backend that takes a split dimension beats one that would all-gather it."""
         if not first.layout.gathered:
             return first
         wanted = [backend for backend in self.order if self.priority[backend] > 0 or backend.name == XLA]
@@ -251,4 +253,4 @@ class _Contest:
             fix = f"Use implementation={' or '.join(working)}" if working else "No other backend can serve"
             error = f"{op} {problem}. {fix}."
         stand_in = Backend(XLA, self.request.result_shapes, is_reference=True)
-        return Choice(self.request, stand_in, self.arrival, error=error)
+        return Choice(self.request, stand_in, self.input_sharding, error=error)

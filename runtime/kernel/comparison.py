@@ -22,7 +22,7 @@ def sample(shape: Shape, seed: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    # A matrix is taken for a weight, and scaled so that a product with it stays near 1.
+    # A matrix is taken for a weight, and scaled so that a matmul with it stays near 1.
     scale = max(min(shape), 1) ** -0.5 if len(shape) == 2 else 1.0
     return (scale * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from shunter.runtime import options, private_api, records
 from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
 from shunter.runtime.kernel.choice import Choice, choose
@@ -171,7 +171,7 @@ class Kernel:
         arrays = [self._as_array(number, x) for number, x in enumerate(operands) if x is not None]
         active = options.current()
         self._check_spelling(active)
-        intercepted = interception.reason()
+        intercepted = interceptors.reason()
         request = _request(
             self._rule,
             self._backends,

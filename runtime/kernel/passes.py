@@ -1,9 +1,9 @@
-"""The stages of one call: forward, forward with residuals, and backward.
+"""The primitives of one call: forward, forward with residuals, and backward.
 
 The backend is chosen while tracing, since the residuals depend on it. Two things can overrule that choice
 later: the program is lowered for another platform, or the compiler hands over a shard that the backend
-refuses. So the backward stage is always given the operands too. If the choice stands, XLA drops them unused;
-if not, the residuals are placeholders that XLA drops, and the pass starts again from the operands.
+refuses. So the backward primitive is always given the operands too. If the choice stands, XLA drops them
+unused; if not, the residuals are placeholders that XLA drops, and the pass starts again from the operands.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ from jax.extend import core
 
 from shunter.runtime import private_api, records
 from shunter.runtime.hardware import HOST, Hardware
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.backend import XLA, interpreter_mode
 from shunter.runtime.kernel.choice import Choice, choose
-from shunter.runtime.kernel.primitive import Arrays, Function, Stage, Tangents, is_float
+from shunter.runtime.kernel.primitive import Arrays, Function, KernelPrimitive, Tangents, is_float
 from shunter.runtime.kernel.request import flatten
 from shunter.runtime.kernel.residuals import Residuals, residuals_of
-from shunter.runtime.sharding.layout import Arrival, Axes
+from shunter.runtime.sharding.layout import Axes, InputSharding
 from shunter.runtime.sharding.partitioning import Partition, ShardProgram
 from shunter.runtime.sharding.rules import ELLIPSIS, Dims, Shape, is_leading
 
@@ -81,7 +81,7 @@ class Call:
         self, function: Callable[..., Any], shapes: Sequence[Shape], choice: Choice | None = None
     ) -> Any:
         """The jaxpr, and the shapes of the results."""
-        if self.request.nonce is None and (intercepted := interception.reason()):
+        if self.request.nonce is None and (intercepted := interceptors.reason()):
             raise RuntimeError(
                 f"A pass of {self.request.op} is traced while {intercepted}, and the op was called before "
                 "that. Later calls would reuse the trace. Call the op and its gradient on the same side."
@@ -122,7 +122,7 @@ class Call:
     def residuals(self) -> Residuals:
         return residuals_of(self.choice, *self.traced_saving) if self.saves else Residuals()
 
-    def settle(self, platform: str, arrival: Arrival | None = None) -> Choice:
+    def settle(self, platform: str, input_sharding: InputSharding | None = None) -> Choice:
         """The choice that holds, now that the platform, and perhaps the shards, are known."""
         request = self.request
         moved = platform != request.hardware.platform and not request.options.on_host
@@ -130,8 +130,12 @@ class Call:
             request = dataclasses.replace(
                 request, hardware=HOST if platform == "cpu" else Hardware(platform, platform)
             )
-        choice = choose(request, arrival or self.choice.arrival) if moved or arrival else self.choice
-        if moved and not arrival and choice.layout.axes != self.choice.layout.axes:
+        choice = (
+            choose(request, input_sharding or self.choice.input_sharding)
+            if moved or input_sharding
+            else self.choice
+        )
+        if moved and not input_sharding and choice.layout.axes != self.choice.layout.axes:
             choice = shard_code.plain_twin(self.choice)
         if moved or self.partitioned:
             choice.announce()
@@ -156,8 +160,8 @@ class Call:
             return shard_code.forward(twin, operands)
 
 
-class _Pass(Stage):
-    """What the three stages share. Each gives `run`, from shards to shards, for whichever choice holds."""
+class _Pass(KernelPrimitive):
+    """What the three passes share. Each gives `run`, from shards to shards, for whichever choice holds."""
 
     def __init__(
         self, call: Call, name: str, inputs: Sequence[Dims], outputs: Sequence[Dims], **kw: Any
@@ -212,12 +216,12 @@ class _Pass(Stage):
 
         return marked
 
-    def _plan(self, platform: str, arrival: Arrival) -> ShardProgram:
+    def _plan(self, platform: str, input_sharding: InputSharding) -> ShardProgram:
         call = self.call
-        choice = call.settle(platform, dataclasses.replace(arrival, operands=len(call.operands)))
+        choice = call.settle(platform, dataclasses.replace(input_sharding, operands=len(call.operands)))
         again = choice.backend.code.vjp is not None and choice.backend.code.residuals is None
         notes = ["a backward pass runs fwd again, since residuals= is not declared"] if again else []
-        notes += filter(None, [call.deferral.likely.arrival.note] if call.deferral else [])
+        notes += filter(None, [call.deferral.likely.input_sharding.note] if call.deferral else [])
 
         def on_shards(*args: jax.Array) -> Arrays:
             with call.context(choice):

@@ -2,7 +2,7 @@
 
 `custom_vjp` would not do. It fixes the code while tracing, but the platform of a program and the shards on an
 Auto mesh are known only later; it has no forward mode; and `vmap` looks inside it, at calls that may have no
-batching rule. A stage is opaque until it is lowered.
+batching rule. A primitive is opaque until it is lowered.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def is_float(shape: Any) -> bool:
     return jax.dtypes.issubdtype(shape.dtype, jnp.inexact)
 
 
-class Stage:
+class KernelPrimitive:
     """A function of flat arrays. Its code is traced with no varying axes, so backends need not track them."""
 
     partition: Partition | None = None  # Set if the shards are reached only while lowering.
@@ -56,7 +56,7 @@ class Stage:
         primitive = _local_p
         if self.partition is not None and not self.knows_axes:
             primitive = _partitioned_p if self.partition.has_mesh else _meshless_p
-        return primitive.bind(*args, stage=self)
+        return primitive.bind(*args, kernel_primitive=self)
 
     def code(self, platform: str) -> Function:
         """What to run on inputs that are not split any further."""
@@ -77,38 +77,38 @@ class Stage:
 
     def tangents(self, primals: Arrays, saved: Arrays, tangents: Tangents) -> Tangents:
         moving = tuple(tangent is not None for tangent in tangents)
-        stage = self._tangent_stage(moving, tuple(Shape(x.shape, x.dtype) for x in saved))
-        # Were a shared weight cast too, it would be kept for the backward pass as it was gathered.
+        kernel_primitive = self._tangent_primitive(moving, tuple(Shape(x.shape, x.dtype) for x in saved))
+        # Were a shared weight cast too, it would be kept for the backward pass after its all-gather.
         given = vary_alike([tangent for tangent in tangents if tangent is not None], primals)
-        results = iter(stage(*primals, *saved, *given))
+        results = iter(kernel_primitive(*primals, *saved, *given))
         return [next(results) if is_float(output) else None for output in self.outputs]
 
     def pull_back(self, primals: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
         """From a cotangent for each float output to a gradient for each float input."""
-        return self._pullback_stage(*primals, *cotangents)
+        return self._pullback_primitive(*primals, *cotangents)
 
     def portable_pullback(self, *primals_and_cotangents: jax.Array) -> Arrays:
-        return self._pullback_stage.portable(*primals_and_cotangents)
+        return self._pullback_primitive.portable(*primals_and_cotangents)
 
     def transpose(self, args: Tangents, cotangents: Arrays) -> Tangents:
-        """For a stage that is linear in the arguments that are None."""
+        """For a primitive that is linear in the arguments that are None."""
         raise NotImplementedError(f"{self.name} is not linear, so it cannot be transposed.")
 
     def vmap(self, args: Arrays, batched: tuple[bool, ...], size: int, axes: Axes) -> Arrays:
         """`axes` are the mesh axes that are known to split the new dimension."""
-        return self._mapped_stage(batched, size, axes)(*args)
+        return self._mapped_primitive(batched, size, axes)(*args)
 
-    # The derived stages are kept, so that equal calls are lowered once.
+    # The derived primitives are kept, so that equal calls are lowered once.
     @functools.cached_property
-    def _tangent_stage(self) -> Callable[..., "Stage"]:
+    def _tangent_primitive(self) -> Callable[..., "KernelPrimitive"]:
         return functools.cache(functools.partial(_Tangent, self))
 
     @functools.cached_property
-    def _mapped_stage(self) -> Callable[..., "Stage"]:
+    def _mapped_primitive(self) -> Callable[..., "KernelPrimitive"]:
         return functools.cache(functools.partial(_Mapped, self))
 
     @functools.cached_property
-    def _pullback_stage(self) -> "Stage":
+    def _pullback_primitive(self) -> "KernelPrimitive":
         return _Pullback(self)
 
     @functools.cached_property
@@ -129,10 +129,10 @@ def over_floats(function: Function, args: Arrays) -> tuple[Function, list[jax.Ar
     return of_floats, [x for x in args if is_float(x)]
 
 
-class _Tangent(Stage):
+class _Tangent(KernelPrimitive):
     """Maps tangents through `parent`. Reverse mode transposes it; only forward mode ever runs it."""
 
-    def __init__(self, parent: Stage, moving: tuple[bool, ...], saved: tuple[Shape, ...]) -> None:
+    def __init__(self, parent: KernelPrimitive, moving: tuple[bool, ...], saved: tuple[Shape, ...]) -> None:
         tangents = [shape for shape, moves in zip(parent.inputs, moving, strict=True) if moves]
         floats = [i for i, output in enumerate(parent.outputs) if is_float(output)]
         super().__init__(
@@ -159,8 +159,8 @@ class _Tangent(Stage):
         return [None] * self._known + [g for g, moves in zip(gradients, self._moving, strict=True) if moves]
 
 
-class _Pullback(Stage):
-    def __init__(self, parent: Stage) -> None:
+class _Pullback(KernelPrimitive):
+    def __init__(self, parent: KernelPrimitive) -> None:
         inputs = (*parent.inputs, *filter(is_float, parent.outputs))
         super().__init__(f"pullback({parent})", inputs, list(filter(is_float, parent.inputs)))
         self._parent = parent
@@ -177,10 +177,10 @@ class _Pullback(Stage):
         return jax.vjp(function, *floats)[1](shares)
 
 
-class _Mapped(Stage):
+class _Mapped(KernelPrimitive):
     """`parent` for each entry along a new first dimension."""
 
-    def __init__(self, parent: Stage, batched: tuple[bool, ...], size: int, axes: Axes) -> None:
+    def __init__(self, parent: KernelPrimitive, batched: tuple[bool, ...], size: int, axes: Axes) -> None:
         def grown(shape: Shape) -> Shape:
             return Shape((size, *shape.shape), shape.dtype)
 
@@ -243,7 +243,7 @@ def vary_alike(args: Arrays, others: Arrays = ()) -> Arrays:
     ]
 
 
-def _abstract_eval(*avals: Any, stage: Stage) -> tuple[list[Any], core.Effects]:
+def _abstract_eval(*avals: Any, kernel_primitive: KernelPrimitive) -> tuple[list[Any], core.Effects]:
     meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
     whole = jax.NamedSharding(next(meshes, jax.sharding.get_abstract_mesh()), jax.P())
     varying = frozenset[str]().union(*map(_varying, avals))
@@ -254,62 +254,74 @@ def _abstract_eval(*avals: Any, stage: Stage) -> tuple[list[Any], core.Effects]:
             sharding=whole,
             manual_axis_type=jax.sharding.ManualAxisType(varying=varying - complete),
         )
-        for output, complete in zip(stage.outputs, stage.complete, strict=True)
+        for output, complete in zip(kernel_primitive.outputs, kernel_primitive.complete, strict=True)
     ]
-    return outputs, stage.effects()
+    return outputs, kernel_primitive.effects()
 
 
-def _run_eagerly(*args: jax.Array, stage: Stage) -> Arrays:
+def _run_eagerly(*args: jax.Array, kernel_primitive: KernelPrimitive) -> Arrays:
     with jax.disable_jit(False):
-        return stage.jitted(*args)
+        return kernel_primitive.jitted(*args)
 
 
-def _jvp(primals: Arrays, tangents: Sequence[Any], *, stage: Stage) -> tuple[Arrays, list[Any]]:
+def _jvp(
+    primals: Arrays, tangents: Sequence[Any], *, kernel_primitive: KernelPrimitive
+) -> tuple[Arrays, list[Any]]:
     given = [
         None if isinstance(t, ad.Zero) or not is_float(x) else t
         for x, t in zip(primals, tangents, strict=True)
     ]
-    outputs, moved = stage.jvp(primals, given)
+    outputs, moved = kernel_primitive.jvp(primals, given)
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, [zero if tangent is None else tangent for zero, tangent in zip(zeros, moved, strict=True)]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, stage: Stage) -> Tangents:
+def _transpose(cotangents: Sequence[Any], *args: Any, kernel_primitive: KernelPrimitive) -> Tangents:
     known = [None if ad.is_undefined_primal(x) else x for x in args]
-    gradients = stage.transpose(known, [ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+    gradients = kernel_primitive.transpose(
+        known, [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    )
     return [gradient if x is None else None for x, gradient in zip(known, gradients, strict=True)]
 
 
-def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, stage: Stage) -> tuple[Arrays, list[Any]]:
+def _batch(
+    axis: Any, args: Arrays, dims: Sequence[int | None], *, kernel_primitive: KernelPrimitive
+) -> tuple[Arrays, list[Any]]:
     if all(dim is None for dim in dims):
-        return stage(*args), [None] * len(stage.outputs)
+        return kernel_primitive(*args), [None] * len(kernel_primitive.outputs)
     moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True)]
     size = next(x.shape[0] for x, dim in zip(moved, dims, strict=True) if dim is not None)
     batched = tuple(dim is not None for dim in dims)
-    return stage.vmap(moved, batched, size, private_api.vmapped_mesh_axes(axis)), [0] * len(stage.outputs)
+    return kernel_primitive.vmap(moved, batched, size, private_api.vmapped_mesh_axes(axis)), [0] * len(
+        kernel_primitive.outputs
+    )
 
 
 @contextlib.contextmanager
-def untracked(stage: Stage) -> Iterator[None]:
-    with private_api.varying_axes_unchecked(), stage.context():
+def untracked(kernel_primitive: KernelPrimitive) -> Iterator[None]:
+    with private_api.varying_axes_unchecked(), kernel_primitive.context():
         yield
 
 
-def _lower(partitioned: bool, ctx: mlir.LoweringRuleContext, *values: Any, stage: Stage) -> Any:
+def _lower(
+    partitioned: bool, ctx: mlir.LoweringRuleContext, *values: Any, kernel_primitive: KernelPrimitive
+) -> Any:
     platform = (ctx.platforms or ctx.module_context.platforms)[0]
     avals: Any = ctx.avals_in
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
     # `custom_partitioning` needs devices: ours, or one inside a backend, as in JAX's cuDNN attention.
     inner = private_api.with_stand_in_devices(dataclasses.replace(ctx, avals_in=plain))
-    if stage.partition is not None and stage.knows_axes:
-        function = partitioning.on_known_shards(platform, stage.partition)
-    elif not partitioned or stage.partition is None:
-        function = stage.code(platform)
+    if kernel_primitive.partition is not None and kernel_primitive.knows_axes:
+        function = partitioning.on_known_shards(platform, kernel_primitive.partition)
+    elif not partitioned or kernel_primitive.partition is None:
+        function = kernel_primitive.code(platform)
     elif partitioning.has_shards_to_decide(ctx):
-        function = partitioning.partitioned(inner, platform, stage.partition, stage.inputs, stage.outputs)
+        function = partitioning.partitioned(
+            inner, platform, kernel_primitive.partition, kernel_primitive.inputs, kernel_primitive.outputs
+        )
     else:
-        function = functools.partial(_local_p.bind, stage=stage)
-    with untracked(stage):
+        function = functools.partial(_local_p.bind, kernel_primitive=kernel_primitive)
+    with untracked(kernel_primitive):
         results = mlir.lower_fun(function, multiple_results=True)(inner, *values)
     ctx.set_tokens_out(inner.tokens_out)
     return results

@@ -11,7 +11,7 @@ import jax
 from shunter.runtime import options
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.kernel.backend import XLA, Backend
-from shunter.runtime.sharding.layout import Arrival
+from shunter.runtime.sharding.layout import InputSharding
 from shunter.runtime.sharding.rules import Dims, Rule, Shape, Sizes
 
 
@@ -109,9 +109,9 @@ class Request:
         return [None if leaf is None else shape_of(leaf) for leaf in leaves], tree
 
     @functools.cached_property
-    def unsplit(self) -> Arrival:
+    def unsplit(self) -> InputSharding:
         specs = tuple(((),) * len(dims.names) for dims in self.operands)
-        return Arrival(self.operands, specs, (), len(self.operands))
+        return InputSharding(self.operands, specs, (), len(self.operands))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

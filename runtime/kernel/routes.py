@@ -8,7 +8,7 @@
     Explicit and Auto                    as Auto
 
 Inside another `shard_map`, or a `vmap` over a mesh axis, the `shard_map` is entered only while lowering.
-So it is where a gathered weight would otherwise be kept for the backward pass.
+So it is where an all-gathered weight would otherwise be kept for the backward pass.
 The reference needs none of this: it is plain JAX, and XLA partitions it.
 """
 
@@ -27,12 +27,12 @@ from shunter.runtime.kernel.primitive import Arrays, Function, is_float
 from shunter.runtime.kernel.request import Request, shape_of, spread
 from shunter.runtime.sharding.axes import op_axes
 from shunter.runtime.sharding.layout import (
-    Arrival,
     Axes,
+    InputSharding,
     Layout,
     Spec,
     named_spec,
-    possible_arrivals,
+    possible_input_shardings,
     to_partition_spec,
     to_spec,
 )
@@ -79,23 +79,25 @@ def _route(request: Request, mesh: AbstractMesh, specs: tuple[Spec, ...] | None)
     auto = {axis: mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1}
     if mesh.explicit_axes:
         assert specs is not None
-        return _explicit(request, mesh, _arrival(request, mesh, specs), has_auto=bool(auto))
+        return _explicit(request, mesh, _input_sharding(request, mesh, specs), has_auto=bool(auto))
     if not auto and (not mesh.empty or specs is not None or jax.device_count() == 1):
         return _fixed(choose(request, request.unsplit), mesh)
     if specs is not None:
-        return _fixed(choose(request, _arrival(request, mesh, specs)), mesh)
+        return _fixed(choose(request, _input_sharding(request, mesh, specs)), mesh)
     if request.options.axes is not None and auto:
-        return _fixed(choose(request, _named_arrival(request, mesh, dict(request.options.axes))), mesh)
+        return _fixed(choose(request, _named_input_sharding(request, mesh, dict(request.options.axes))), mesh)
     return _left_to_compiler(request, mesh)
 
 
-def _arrival(request: Request, mesh: AbstractMesh, specs: Sequence[Spec], note: str | None = None) -> Arrival:
-    return Arrival(request.operands, tuple(specs), mesh.shape_tuple, len(specs), note)
+def _input_sharding(
+    request: Request, mesh: AbstractMesh, specs: Sequence[Spec], note: str | None = None
+) -> InputSharding:
+    return InputSharding(request.operands, tuple(specs), mesh.shape_tuple, len(specs), note)
 
 
-def _named_arrival(
+def _named_input_sharding(
     request: Request, mesh: AbstractMesh, axes: Mapping[str, Axes], note: str | None = None
-) -> Arrival:
+) -> InputSharding:
     for dim, names in axes.items():
         if unknown := [name for name in names if name not in mesh.axis_names]:
             raise ValueError(
@@ -108,7 +110,7 @@ def _named_arrival(
         dim: tuple(axis for axis in names if axis in free and (axis not in taken or is_leading(dim)))
         for dim, names in axes.items()
     }
-    return _arrival(request, mesh, [named_spec(dims, usable) for dims in request.operands], note)
+    return _input_sharding(request, mesh, [named_spec(dims, usable) for dims in request.operands], note)
 
 
 def _fixed(choice: Choice, mesh: AbstractMesh) -> Function:
@@ -127,7 +129,7 @@ def _must_wait(mesh: AbstractMesh) -> bool:
 
 
 def _would_keep_a_weight_whole(choice: Choice) -> bool:
-    """From jax 0.12, an operand of a `shard_map` is kept for the backward pass as it was gathered.
+    """From jax 0.12, an operand of a `shard_map` is kept for the backward pass after its all-gather.
 
     On an Auto mesh any weight may turn out to be split.
     """
@@ -144,11 +146,11 @@ def _waits_for_free(choice: Choice) -> bool:
 
 
 def _deferred(choice: Choice) -> Function:
-    request, arrival = choice.request, choice.arrival
-    natural = _natural(request, arrival)
+    request, input_sharding = choice.request, choice.input_sharding
+    natural = _natural(request, input_sharding)
     axes = dict(natural.axes) | dict(choice.layout.axes)
-    # A split that does not fit the sizes stays too, so that its gather is given its reason.
-    for dims, spec in zip(arrival.dims, arrival.specs, strict=True):
+    # A split that does not fit the sizes stays too, so that its all-gather is given its reason.
+    for dims, spec in zip(input_sharding.dims, input_sharding.specs, strict=True):
         for dim, split in zip(dims.names, spec, strict=True):
             if split and not set(split) & set(natural.used()):
                 axes.setdefault(dim, split)
@@ -156,9 +158,9 @@ def _deferred(choice: Choice) -> Function:
     return lambda *arrays: saveable(request.op, call.forward(*arrays))
 
 
-def _natural(request: Request, arrival: Arrival) -> Layout:
+def _natural(request: Request, input_sharding: InputSharding) -> Layout:
     """The splits of the operands, were every dimension free to be split."""
-    return arrival.layout(frozenset(dim for dims in request.operands for dim in dims.names))
+    return input_sharding.layout(frozenset(dim for dims in request.operands for dim in dims.names))
 
 
 def on_one_device(choice: Choice) -> Function:
@@ -198,7 +200,7 @@ def on_mesh(choice: Choice, mesh: Mesh | AbstractMesh) -> Function:
 def _reference(choice: Choice, *notes: str) -> Function:
     request = choice.request
     record = choice.record(*notes, partitioned_by_xla=True)
-    whole = dataclasses.replace(choice, arrival=request.unsplit)
+    whole = dataclasses.replace(choice, input_sharding=request.unsplit)
 
     def reference(*arrays: jax.Array) -> Arrays:
         with request.context(), records.mark(record):
@@ -207,15 +209,17 @@ def _reference(choice: Choice, *notes: str) -> Function:
     return jax.jit(reference, inline=True)
 
 
-def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: bool) -> Function:
+def _explicit(
+    request: Request, mesh: AbstractMesh, input_sharding: InputSharding, has_auto: bool
+) -> Function:
     # Whichever backend serves, the results are split as their dimensions are in the operands.
-    natural = _natural(request, arrival)
+    natural = _natural(request, input_sharding)
     shardings = [jax.NamedSharding(mesh, to_partition_spec(natural.spec(dims))) for dims in request.results]
 
     def as_auto(function: Function) -> Function:
         inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
         if mesh.manual_axes:
-            # A residual with Auto axes would be gathered as it left the `shard_map` around this call.
+            # A residual with Auto axes would be all-gathered as it left the `shard_map` around this call.
             inner = jax.checkpoint(inner)
 
         def kernel(*arrays: jax.Array) -> Arrays:
@@ -226,21 +230,21 @@ def _explicit(request: Request, mesh: AbstractMesh, arrival: Arrival, has_auto: 
 
     if has_auto:
         return as_auto(lambda *arrays: list(run(request, arrays)))
-    choice = choose(request, arrival)
+    choice = choose(request, input_sharding)
     function = _fixed(choice, mesh)
     if choice.backend.is_reference or _must_wait(mesh):
         return as_auto(function)
     if _gathers_a_weight(choice) and _waits_for_free(choice):
-        # Gathered before a `shard_map`, it would be kept whole for the backward pass.
+        # All-gathered before a `shard_map`, it would be kept whole for the backward pass.
         return as_auto(_deferred(choice))
     return jax.jit(lambda *arrays: jax.reshard(function(*arrays), shardings), inline=True)
 
 
 def _gathers_a_weight(choice: Choice) -> bool:
-    layout, arrival = choice.layout, choice.arrival
+    layout, input_sharding = choice.layout, choice.input_sharding
     return any(
         layout.count(has) > layout.count(keeps)
-        for dims, spec in zip(arrival.dims, arrival.specs, strict=True)
+        for dims, spec in zip(input_sharding.dims, input_sharding.specs, strict=True)
         for has, keeps in zip(spec, layout.spec(dims), strict=True)
     )
 
@@ -250,8 +254,12 @@ def _left_to_compiler(request: Request, mesh: AbstractMesh) -> Function:
     devices = jax.device_count() if mesh.empty else mesh.size
     likely = whole = choose(request, request.unsplit)
     if _is_settled(whole):
-        arrivals = possible_arrivals(request.operands, request.rule.split, devices)
-        choices = () if _ignores_shapes(request) else (choose(request, arrival) for arrival in arrivals)
+        input_shardings = possible_input_shardings(request.operands, request.rule.split, devices)
+        choices = (
+            ()
+            if _ignores_shapes(request)
+            else (choose(request, input_sharding) for input_sharding in input_shardings)
+        )
         likely = next((choice for choice in choices if not _is_settled(choice)), whole)
     if _is_settled(likely) and (_ignores_shapes(request) or not request.options.tuning):
         whole.announce()
@@ -291,7 +299,7 @@ def _by_convention(request: Request, mesh: AbstractMesh, obstacle: str) -> Funct
     )
     if mesh.empty:
         return _fixed(_with_no_mesh(request), mesh)
-    return _fixed(choose(request, _named_arrival(request, mesh, op_axes(mesh.auto_axes), note)), mesh)
+    return _fixed(choose(request, _named_input_sharding(request, mesh, op_axes(mesh.auto_axes), note)), mesh)
 
 
 def _with_no_mesh(request: Request) -> Choice:

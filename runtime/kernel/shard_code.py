@@ -71,7 +71,7 @@ def plain_twin(choice: Choice) -> Choice:
     if choice.backend.name == XLA and not choice.error:
         return choice
     for backend in reversed(request.backends):
-        twin = attempt(request, backend, choice.arrival) if backend.name == XLA else None
+        twin = attempt(request, backend, choice.input_sharding) if backend.name == XLA else None
         if isinstance(twin, Choice) and twin.layout.axes == choice.layout.axes:
             return twin
     raise NotImplementedError(

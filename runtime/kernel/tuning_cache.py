@@ -1,4 +1,4 @@
-"""The measurements of `shunter.tune`, in one JSON file for each card and set of library versions.
+"""The measurements of `shunter.tune`, in one JSON file for each GPU and set of library versions.
 
 The ranks of a job may have different files. Whichever reads its own first shares it with the others.
 """
@@ -66,9 +66,9 @@ def _versions() -> dict[str, str]:
 def path_for(hardware: Hardware) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shunter"
     digest = hashlib.sha256(json.dumps([_FORMAT, _versions()]).encode()).hexdigest()[:12]
-    card = re.sub(r"\W+", "-", hardware.kind).lower()
+    device_kind = re.sub(r"\W+", "-", hardware.kind).lower()
     folder = os.path.expanduser(os.environ.get("SHUNTER_CACHE_DIR") or default)
-    return Path(folder, "tuning", f"{card}-{digest}.json")
+    return Path(folder, "tuning", f"{device_kind}-{digest}.json")
 
 
 def lookup(hardware: Hardware, key: str) -> Entry | None:

@@ -33,13 +33,13 @@ def moved(array: Any, space: Any) -> Any:
     return array if source == space else jax.device_put(array, space)
 
 
-def parking(name: str) -> contextlib.AbstractContextManager[Any]:
+def offloading(name: str) -> contextlib.AbstractContextManager[Any]:
     """Marks the block's moves to the host, so that `explain` can tell whether the compiler kept them."""
     allow_host_memory()
     return mark(Region(where=HOST_MEMORY, name=name))
 
 
-def parked(state: Any) -> Any:
+def offloaded(state: Any) -> Any:
     """State on the host. XLA refuses to move a program's argument there unless a barrier comes first."""
     is_there = jax.typeof(state).memory_space == HOST
     return moved(state if is_there else jax.lax.optimization_barrier(state), HOST)

@@ -10,7 +10,7 @@ import optax
 from jax.extend.core import Jaxpr, Var
 
 from shunter.runtime.jaxpr import interpreter
-from shunter.runtime.memory.spaces import DEVICE, HOST, is_array, is_traced, moved, parked, parking
+from shunter.runtime.memory.spaces import DEVICE, HOST, is_array, is_traced, moved, offloaded, offloading
 from shunter.runtime.offload import elementwise, streaming
 from shunter.runtime.offload.host_state import belongs_on_host, made_on_host
 
@@ -80,7 +80,7 @@ def _update(
     values = dict(zip(jaxpr.invars, [*constants, *gradients, *as_seen], strict=True))
     state_inputs = jaxpr.invars[len(constants) + len(gradients) :]
     on_host = {
-        variable: parked(leaf)
+        variable: offloaded(leaf)
         for variable, leaf in zip(state_inputs, old, strict=True)
         if belongs_on_host(leaf)
     }
@@ -112,7 +112,7 @@ def _run(
     parts = elementwise.partition(jaxpr, successors)
     for equation in parts.early:
         interpreter.run(equation, values)
-    with parking("optimizer state"):
+    with offloading("optimizer state"):
         stored = streaming.stream(parts.bundles, on_host, values, spare, parameters)
     for equation in parts.late:
         interpreter.run(equation, values)

@@ -9,7 +9,7 @@ import optax
 
 from shunter.runtime.host import adamw
 from shunter.runtime.kernel.op import kernel
-from shunter.runtime.memory.spaces import DEVICE, HOST, is_traced, parked
+from shunter.runtime.memory.spaces import DEVICE, HOST, is_traced, offloaded
 from shunter.runtime.offload.host_state import made_on_host
 
 
@@ -129,7 +129,7 @@ def _on_host(numbers: jax.Array, gradient: jax.Array, *state: jax.Array) -> tupl
     op = _OPS[len(state)]
     if gradient.size == 0 or gradient.ndim == 0:
         return op(numbers, gradient, *state, implementation="xla")
-    result, *new = op(numbers, gradient, *map(parked, state))
+    result, *new = op(numbers, gradient, *map(offloaded, state))
     # XLA puts every result of a call on the host if one operand is there, whatever their types say.
     return jax.device_put(result, DEVICE), *(jax.device_put(array, HOST) for array in new)
 

@@ -25,7 +25,7 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def init_on_host(params: Any) -> Any:
         by_path = dict(jax.tree.leaves_with_path(params))
 
-        def park(path: tuple[Any, ...], leaf: Any) -> Any:
+        def to_host(path: tuple[Any, ...], leaf: Any) -> Any:
             if not belongs_on_host(leaf):
                 return leaf
             owner = next((by_path[path[cut:]] for cut in range(len(path) + 1) if path[cut:] in by_path), None)
@@ -33,7 +33,7 @@ def made_on_host(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 _sharded_like(owner, leaf) if getattr(owner, "shape", None) == leaf.shape else leaf, HOST
             )
 
-        return jax.tree.map_with_path(park, init(params))
+        return jax.tree.map_with_path(to_host, init(params))
 
     def checked_init(params: Any) -> Any:
         if options.hardware().platform == "cuda":

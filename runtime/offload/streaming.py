@@ -159,7 +159,7 @@ def _state_bytes(bundle: Bundle) -> int:
 
 def _pieces(bundle: Bundle, stage_bytes: int) -> list[_Piece]:
     sharding, total = interpreter.type_of(bundle.state[0]).sharding, _state_bytes(bundle)
-    # Types do not say which dimension an Auto axis splits, and slicing that one would gather the array.
+    # Types do not say which dimension an Auto axis splits, and slicing that one would all-gather it.
     hidden = math.prod(sharding.mesh.shape[name] for name in sharding.mesh.auto_axes)
     whole = [axis for axis, size in enumerate(bundle.shape) if size > 1 and not sharding.spec[axis]]
     if total <= stage_bytes or hidden > 1 or not whole:

@@ -1,6 +1,6 @@
 """Moves rows of an array in host memory to the device, and back.
 
-XLA moves a whole array with the card's copy engines, but a slice with a kernel. That fills the card, so a
+XLA moves a whole array with the GPU's copy engines, but a slice with a kernel. That fills the GPU, so a
 fetch and a send cannot overlap. Rows that lie together therefore take the native copy, on a stream each way.
 """
 

@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from shunter.runtime import private_api
 from shunter.runtime.host import calls
 from shunter.runtime.jaxpr import interpreter, walking
-from shunter.runtime.kernel.primitive import Stage
+from shunter.runtime.kernel.primitive import KernelPrimitive
 
 _CALLBACKS = frozenset(
     {"pure_callback", "io_callback", "debug_callback", "debug_print", "shunter_host", "shunter_host_effect"}
@@ -51,7 +51,9 @@ def is_callback(equation: JaxprEqn) -> bool:
 
 
 def is_library_call(equation: JaxprEqn) -> bool:
-    if equation.primitive.name == "ffi_call" or isinstance(equation.params.get("stage"), Stage):
+    if equation.primitive.name == "ffi_call" or isinstance(
+        equation.params.get("kernel_primitive"), KernelPrimitive
+    ):
         return True
     if equation.effects or is_callback(equation) or walking.bodies(equation):
         return False

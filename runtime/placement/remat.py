@@ -1,4 +1,4 @@
-"""`shunter.remat`: recomputation for functions and modules, with what is saved parked on the host."""
+"""`shunter.remat`: recomputation for functions and modules, with what is saved offloaded to the host."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from shunter.runtime.intercept.wrapping import wrapped
 from shunter.runtime.jaxpr import interpreter
-from shunter.runtime.memory.spaces import DEVICE, HOST, parking
+from shunter.runtime.memory.spaces import DEVICE, HOST, offloading
 
 
 def remat[T](
@@ -61,17 +61,19 @@ class _Remat:
         # What `fn` closes over becomes an argument, since a custom gradient cannot reach it otherwise.
         jaxpr, constants = interpreter.traced(fn, *arrays)
         recomputed = jax.checkpoint(lambda *args: interpreter.evaluate(jaxpr, args), policy=self.policy)
-        parked = _with_parked_residuals(recomputed, name, [False] * len(constants) + activations)
-        return parked(*constants, *arrays)
+        offloaded = _with_offloaded_residuals(recomputed, name, [False] * len(constants) + activations)
+        return offloaded(*constants, *arrays)
 
 
-def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[bool]) -> Callable[..., Any]:
+def _with_offloaded_residuals(
+    fn: Callable[..., Any], name: str, activations: list[bool]
+) -> Callable[..., Any]:
     def forward(*args: Any) -> Any:
         def of_perturbed(perturbed: list[Any]) -> Any:
             return fn(*(arg.value if new is None else new for arg, new in zip(args, perturbed, strict=True)))
 
         results, pull_back = jax.vjp(of_perturbed, [arg.value if arg.perturbed else None for arg in args])
-        # An argument without a gradient, such as a table of rotary angles, is usually shared by all layers.
+        # An argument without a gradient, such as a table of RoPE angles, is usually shared by all layers.
         resident = {
             id(arg.value)
             for arg, is_activation in zip(args, activations, strict=True)
@@ -80,24 +82,24 @@ def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[
 
         tree: Any
         saved, tree = jax.tree.flatten(pull_back)
-        with parking(name):
-            parked = [
-                jax.device_put(x, HOST) if id(x) not in resident and _can_park(x) else None for x in saved
+        with offloading(name):
+            offloaded = [
+                jax.device_put(x, HOST) if id(x) not in resident and _can_offload(x) else None for x in saved
             ]
             # Otherwise XLA sends them just before it fetches them back. They bypass the barrier, since a
             # scan can stack on the host only what comes straight from the move.
-            results, _ = jax.lax.optimization_barrier((results, parked))
-        kept = [here if away is None else None for here, away in zip(saved, parked, strict=True)]
-        return results, (jax.tree_util.Partial(tree.unflatten), kept, parked)
+            results, _ = jax.lax.optimization_barrier((results, offloaded))
+        kept = [here if away is None else None for here, away in zip(saved, offloaded, strict=True)]
+        return results, (jax.tree_util.Partial(tree.unflatten), kept, offloaded)
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        rebuild, kept, parked = residuals
-        with parking(name):
-            parked = jax.lax.optimization_barrier(parked)  # Otherwise the two moves would cancel.
+        rebuild, kept, offloaded = residuals
+        with offloading(name):
+            offloaded = jax.lax.optimization_barrier(offloaded)  # Otherwise the two moves would cancel.
         # These wait for no cotangent, unlike the recomputation, so XLA starts them during the layer before.
         fetched = [
             here if away is None else jax.device_put(away, DEVICE)
-            for here, away in zip(kept, parked, strict=True)
+            for here, away in zip(kept, offloaded, strict=True)
         ]
         dense = [
             jax.interpreters.ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
@@ -110,7 +112,7 @@ def _with_parked_residuals(fn: Callable[..., Any], name: str, activations: list[
     return custom
 
 
-def _can_park(residual: Any) -> bool:
+def _can_offload(residual: Any) -> bool:
     kind = jax.typeof(residual)
     return (
         kind.ndim > 0

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax.interpreters.ad import zeros_like_aval
 
 from shunter.runtime.jaxpr import interpreter, walking
-from shunter.runtime.kernel.primitive import Stage, untracked
+from shunter.runtime.kernel.primitive import KernelPrimitive, untracked
 from shunter.runtime.sharding import partitioning
 
 # Which operands are offsets. XLA makes slices of some gathers and scatters.
@@ -62,22 +62,26 @@ def _has_offsets(equation: JaxprEqn, is_split: bool) -> bool:
 
 def _kernel_code(equation: JaxprEqn, is_split: bool) -> tuple[Jaxpr, list[Any]] | None:
     """What an op's call will be lowered to, unless that depends on shards that are not yet known."""
-    if not isinstance(stage := equation.params.get("stage"), Stage):
+    if not isinstance(kernel_primitive := equation.params.get("kernel_primitive"), KernelPrimitive):
         return None
     types = tuple(_plain(atom.aval) for atom in equation.invars)
     with equation.ctx.manager:
-        return _traced_stage(stage, is_split and equation.primitive.name != "shunter_kernel", types)
+        return _traced_primitive(
+            kernel_primitive, is_split and equation.primitive.name != "shunter_kernel", types
+        )
 
 
 @functools.lru_cache(maxsize=64)
-def _traced_stage(stage: Stage, is_split: bool, types: tuple[Any, ...]) -> tuple[Jaxpr, list[Any]] | None:
-    if not is_split or stage.partition is None:
-        code = stage.code("cuda")
-    elif stage.partition.axes is not None:
-        code = partitioning.on_known_shards("cuda", stage.partition)
+def _traced_primitive(
+    kernel_primitive: KernelPrimitive, is_split: bool, types: tuple[Any, ...]
+) -> tuple[Jaxpr, list[Any]] | None:
+    if not is_split or kernel_primitive.partition is None:
+        code = kernel_primitive.code("cuda")
+    elif kernel_primitive.partition.axes is not None:
+        code = partitioning.on_known_shards("cuda", kernel_primitive.partition)
     else:
         return None
-    with untracked(stage):
+    with untracked(kernel_primitive):
         return interpreter.traced(code, *types)
 
 
@@ -118,7 +122,7 @@ class _Hider:
             apart = jax.lax.optimization_barrier(operands) if params.get("differentiated") else operands
             return self.evaluate(params[interpreter.CALLS[name]], *apart)
         if code := _kernel_code(equation, self.is_split):
-            with untracked(params["stage"]):
+            with untracked(params["kernel_primitive"]):
                 plain = [_retype_p.bind(operand, to=_plain(jax.typeof(operand))) for operand in operands]
                 results = zip(self.evaluate(code[0], *code[1], *plain), equation.outvars, strict=True)
                 return [_retype_p.bind(result, to=variable.aval) for result, variable in results]

@@ -27,14 +27,14 @@ _WHY_DROPPED = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Fate:
+class PlacementStatus:
     where: str
     name: str
     honoured: bool
     reason: str | None = None
 
 
-def region_fates(module: Module, platform: str) -> list[Fate]:
+def placement_statuses(module: Module, platform: str) -> list[PlacementStatus]:
     """One for each region that has work left in the program."""
     honoured: dict[records.Region, bool] = {}
     for instruction, place, computation in placed_instructions(module):
@@ -51,15 +51,15 @@ def region_fates(module: Module, platform: str) -> list[Fate]:
             # A CPU is the host and the device at once.
             honoured[region] = is_there or platform == "cpu"
 
-    def fate(region: records.Region) -> Fate:
+    def status(region: records.Region) -> PlacementStatus:
         reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
-        return Fate(region.where, region.name, reason is None, reason)
+        return PlacementStatus(region.where, region.name, reason is None, reason)
 
     # These compilers write the moves anew, without their marks.
     unmarked = platform == "tpu" or (platform == "cuda" and jax.__version_info__ >= (0, 12))
     if unmarked and _recomputes_from_host(Flow(module)):
         honoured[records.Region(HOST_MEMORY, "saved activations")] = True
-    return list(map(fate, honoured))
+    return list(map(status, honoured))
 
 
 def _recomputes_from_host(flow: Flow) -> bool:

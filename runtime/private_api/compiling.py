@@ -16,7 +16,7 @@ def metadata_in_cache_key() -> contextlib.AbstractContextManager[Any]:
 
 
 def load_cuda_compiler() -> None:
-    """Registers the CUDA plugin as a compiler alone, if it has declined to start for want of a card."""
+    """Registers the CUDA plugin as a compiler alone, if it has declined to start for want of a GPU."""
     from unittest import mock
 
     from jax._src import custom_partitioning, xla_bridge

@@ -91,7 +91,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Arrival:
+class InputSharding:
     """How the arrays of a call are split before it: the operands first, then any others that are known."""
 
     dims: tuple[Dims, ...]
@@ -149,7 +149,9 @@ class Arrival:
         return axes
 
 
-def possible_arrivals(operands: Sequence[Dims], split: frozenset[str], devices: int) -> Iterator[Arrival]:
+def possible_input_shardings(
+    operands: Sequence[Dims], split: frozenset[str], devices: int
+) -> Iterator[InputSharding]:
     """Every way to share the splittable dimensions among some of `devices`, the unsplit call first."""
     names = list(dict.fromkeys(d for dims in operands for d in dims.names if is_leading(d) or d in split))
 
@@ -163,4 +165,4 @@ def possible_arrivals(operands: Sequence[Dims], split: frozenset[str], devices: 
     for counts in shares(len(names), devices):
         mesh = {dim: count for dim, count in zip(names, counts, strict=True) if count > 1}
         specs = tuple(tuple((dim,) if dim in mesh else () for dim in dims.names) for dims in operands)
-        yield Arrival(tuple(operands), specs, tuple(mesh.items()), len(operands))
+        yield InputSharding(tuple(operands), specs, tuple(mesh.items()), len(operands))

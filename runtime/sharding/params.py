@@ -15,7 +15,7 @@ from shunter.runtime.sharding import agreement
 
 type Rules = Mapping[str, PartitionSpec]
 
-# Gathering a shorter vector, such as a bias or a norm's scale, costs more time than its memory is worth.
+# All-gathering a shorter vector, such as a bias or a norm's scale, costs more time than its memory is worth.
 _SHORTEST_SPLIT_VECTOR = 2**16
 _VECTORS = ("bias", "scale")  # Attention gives these a dimension for the heads.
 
@@ -177,7 +177,7 @@ def _put(leaf: Any, sharding: NamedSharding | None) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
     if isinstance(leaf, jax.Array) and (sharding.is_fully_addressable or not leaf.is_fully_addressable):
         return jax.device_put(leaf, sharding)
-    # Across ranks, `device_put` would gather every rank's whole copy in order to compare them.
+    # Across ranks, `device_put` would all-gather every rank's whole copy in order to compare them.
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(
             _put(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf)

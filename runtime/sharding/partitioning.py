@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from shunter.runtime import private_api, records
 from shunter.runtime.jaxpr import walking
-from shunter.runtime.sharding.layout import Arrival, Axes, Spec, named_spec, to_partition_spec, to_spec
+from shunter.runtime.sharding.layout import Axes, InputSharding, Spec, named_spec, to_partition_spec, to_spec
 from shunter.runtime.sharding.rules import ANY, ELLIPSIS, Dims, Shape, is_leading
 
 Function = Callable[..., Sequence[jax.Array]]
@@ -36,12 +36,12 @@ class ShardProgram:
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """How a stage is split. `plan` is given the platform and the splits of the inputs, then the outputs."""
+    """How a primitive is split. `plan` gets the platform and the splits of the inputs, then the outputs."""
 
     inputs: tuple[Dims, ...]
     outputs: tuple[Dims, ...]
     split: frozenset[str]
-    plan: Callable[[str, Arrival], ShardProgram]
+    plan: Callable[[str, InputSharding], ShardProgram]
     sample_jaxpr: Callable[[], Any]  # Has at least as many Python callbacks as a shard's code will.
     has_mesh: bool = False
     axes: Mapping[str, Axes] | None = None  # The split of each dimension, if it is known.
@@ -56,14 +56,15 @@ class Partition:
         def grown(dims: Dims) -> Dims:
             return Dims((name, *dims.names), Shape((size, *dims.shape.shape), dims.shape.dtype))
 
-        def plan(platform: str, arrival: Arrival) -> ShardProgram:
-            axes = arrival.layout(self.split).of(name)
+        def plan(platform: str, input_sharding: InputSharding) -> ShardProgram:
+            axes = input_sharding.layout(self.split).of(name)
             specs = [
                 tuple(tuple(axis for axis in entry if axis not in axes) for entry in spec[mapped:])
-                for spec, mapped in zip(arrival.specs, has, strict=True)
+                for spec, mapped in zip(input_sharding.specs, has, strict=True)
             ]
             inner = self.plan(
-                platform, dataclasses.replace(arrival, dims=self.inputs + self.outputs, specs=tuple(specs))
+                platform,
+                dataclasses.replace(input_sharding, dims=self.inputs + self.outputs, specs=tuple(specs)),
             )
             return ShardProgram(
                 [(axes, *spec) if b else spec for spec, b in zip(inner.input_specs, batched, strict=True)],
@@ -82,7 +83,7 @@ def on_known_shards(platform: str, partition: Partition) -> Function:
     """`shard_map`, entered only now that every transformation is done."""
     mesh, dims = jax.sharding.get_abstract_mesh(), partition.inputs + partition.outputs
     specs = tuple(named_spec(entry, partition.axes or {}) for entry in dims)
-    program = partition.plan(platform, Arrival(dims, specs, mesh.shape_tuple, len(partition.inputs)))
+    program = partition.plan(platform, InputSharding(dims, specs, mesh.shape_tuple, len(partition.inputs)))
 
     def marked(*args: jax.Array) -> Sequence[jax.Array]:
         with records.mark(program.record) if program.record else contextlib.nullcontext():
@@ -99,7 +100,7 @@ def on_known_shards(platform: str, partition: Partition) -> Function:
 
 
 def left_where_made(arrays: Sequence[jax.Array], mesh: Mesh | AbstractMesh) -> Sequence[jax.Array]:
-    """XLA gives a `shard_map`'s split to the operation before, and would gather a weight and then cast it."""
+    """XLA gives a `shard_map`'s split to the op before, and would all-gather a weight and then cast it."""
 
     def left(array: jax.Array) -> jax.Array:
         open_spec = jax.P(*[jax.P.UNCONSTRAINED] * array.ndim)
@@ -142,8 +143,8 @@ def partitioned(
         dims = partition.inputs + partition.outputs
         mesh, specs = _decode(mesh, devices, [shape.sharding for shape in (*input_shapes, *output_shapes)])
         specs = [to_spec(spec, len(d.names))[: len(d.names)] for spec, d in zip(specs, dims, strict=True)]
-        arrival = Arrival(dims, tuple(specs), tuple(mesh.shape.items()), len(inputs))
-        program = partition.plan(platform, arrival)
+        input_sharding = InputSharding(dims, tuple(specs), tuple(mesh.shape.items()), len(inputs))
+        program = partition.plan(platform, input_sharding)
         decided.records.extend(filter(None, [program.record]))
 
         def function(*args: jax.Array) -> Sequence[jax.Array]:

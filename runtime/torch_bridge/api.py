@@ -15,7 +15,7 @@ def _prepare(who: str, fn: Any) -> None:
         )
     if not callable(fn):
         raise TypeError(f"shunter.{who} takes a function; got a {type(fn).__name__}.")
-    # By default JAX takes three quarters of each card as it starts.
+    # By default JAX takes three quarters of each GPU as it starts.
     if not private_api.backends_have_started():
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -1,6 +1,6 @@
-"""Runs compiled JAX functions on tensors, on the CPU or on a card.
+"""Runs compiled JAX functions on tensors, on the CPU or on a GPU.
 
-On a card, torch owns every tensor. XLA reads its arguments where they lie, and writes its results into
+On a GPU, torch owns every tensor. XLA reads its arguments where they lie, and writes its results into
 tensors that torch has just made and that are donated to it. XLA's stream waits for torch's, and then torch's
 for XLA's. To torch's allocator the call is thus one more kernel on the current stream.
 """
@@ -73,7 +73,7 @@ class Cpu:
         return run
 
 
-class Card:
+class Gpu:
     def __init__(self, index: int) -> None:
         try:
             from cuda.bindings import driver
@@ -81,7 +81,7 @@ class Card:
             self.device = next(d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index)
         except (ImportError, RuntimeError, StopIteration) as error:
             raise RuntimeError(
-                f"A tensor is on cuda:{index}, and JAX cannot use that card. Install JAX's CUDA packages "
+                f"A tensor is on cuda:{index}, and JAX cannot use that GPU. Install JAX's CUDA packages "
                 "with pip install 'shunter[cuda]', and check JAX_PLATFORMS."
             ) from error
         self._driver, self._index, self._torch_device = driver, index, torch.device("cuda", index)
@@ -94,7 +94,7 @@ class Card:
         # torch hands out the same addresses again and again, and a lookup costs far less than an import.
         self._views: dict[tuple[int, int], jax.Array] = {}
         self._kinds: dict[jax.ShapeDtypeStruct, int] = collections.defaultdict(itertools.count().__next__)
-        self._warn_if_jax_holds_the_card()
+        self._warn_if_jax_holds_the_gpu()
 
     def _find_stream(self) -> int:
         found: list[int] = []
@@ -103,7 +103,7 @@ class Card:
             fill(lambda _, __, stream: found.append(stream), one, one, on_device=True).block_until_ready()
         return found[0]
 
-    def _warn_if_jax_holds_the_card(self) -> None:
+    def _warn_if_jax_holds_the_gpu(self) -> None:
         stats = self.device.memory_stats() or {}
         idle = stats.get("pool_bytes", 0) - stats.get("peak_bytes_in_use", 0)
         if idle > torch.cuda.get_device_properties(self._index).total_memory / 2:
@@ -149,7 +149,7 @@ class Card:
         lowered = jax.jit(into, donate_argnums=range(len(inputs), len(shapes)), keep_unused=True).lower(
             *shapes
         )
-        # JAX's own launcher for torch knows nothing of a second card.
+        # JAX's own launcher for torch knows nothing of a second GPU.
         kernel = bare_kernel.find(lowered) if self._index == 0 else None
         write = self._through_xla(lowered.compile(), shapes) if kernel is None else self._directly(kernel)
         made, device = [(shape.shape, TORCH_DTYPES[shape.dtype]) for shape in outputs], self._torch_device
@@ -205,9 +205,9 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def runner_for(device: Any) -> Cpu | Card:
+def runner_for(device: Any) -> Cpu | Gpu:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(
-            f"shunter.to_torch takes tensors on the CPU or a CUDA card, and these are on {device}."
+            f"shunter.to_torch takes tensors on the CPU or a CUDA GPU, and these are on {device}."
         )
-    return Cpu() if device.type == "cpu" else Card(device.index)
+    return Cpu() if device.type == "cpu" else Gpu(device.index)

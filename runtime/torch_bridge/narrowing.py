@@ -1,6 +1,6 @@
-"""int64 tensors as JAX's int32, with no wrong number and, as a rule, no wait for the card.
+"""int64 tensors as JAX's int32, with no wrong number and, as a rule, no wait for the GPU.
 
-Only the card knows whether a tensor fits, and only once the work before it is done. So on a busy stream the
+Only the GPU knows whether a tensor fits, and only once the work before it is done. So on a busy stream the
 program is given the answer and makes its results NaN if it is no, while a copy of it goes to pinned memory,
 where a later call finds it and raises. An assertion on the device would cost the process its CUDA context.
 """
@@ -18,7 +18,7 @@ import torch
 _FITS, _ON_ITS_WAY = 1, 2
 
 _lock = threading.Lock()
-_answers: list[tuple[Any, str, Any]] = []  # A byte that the card will write, its tensor's name, and the card.
+_answers: list[tuple[Any, str, Any]] = []  # A byte that the GPU will write, its tensor's name, and the GPU.
 
 
 def is_busy(device: Any) -> bool:

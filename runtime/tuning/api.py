@@ -13,7 +13,7 @@ from shunter.runtime.explain.compiling import compile_program
 from shunter.runtime.hardware import Hardware
 from shunter.runtime.hlo.flow import Flow
 from shunter.runtime.hlo.parser import Module
-from shunter.runtime.kernel import tuning_cache as cache
+from shunter.runtime.kernel import tuning_cache
 from shunter.runtime.kernel.choice import Choice, tuning_key
 from shunter.runtime.tuning import measure
 from shunter.runtime.tuning.measure import Timing
@@ -59,7 +59,7 @@ def tune(
         An entry for each distinct call that has more than one way to run.
     """
     results = []
-    entries: dict[Hardware, dict[str, cache.Entry]] = {}
+    entries: dict[Hardware, dict[str, tuning_cache.Entry]] = {}
     for key, (choice, backward) in _calls(fn, args, kwargs).items():
         if not (timings := measure.timings(choice, backward)):
             continue
@@ -76,13 +76,13 @@ def tune(
         elif chosen:
             best = {t.backend: _fastest([u for u in timed if u.backend == t.backend]) for t in timed}
             best[chosen.backend] = chosen
-            entries.setdefault(choice.request.hardware, {})[key] = cache.Entry(
+            entries.setdefault(choice.request.hardware, {})[key] = tuning_cache.Entry(
                 chosen.backend,
                 {name: timing.tiling for name, timing in best.items() if timing.tiling is not None},
                 {name: timing.milliseconds or 0.0 for name, timing in best.items()},
                 backward,
             )
-    cache.store(entries)
+    tuning_cache.store(entries)
     jax.clear_caches()  # A step that has been traced holds the old choices.
     return results
 
@@ -94,7 +94,7 @@ def _calls(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
     found: dict[str, tuple[Choice, bool]] = {}
     for call in kernel_calls(Flow(Module(program.executable.as_text()))):
         if (choice := call.record.choice) is not None:
-            key = tuning_key(choice.request, choice.arrival)
+            key = tuning_key(choice.request, choice.input_sharding)
             backward = any("transpose(" in step.name for step in call.steps)
             found[key] = choice, backward or (key in found and found[key][1])
     return found

@@ -38,7 +38,9 @@ class Timing:
 def timings(choice: Choice, backward: bool) -> list[Timing]:
     """What would serve untuned comes first. With nothing to choose among, the list is empty."""
     request = dataclasses.replace(
-        choice.request, shapes=tuple(shared_shards(choice.request, choice.arrival)), implementation=None
+        choice.request,
+        shapes=tuple(shared_shards(choice.request, choice.input_sharding)),
+        implementation=None,
     )
     candidates = list(_candidates(request))
     if len(candidates) < 2:
@@ -128,7 +130,7 @@ def _failures(
 
 
 def _race(runs: dict[int, Callable[[], Any]]) -> dict[int, float]:
-    """The median seconds of each. They take turns, so that a card that warms up slows them all alike."""
+    """The median seconds of each. They take turns, so that a GPU that warms up slows them all alike."""
 
     def seconds(run: Callable[[], Any], count: int) -> float:
         start = time.perf_counter()

@@ -1,6 +1,6 @@
-"""Lowers and compiles for Hopper cards that are not present.
+"""Lowers and compiles for Hopper GPUs that are not present.
 
-Arguments are arrays or `jax.ShapeDtypeStruct`s. For several cards, shard them over a mesh of the CPU devices.
+Arguments are arrays or `jax.ShapeDtypeStruct`s. For several GPUs, shard them over a mesh of the CPU devices.
 """
 
 import importlib.util
@@ -27,10 +27,10 @@ def lower_for_hopper(fn, *args, hardware=H100):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def compile_for_hopper(fn, *args, cards=None):
+def compile_for_hopper(fn, *args, gpus=None):
     """The compiled program, with `as_text()` and `memory_analysis()`. `fn` may be jitted, to donate."""
-    program = compile_program(fn, args, {}, Target("h100", cards))
-    assert cards in (None, program.devices)
+    program = compile_program(fn, args, {}, Target("h100", gpus))
+    assert gpus in (None, program.devices)
     return program.executable
 
 

@@ -47,7 +47,7 @@ def assert_matmuls_are_right(op, plain, quantize, *args):
 def assert_like_the_usual_recipe(ours, plain, *args):
     ours, exact = with_gradients(ours, *args), with_gradients(plain, *stock.widened(args))
     assert_as_accurate(ours, with_gradients(functools.partial(plain, dot=stock.fp8_dot), *args), exact)
-    # Less error than this would mean that a product was not rounded at all.
+    # Less error than this would mean that a matmul was not rounded at all.
     assert min(jax.tree.leaves(jax.tree.map(relative_error, ours[1], exact[1]))) > 0.015
 
 

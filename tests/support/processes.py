@@ -109,9 +109,9 @@ def launch_node(folder, node, address, *arguments, nodes=2, **options):
 
 def free_address():
     """On a loopback address of this test process's own, where no parallel test can take the port."""
-    from shunter.launch.distributed import protocol as wire
+    from shunter.launch.distributed import protocol
 
     host = (
         f"127.1.{os.getpid() >> 7 & 255}.{os.getpid() % 128 + 1}" if sys.platform == "linux" else "127.0.0.1"
     )
-    return wire.Address(host, wire.free_port(host))
+    return protocol.Address(host, protocol.free_port(host))

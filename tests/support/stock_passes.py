@@ -1,4 +1,4 @@
-"""The norms, rotary embedding and loss as a user would write them, with Flax, Optax and complex numbers."""
+"""The norms, RoPE and loss as a user would write them, with Flax, Optax and complex numbers."""
 
 import jax
 import jax.numpy as jnp

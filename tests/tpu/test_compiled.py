@@ -18,7 +18,7 @@ def compiled():
         yield lambda program, *args, **kwargs: process.submit(program, *args, **kwargs).result()
 
 
-def fates(report):
+def statuses(report):
     return [(region["where"], region["honoured"]) for region in report["regions"]]
 
 
@@ -113,13 +113,13 @@ def test_an_embedding_on_sparse_cores(compiled, chip, features, forward, backwar
 def test_collectives_on_sparse_cores(compiled, chip, name, honoured):
     report = compiled(programs.on_sparse_cores, chip, name)
     assert ("sparsecore" in report["threads"]) == honoured
-    assert fates(report) == [("sparsecore", honoured)]
+    assert statuses(report) == [("sparsecore", honoured)]
     assert honoured or "SparseCore" in report["regions"][0]["reason"]
 
 
 def test_a_host_region_and_its_gradient(compiled):
     report = compiled(programs.on_host, "v5p")
-    assert "host" in report["threads"] and fates(report) == [("host", True)] * 2
+    assert "host" in report["threads"] and statuses(report) == [("host", True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -128,11 +128,11 @@ def test_a_host_region_and_its_gradient(compiled):
 def test_what_the_trainer_offloads_is_in_host_memory(compiled, what, name):
     settings = {"mesh": {"fsdp": 4}, "config": SMALL, "seq": 256, "remat": True, "offload": (what,)}
     report = compiled(programs.step, "v5px4", **settings)
-    assert report["uses_host_memory"] and fates(report) == [("host memory", True)]
+    assert report["uses_host_memory"] and statuses(report) == [("host memory", True)]
     assert report["regions"][0]["name"] == name and not report["warnings"]
 
 
 def test_a_scans_saved_activations_wait_in_host_memory(compiled):
     report = compiled(programs.offloaded_activations, "v5p")
     assert report["uses_host_memory"] and report["memory"]["host_bytes"] >= 3 * 1024 * 512 * 4
-    assert fates(report) == [("host memory", True)]
+    assert statuses(report) == [("host memory", True)]

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from shunter.runtime.jaxpr.graph import Node, has_effects
 from shunter.runtime.jaxpr.indices import Axes
-from shunter.runtime.jaxpr.layouts import PINNED, Operand
+from shunter.runtime.jaxpr.layouts import CONSTRAINTS, Operand
 from shunter.runtime.jaxpr.terms import FLOATS, Term, chain
 
 # Primitives that give each element of their input another place or dtype, and no other value.
 REARRANGING = ("reshape", "transpose", "squeeze", "convert_element_type", "copy")
-VIEWS = (*REARRANGING, *PINNED, "broadcast_in_dim", "pvary")
+VIEWS = (*REARRANGING, *CONSTRAINTS, "broadcast_in_dim", "pvary")
 
 
 class Miss(Exception):

@@ -29,7 +29,7 @@ from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.graph import Graph, Node, is_random
 from shunter.runtime.jaxpr.indicators import conditions_of, indicator
 from shunter.runtime.jaxpr.indices import Axes, Axis, leaves, size_of
-from shunter.runtime.jaxpr.layouts import PINNED, restored
+from shunter.runtime.jaxpr.layouts import CONSTRAINTS, restored
 from shunter.runtime.jaxpr.terms import Term, chain, constant, depends, same, source
 
 _LONG = 1024**2  # Over this many scores a head, XLA's backend too saves memory.
@@ -191,7 +191,7 @@ def _layout(scores: softmax.Scores, query: Term, key: Term, value: Term, keys: A
 def operand_axes(term: Term) -> list[Axis]:
     """The axes that are left of a term once any repetition is undone."""
     for inner in chain(term):
-        if inner.op in PINNED:
+        if inner.op in CONSTRAINTS:
             break
     return inner.axes
 
@@ -200,7 +200,7 @@ def _unscaled(term: Term) -> tuple[float, Term, Any]:
     """Takes a constant factor off, so that it needs no pass of its own. Also returns the dtype."""
     coefficient, inner = algebra.scaled(term)
     dtype = min(narrowest(term), narrowest(inner), key=lambda dtype: dtype.itemsize)
-    if any(link.op in PINNED for link in chain(term)):
+    if any(link.op in CONSTRAINTS for link in chain(term)):
         return 1.0, term, dtype
     return coefficient, inner, dtype
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import library as hub_library
 
 
@@ -56,7 +56,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "auto_map": (),
     "configuration_files": (),
-    "transformers_weights": hub.WEIGHTS,
+    "transformers_weights": hub_files.WEIGHTS,
 }
 _SWITCHES = ("tie_word_embeddings", "use_sliding_window")
 _SETTINGS = (
@@ -77,13 +77,13 @@ class BadKey(ValueError):
 
 def read[Config](source: str | os.PathLike[str], config_class: Callable[..., Config]) -> Config:
     """Reads the `config.json` of a folder or hub id."""
-    path = hub.file_in(hub.locate(source, hub.CONFIG), "config.json")
-    text = hub.read_text(path)
+    path = hub_files.file_in(hub_files.locate(source, hub_files.CONFIG), "config.json")
+    text = hub_files.read_text(path)
     try:
-        fields = _fields(hub.parse(path, text, object_pairs_hook=_unambiguous))
+        fields = _fields(hub_files.parse(path, text, object_pairs_hook=_unambiguous))
     except BadKey as error:
         starts = [found.start() for found in re.finditer(rf'"{re.escape(error.key)}"\s*:', text)]
-        line = f", line {hub.line_after(text[: starts[-1]])}" if starts else ""
+        line = f", line {hub_files.line_after(text[: starts[-1]])}" if starts else ""
         raise ValueError(f"{path}{line}: {error}") from None
     try:
         return config_class(**fields)
@@ -224,7 +224,7 @@ def _rotary_settings(content: dict[str, Any]) -> dict[str, Any]:
     if kind == "llama3":
         numbers |= dict(zip(_SCALING, (float, float, float, int), strict=True))
         if missing := [name for name in _SCALING[:3] if name not in rope]:
-            raise BadKey(key, f"the 'llama3' rotary scaling lacks {', '.join(missing)}. Add it.")
+            raise BadKey(key, f"the 'llama3' RoPE scaling lacks {', '.join(missing)}. Add it.")
     rope |= {name: _number(rope, name, type_) for name, type_ in numbers.items() if name in rope}
     if kind == "llama3" and (high := rope["high_freq_factor"]) < (low := rope["low_freq_factor"]):
         raise BadKey("high_freq_factor", f"high_freq_factor is {high}, and must be at least {low}.")

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import library as hub_library
 from shunter.layers.models.hub.config import ModelConfig
 
@@ -73,7 +73,7 @@ class HubTokenizer:
 
 
 def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
-    folder = hub.locate(source, hub.CONFIG + hub.TOKENIZER)
+    folder = hub_files.locate(source, hub_files.CONFIG + hub_files.TOKENIZER)
     files = _read(folder)
     if "tokenizer.json" not in files:
         raise ValueError(
@@ -163,20 +163,20 @@ def _edited(file: _File, **settings: Any) -> _File:
 def _read(folder: Path) -> dict[str, _File]:
     """The tokenizer's files by name. Text is in UTF-8 with no byte-order mark, as `transformers` needs it."""
     files = {}
-    for path in sorted(path for pattern in hub.TOKENIZER for path in folder.glob(pattern)):
+    for path in sorted(path for pattern in hub_files.TOKENIZER for path in folder.glob(pattern)):
         if path.suffix == ".model":
             content = path.read_bytes()
         else:
-            content = (text := hub.read_text(path, math.inf)).encode()
+            content = (text := hub_files.read_text(path, math.inf)).encode()
             if path.suffix == ".json":
-                hub.parse(path, text)
+                hub_files.parse(path, text)
         files[path.relative_to(folder).as_posix()] = _File(content, path.stat().st_mode)
     # Old checkpoints name the class in config.json, which does not travel with these files.
-    config = hub.file_in(folder, "config.json") if files else None
+    config = hub_files.file_in(folder, "config.json") if files else None
     if (
         config
         and config.exists()
-        and (name := hub.parse(config, hub.read_text(config)).get("tokenizer_class"))
+        and (name := hub_files.parse(config, hub_files.read_text(config)).get("tokenizer_class"))
     ):
         settings = files.get("tokenizer_config.json", _File(b"{}", config.stat().st_mode))
         if "tokenizer_class" not in json.loads(settings.content):

@@ -18,7 +18,7 @@ import safetensors.numpy
 from flax import nnx
 
 from shunter.layers.models.hub import config as hub_config
-from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import tokenizer as hub_tokenizer
 from shunter.layers.models.hub.config import ModelConfig
 
@@ -93,7 +93,7 @@ def load(model: nnx.Module, config: ModelConfig, folder: Path, *, sharded: bool)
 def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor of the checkpoint, unread, by name."""
     tensors = {}
-    for file in hub.weight_files(folder):
+    for file in hub_files.weight_files(folder):
         try:
             opened = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
         except (OSError, safetensors.SafetensorError) as error:
@@ -133,7 +133,7 @@ def _check(weights: list[_Weight], tensors: dict[str, Any], folder: Path, tied: 
                 "Choose a checkpoint that is not quantised."
             )
     known = {weight.name for weight in weights}
-    # Old checkpoints store the rotary frequencies, which follow from the config.
+    # Old checkpoints store the RoPE frequencies, which follow from the config.
     if extra := sorted(name for name in tensors.keys() - known if not name.endswith("rotary_emb.inv_freq")):
         raise ValueError(
             f"{folder} holds {extra[0]}, for which its config.json has no place. "
@@ -201,14 +201,16 @@ def _write_weights(weights: list[_Weight], folder: Path) -> None:
         groups[-1].append(weight)
     homes: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        file = hub.SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        file = hub_files.SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
         tensors = {weight.name: _as_stored(weight) for weight in group}
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         # safetensors makes a file that only its owner can read.
         shutil.copymode(folder / "config.json", folder / file)
         homes |= dict.fromkeys(tensors, file)
     if len(groups) > 1:
-        _write_json(folder / hub.INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes})
+        _write_json(
+            folder / hub_files.INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes}
+        )
 
 
 def _as_stored(weight: _Weight) -> np.ndarray:

@@ -41,12 +41,13 @@ def attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, with packed documents, a soft cap, sinks and dropout.
 
-    A query that sees no key gets the mean of the values, as in `jax.nn`; dropout leaves that row alone.
-    A sequence that is split over devices stays split: they exchange heads around the kernel.
+    The kernels are FlashAttention: the matrix of scores is never stored.
+    A fully masked row gets the mean of the values, as in `jax.nn`; dropout leaves that row alone.
+    A sequence that is split over devices stays split, with all-to-alls around the kernel (Ulysses).
 
     Args:
         query: `[batch, queries, heads, size]`. The batch dimension may be left out of all three.
-        key: `[batch, keys, key_heads, size]`, where `key_heads` divides `heads`.
+        key: `[batch, keys, key_heads, size]`, where `key_heads` divides `heads`. Fewer key heads make it GQA.
         value: Shaped like `key`.
         bias: Added to the scaled scores. It broadcasts to `[batch, heads, queries, keys]`.
         mask: Boolean, true where a query may see a key. It broadcasts like `bias`.

@@ -1,11 +1,12 @@
 """Context parallelism: attention over a sequence that is split among devices.
 
-An all-to-all trades each device's piece of the sequence, for all heads, for the whole sequence, for some of
-the heads. The backend runs on that unchanged, and a second all-to-all trades back. Every device so meets the
-same mask, which balances causal and packed work exactly.
+This is the Ulysses scheme. Each device starts with a piece of the sequence for all heads, and an all-to-all
+gives it the whole sequence for some of the heads. The backend runs on that unchanged, and a second all-to-all
+undoes the first. Every device so meets the same mask, which balances causal and packed work exactly.
 
-Key heads that do not go round are copied, or else rows are traded in place of heads. If the query heads do
-not go round either, the last is repeated until they do, and that work is wasted.
+Under GQA there may be too few key heads to go round. They are then copied, or the all-to-all splits the batch
+in place of the heads. If the query heads do not go round either, the last is repeated until they do, and that
+work is wasted.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from jax.typing import ArrayLike
 
 from shunter.layers.ops.attention.op import OPERANDS, op
 from shunter.runtime import options
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from shunter.runtime.kernel.routes import mesh_of
 from shunter.runtime.sharding.axes import op_axes
 from shunter.runtime.sharding.layout import Axes, to_spec
@@ -74,7 +75,7 @@ class _Split:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def spec(self, number: int, shape: tuple[int, ...]) -> list[Axes]:
-        """How an operand enters the exchange. Of the masks, only one for each head is worth trading."""
+        """How an operand enters the all-to-all. Of the masks, only one for each head is worth splitting."""
         wanted = {"batch": self.batch, "heads": self.heads}
         if number < 3:
             wanted |= {"q_length": self.length, "kv_length": self.length}
@@ -105,7 +106,7 @@ def require_whole(*arrays: jax.Array) -> None:
 
 
 def attend(operands: Operands, pieces: Pieces, **static: Any) -> Results:
-    """The op, with an exchange around it if the queries are split along the sequence."""
+    """The op, with all-to-alls around it if the queries are split along the sequence."""
     if pieces.count > 1:
         return _exchanged(operands, [1, 1, 1, *[None] * (len(operands) - 3)], pieces.axes, static)
     split = _split_of(operands[0], mesh_of([x for x in operands if x is not None]))
@@ -113,7 +114,7 @@ def attend(operands: Operands, pieces: Pieces, **static: Any) -> Results:
     if split.count(split.length) == 1 or not operands[0].size or options.current().on_host:
         return op(*operands, **static)
     # A cached trace would keep what an interceptor did to the first call.
-    return (_on_mesh if interception.reason() else _on_mesh_cached)(operands, split, tuple(static.items()))
+    return (_on_mesh if interceptors.reason() else _on_mesh_cached)(operands, split, tuple(static.items()))
 
 
 def _split_of(query: jax.Array, mesh: AbstractMesh) -> _Split:
@@ -188,23 +189,23 @@ def _exchanged(operands: Operands, cuts: Sequence[int | None], axes: Axes, stati
     """`cuts` gives the dimension along which each operand is a piece of the sequence, if there is one."""
     query, key, value, *rest = operands
     devices, (rows, _, heads, _), key_heads = lax.axis_size(axes), query.shape, key.shape[2]
-    traded = "batch" if key_heads % devices and rows % devices == 0 else "heads"
-    if traded == "heads":
+    scattered = "batch" if key_heads % devices and rows % devices == 0 else "heads"
+    if scattered == "heads":
         enough = heads if heads % devices else math.lcm(key_heads, devices)
         key, value = _repeated(key, enough), _repeated(value, enough)
 
-    def trade(number: int, x: jax.Array | None, cut: int | None) -> jax.Array | None:
+    def all_to_all(number: int, x: jax.Array | None, cut: int | None) -> jax.Array | None:
         if x is None:
             return None
-        at = _DIMENSIONS[number].index(traded) if traded in _DIMENSIONS[number] else None
+        at = _DIMENSIONS[number].index(scattered) if scattered in _DIMENSIONS[number] else None
         if at is None or (number >= 3 and x.shape[at] == 1):
             return x if cut is None else lax.all_gather(x, axes, axis=cut, tiled=True)
         if missing := -x.shape[at] % devices:
             x = jnp.pad(x, [(0, missing * (i == at)) for i in range(x.ndim)], mode="edge")
         return _own_part(x, at, axes) if cut is None else lax.all_to_all(x, axes, at, cut, tiled=True)
 
-    results = op(*map(trade, range(len(operands)), (query, key, value, *rest), cuts), **static)
-    at = _DIMENSIONS[0].index(traded)
+    results = op(*map(all_to_all, range(len(operands)), (query, key, value, *rest), cuts), **static)
+    at = _DIMENSIONS[0].index(scattered)
     return jax.tree.map(lambda x: lax.all_to_all(x, axes, 1, at, tiled=True)[:, :, :heads], results)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.attention import fully_masked_rows as blind_rows
+from shunter.layers.ops.attention import fully_masked_rows
 from shunter.layers.ops.attention.masking import Band, Masks, Settings, may_hide_whole_rows, visible
 
 _SWAMPING = -9e8
@@ -34,8 +34,8 @@ def supports(
         return "it takes lengths of at least 2"
     try:
         jax.eval_shape(functools.partial(_forward, settings=settings), query, key, value, bias, None, *masks)
-    except (NotImplementedError, RuntimeError, ValueError) as refusal:
-        return str(refusal)
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        return str(error)
     return None
 
 
@@ -49,19 +49,19 @@ def forward(
     settings: Settings,
 ) -> tuple[jax.Array, None]:
     masks, band, (queries, keys) = Masks(*mask_operands), settings.band, (query.shape[1], key.shape[1])
-    some_are_blind = may_hide_whole_rows(masks, band, queries, keys)
+    some_are_fully_masked = may_hide_whole_rows(masks, band, queries, keys)
     causal = band.right == 0 and queries == keys
     window = (band.left, 0) if causal and band.left is not None and 0 <= band.left < keys else None
     native = Band(band.left if window else None, 0 if causal else None)
     mask = visible(masks, Band() if band == native else band, jnp.arange(queries), jnp.arange(keys))
 
-    blind = None
-    if some_are_blind and mask is not None:
+    fully_masked = None
+    if some_are_fully_masked and mask is not None:
         # cuDNN adds masks to the scores, which gives a query that sees nothing other values and gradients.
-        blind = ~jnp.any(
+        fully_masked = ~jnp.any(
             mask & native.holds(jnp.arange(queries)[:, None], jnp.arange(keys)), -1, keepdims=True
         )
-        mask |= blind
+        mask |= fully_masked
     if bias is not None:
         in_band = native.holds(jnp.arange(queries)[:, None], jnp.arange(keys))
         query, bias = _without_swamped_rows(query, bias, in_band if mask is None else mask & in_band)
@@ -78,7 +78,7 @@ def forward(
         local_window_size=window,
         implementation="cudnn",
     )[:, :queries]
-    return out if blind is None else blind_rows.fill(out, blind[..., 0], value), None
+    return out if fully_masked is None else fully_masked_rows.fill(out, fully_masked[..., 0], value), None
 
 
 def _without_swamped_rows(query: jax.Array, bias: jax.Array, seen: Any) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""A query that sees no key. Stock's softmax then weighs all keys alike, and gives the mean of the values."""
+"""Rows whose query sees no key. Stock's softmax weighs all keys alike there, giving the mean value."""
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ def value_mean(value: jax.Array) -> jax.Array:
     return value.mean(1, jnp.float32)
 
 
-def fill(out: jax.Array, blind: jax.Array, value: jax.Array) -> jax.Array:
-    """`out` with the mean in the rows that are `blind`, which broadcasts to `[batch, heads, queries]`."""
+def fill(out: jax.Array, fully_masked: jax.Array, value: jax.Array) -> jax.Array:
+    """`out` with the mean in the rows of `fully_masked`, which broadcasts to `[batch, heads, queries]`."""
     mean = jnp.repeat(value_mean(value), out.shape[2] // value.shape[2], 1)
-    return jnp.where(blind.mT[..., None], mean[:, None].astype(out.dtype), out)
+    return jnp.where(fully_masked.mT[..., None], mean[:, None].astype(out.dtype), out)
 
 
 def value_gradient(cotangent: jax.Array, share: jax.Array, value: jax.Array) -> jax.Array:

@@ -87,7 +87,7 @@ def _call(
 
 @functools.cache
 def _start_host_compiler() -> None:
-    """With no Hopper card present, the DSL cannot write an object file until it has built some host code."""
+    """With no Hopper GPU present, the DSL cannot write an object file until it has built some host code."""
     from cutlass import cute
 
     @cute.jit

@@ -1,1 +1,1 @@
-"""FP8 matrix products, shared by `linear` and `gated_mlp`."""
+"""FP8 matmuls, shared by `linear` and `gated_mlp`."""

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 VALUES = jnp.float8_e4m3fn  # Activations and weights need precision,
 GRADIENTS = jnp.float8_e5m2  # and gradients need range.
-ALIGNMENT = 16  # Hopper needs every size of an FP8 product to be a multiple of this.
+ALIGNMENT = 16  # Hopper needs every size of an FP8 matmul to be a multiple of this.
 
-# What `explain` looks for in the compiled program: a product or a kernel that starts with two FP8 operands.
+# What `explain` looks for in the compiled program: a matmul or a kernel that starts with two FP8 operands.
 EXPECTED = {"FP8 matmul": r"\b(dot|custom-call)\(f8e\w+\[[\d,]*\], f8e"}
 
 

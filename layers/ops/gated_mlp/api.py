@@ -20,7 +20,7 @@ _RULE = "... in, in hidden, in hidden, hidden out, hidden, hidden -> ... out"
 def _gains(x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object) -> bool:
     """On an H200 the kernels only tied with XLA at 3 waves of tiles, and lost at 576 features.
 
-    With so few features, a tile's product is over long before the last tile's epilogue.
+    With so few features, a tile's matmul is over long before the last tile's epilogue.
     """
     rows, (features, hidden) = math.prod(x.shape[:-1]), gate.shape
     return features >= 1024 and waves(pair_tiles(rows, hidden)) >= 4 and occupancy(rows, hidden) > 0.75
@@ -58,6 +58,7 @@ def gated_mlp(
 ) -> jax.Array:
     """Computes `(activation(x @ gate + gate_bias) * (x @ up + up_bias)) @ down + down_bias`.
 
+    With the default activation this is SwiGLU.
     Of the three wide intermediates, the backward pass keeps only `x @ gate` and `x @ up`, or less in FP8.
 
     Args:
@@ -70,7 +71,7 @@ def gated_mlp(
         down_bias: `[out]`, or None.
         activation: `"silu"`, `"gelu"` (JAX's default, the tanh form), `"gelu_exact"` or `"relu"`, or an
             elementwise function. Functions other than those three of `jax.nn` have no fused kernel.
-        quantize: `"fp8"` runs every product of both passes in FP8.
+        quantize: `"fp8"` runs every matmul of both passes in FP8.
         dtype: The dtype to compute in. By default that of `x`. Gradients keep their operands' dtypes.
         implementation: `"cutlass"`, `"mosaic_tpu"` or `"xla"`. By default the fastest that can serve.
 

@@ -1,4 +1,4 @@
-"""`gated_mlp` in 16 bits on Hopper: CuTe kernels where an epilogue gains, and XLA for the other products."""
+"""`gated_mlp` in 16 bits on Hopper: CuTe kernels where an epilogue gains, and XLA for the other matmuls."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""`gated_mlp` in FP8 on Hopper. The wide operands leave a product's epilogue already scaled and transposed.
+"""`gated_mlp` in FP8 on Hopper. The wide operands leave a matmul's epilogue already scaled and transposed.
 
 Their scales must therefore be known before they exist. Those of the forward pass are guessed, then checked.
 Those of the gradients come from a bound, which wastes some of e5m2's range and cannot overflow.

@@ -1,4 +1,4 @@
-# The gated MLP's fused kernels in FP8: epilogues for the product in matmul/kernel.py.
+# The gated MLP's fused kernels in FP8: epilogues for the matmul in matmul/kernel.py.
 #
 # Forward:  Writes, in e4m3, the gated product, its transpose, and its slopes by the two pre-activations.
 #           It does so under guessed scales, and records the largest magnitudes that it meets. A second

@@ -1,4 +1,4 @@
-# The gated MLP's two fused kernels in 16 bits: epilogues for the product in matmul/kernel.py.
+# The gated MLP's two fused kernels in 16 bits: epilogues for the matmul in matmul/kernel.py.
 #
 # Forward:  x @ gate and x @ up share each tile of x. The epilogue adds their biases, and writes both
 #           sums and their gated product.

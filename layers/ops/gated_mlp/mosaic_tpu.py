@@ -1,7 +1,7 @@
 # The gated MLP for TPUs, in Pallas.
 #
 # Tiling:   The grid is (blocks of rows, blocks of the hidden dimension), and two cores share the rows. A step
-#           makes its slice of both projections, gates it, and adds its product with `down` to a float32 sum
+#           makes its slice of both projections, gates it, and adds its matmul with `down` to a float32 sum
 #           in VMEM. The gated slice never reaches HBM, and the projections only if a gradient is wanted.
 # Backward: The same walk takes the cotangent back through `down`, the gate and both projections. The weights'
 #           gradients are plain matmuls with nothing to fuse, and stay with XLA.

@@ -1,1 +1,1 @@
-"""A dense layer's product, in the activation's dtype or in FP8."""
+"""A dense layer's matmul, in the activation's dtype or in FP8."""

@@ -35,7 +35,7 @@ def linear(
         x: Activations, `[..., in]`.
         kernel: Weights, `[in, out]`. Under a mesh, any dimension of `x` and `kernel` may be sharded.
         bias: `[out]`, or None.
-        quantize: `"fp8"` runs the product and both of its gradients' products in FP8.
+        quantize: `"fp8"` runs the matmul and those of both gradients in FP8.
         dtype: The dtype to compute in. By default that of `x`. Gradients keep their operands' dtypes.
         implementation: `"xla"`, or with FP8 also `"cutlass"`. By default the fastest that can serve.
 

@@ -89,7 +89,7 @@ def linear_cross_entropy(
     check_quantize("linear_cross_entropy", quantize, dtype)
     mesh = mesh_of([labels, jnp.asarray(table)])
     if any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes):
-        table = jnp.asarray(table).astype(dtype)  # So that FSDP gathers and reduces the narrower dtype.
+        table = jnp.asarray(table).astype(dtype)  # FSDP then all-gathers the narrower dtype.
     objective = Objective(len(table), soft_cap and float(soft_cap), float(z_loss), float(label_smoothing))
     static: dict[str, Any] = {
         "objective": objective,

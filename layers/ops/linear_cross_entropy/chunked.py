@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from shunter.layers.ops.fp8 import reference as fp8
 from shunter.layers.ops.linear_cross_entropy import exponentials, fp8_cutlass
-from shunter.layers.ops.linear_cross_entropy.matmuls import FP8Products, Products
+from shunter.layers.ops.linear_cross_entropy.matmuls import FP8Matmuls, Matmuls
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
 
@@ -115,10 +115,10 @@ class _Shard:
         self.table = table = jnp.pad(table, ((0, -self.columns % _ALIGNMENT), (0, 0)))
         # As extra features, a bias would set FP8's scale for the whole table, and could not be infinite.
         self.bias = None if bias is None else jnp.pad(bias.astype(dtype), (0, -self.columns % _ALIGNMENT))
-        self.products = (
-            FP8Products(table, dtype, self.wide, backend.arithmetic)
+        self.matmuls = (
+            FP8Matmuls(table, dtype, self.wide, backend.arithmetic)
             if quantize
-            else Products(table, dtype, self.wide)
+            else Matmuls(table, dtype, self.wide)
         )
         size = chunk_size or _default_chunk_size(
             self.tokens, len(self.table) * dtype.itemsize, backend.chunk_bytes
@@ -149,35 +149,33 @@ class _Shard:
 
     def _fused_chunk(self) -> Callable[..., tuple[Any, Any]] | None:
         """What takes a chunk with no softmax pass, if anything serves this loss."""
-        products = self.products
+        matmuls = self.matmuls
         if self.bias is not None:
             return None
-        if isinstance(products, FP8Products):
-            return (
-                functools.partial(self._fused_fp8, products) if fp8_cutlass.serves(self.objective) else None
-            )
-        if not self.part.axes and exponentials.serves(self.objective, self.chunk_size, products.table):
-            return functools.partial(self._fused_bf16, products)
+        if isinstance(matmuls, FP8Matmuls):
+            return functools.partial(self._fused_fp8, matmuls) if fp8_cutlass.serves(self.objective) else None
+        if not self.part.axes and exponentials.serves(self.objective, self.chunk_size, matmuls.table):
+            return functools.partial(self._fused_bf16, matmuls)
         return None
 
-    def _fused_fp8(self, products: FP8Products, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
+    def _fused_fp8(self, matmuls: FP8Matmuls, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
         hidden, labels, weights, _ = operands
-        rows = products.quantize(hidden, fp8.VALUES)[0]
-        logits, statistics = fp8_cutlass.logits(rows, products.table, labels, self.columns)
+        rows = matmuls.quantize(hidden, fp8.VALUES)[0]
+        logits, statistics = fp8_cutlass.logits(rows, matmuls.table, labels, self.columns)
         statistics = self.part.with_whole_log_sum(statistics)
         d_logits = fp8_cutlass.gradient(logits, labels, weights, statistics.log_sum, self.objective)
-        d_hidden, d_table = products.of_rounded(hidden, *d_logits, d_table)
+        d_hidden, d_table = matmuls.of_rounded(hidden, *d_logits, d_table)
         return d_table, (d_hidden, statistics)
 
-    def _fused_bf16(self, products: Products, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
+    def _fused_bf16(self, matmuls: Matmuls, d_table: Any, operands: tuple[Any, ...]) -> tuple[Any, Any]:
         hidden, labels, weights, _ = operands
         d_logits, sums, statistics = exponentials.unscaled_gradient(
-            hidden, products.table, labels, self.columns
+            hidden, matmuls.table, labels, self.columns
         )
         factors = (weights / sums)[:, None]
         # The barrier keeps the scaling out of the matmul, which would repeat it for every tile of words.
         scaled = jax.lax.optimization_barrier((hidden * factors).astype(hidden.dtype))
-        d_hidden, d_table = products.gradients(scaled, d_logits, None, d_table)
+        d_hidden, d_table = matmuls.gradients(scaled, d_logits, None, d_table)
         return d_table, (d_hidden * factors, statistics)
 
     def losses(self, statistics: Statistics) -> jax.Array:
@@ -185,7 +183,7 @@ class _Shard:
 
     def statistics(self) -> Statistics:
         def chunk(operands: tuple[jax.Array, jax.Array]) -> Statistics:
-            return self._chunk_statistics(self.products.logits(operands[0]), operands[1])
+            return self._chunk_statistics(self.matmuls.logits(operands[0]), operands[1])
 
         return jax.tree.map(self._join, jax.lax.map(chunk, (self.hidden, self.labels)))
 
@@ -199,14 +197,14 @@ class _Shard:
                 d_table, results = fused(d_table, operands)
                 return (d_table, None), results
             hidden, labels, weights, log_sums = operands
-            logits = self.products.logits(hidden)
+            logits = self.matmuls.logits(hidden)
             if self.part.axes and log_sums is None:
                 statistics = self._chunk_statistics(logits, labels)
                 d_logits, _ = self._pass(logits, labels, weights, statistics.log_sum)
             else:
                 d_logits, statistics = self._pass(logits, labels, weights, log_sums)
             bound = None if self.objective.z_loss else fp8.peak(weights)
-            d_hidden, d_table = self.products.gradients(hidden, d_logits, bound, d_table)
+            d_hidden, d_table = self.matmuls.gradients(hidden, d_logits, bound, d_table)
             d_bias = None if self.bias is None else d_bias + d_logits.sum(0, self.wide)
             return (d_table, d_bias), (d_hidden, statistics)
 

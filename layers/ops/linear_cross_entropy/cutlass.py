@@ -11,8 +11,8 @@ from shunter.layers.ops.linear_cross_entropy.chunked import Chunked
 from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statistics
 
 _MAX_COLUMNS = 1 << 20  # The sweeps are unrolled.
-# 2.9 TB/s on an H100 at 128256 words. Parking nothing is a fifth slower, and 8 loads slower still.
-_THREADS, _PARKED_BYTES, _LOADS_IN_FLIGHT = 1024, 192 << 10, 4
+# 2.9 TB/s on an H100 at 128256 words. Caching nothing is a fifth slower, and 8 loads slower still.
+_THREADS, _CACHED_BYTES, _LOADS_IN_FLIGHT = 1024, 192 << 10, 4
 
 
 def supports(
@@ -47,7 +47,7 @@ def softmax_pass(
         *(logits, labels, weights, log_sums, bias),
         aliases=None if weights is None else {0: 0},
         threads=min(_THREADS, max(32, 1 << (padded * logits.dtype.itemsize // 256).bit_length())),
-        parked_bytes=_PARKED_BYTES if weights is not None and log_sums is None else 0,
+        cached_bytes=_CACHED_BYTES if weights is not None and log_sums is None else 0,
         group=_LOADS_IN_FLIGHT,
         columns=columns,
         objective=objective,

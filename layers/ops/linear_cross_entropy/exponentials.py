@@ -19,7 +19,7 @@ _FEATURES = range(256, 4096 + 1, 8)
 
 
 def serves(objective: Objective, rows: int, table: jax.Array) -> bool:
-    """float16 lacks the range, and cuBLAS has smaller tiles for a product that would leave ours idle."""
+    """float16 lacks the range, and cuBLAS has smaller tiles for a matmul that would leave ours idle."""
     plain = objective == Objective(objective.vocabulary)
     suits = table.shape[1] in _FEATURES and occupancy(rows, len(table)) > 0.9
     return plain and table.dtype == jnp.bfloat16 and suits

@@ -1,6 +1,6 @@
 # The two kernels of exponentials.py, in the CuTe DSL.
 #
-# Exponentials: An epilogue for the product in matmul/kernel.py. Four lanes share a row of a panel, and take
+# Exponentials: An epilogue for the matmul in matmul/kernel.py. Four lanes share a row of a panel, and take
 #               32 columns each. They write exp(logit - shift), the shift and the sum. The shift is the row's
 #               floor, unless the panel's largest logit is too far above that: then it is that logit.
 # Complete:     A block owns a row. If its panels' shifts differ, it rescales them in place to the largest.

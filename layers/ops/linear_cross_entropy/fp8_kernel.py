@@ -1,6 +1,6 @@
 # The head's two kernels in FP8, which between them write the logits once and read them once.
 #
-# Logits:   An epilogue for the product in matmul/kernel.py. Beside the logits, in bfloat16, it writes the
+# Logits:   An epilogue for the matmul in matmul/kernel.py. Beside the logits, in bfloat16, it writes the
 #           log-sum of each row of each panel. Four lanes share a row, and take 32 columns each.
 # Gradient: Reads the logits, and writes their gradient and its transpose in e5m2, tiled as in
 #           fp8/cast_kernel.py.

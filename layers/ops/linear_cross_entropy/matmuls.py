@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from shunter.layers.ops.fp8 import reference as fp8
 
 
-class Products:
+class Matmuls:
     """`table` is `[vocab, features]`. Logits have the dtype of `hidden`, and gradients the dtype `wide`."""
 
     def __init__(self, table: jax.Array, dtype: jnp.dtype, wide: jnp.dtype) -> None:
@@ -24,7 +24,7 @@ class Products:
         return d_hidden, term if d_table is None else d_table + term
 
 
-class FP8Products:
+class FP8Matmuls:
     """The same in FP8. The table is rounded once, for all the chunks."""
 
     def __init__(

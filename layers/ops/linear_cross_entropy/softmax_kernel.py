@@ -1,11 +1,11 @@
 # The loss's pass over the logits for Hopper, in the CuTe DSL. It overwrites them with their gradient.
 #
 # Tiling:   A block of up to 1024 threads owns a row, and sweeps it twice in 16-byte vectors.
-# Sweep 1:  Each thread keeps a running maximum and sum of exponentials, and parks what it read in shared
+# Sweep 1:  Each thread keeps a running maximum and sum of exponentials, and caches what it read in shared
 #           memory, in slots that no other thread touches. One reduction then gives the log-sum.
-# Sweep 2:  Forms the gradient from the parked copy, so that the row crosses memory once each way. What did
+# Sweep 2:  Forms the gradient from the cached copy, so that the row crosses memory once each way. What did
 #           not fit is read again, first, while it is still in the L2 cache.
-# Bias:     Added to each logit as it is read from global memory, and so already in the parked copy.
+# Bias:     Added to each logit as it is read from global memory, and so already in the cached copy.
 # Split:    With a split vocabulary each sweep is a launch of its own, and a collective lies between them.
 # Limits:   Rows are padded to whole vectors. Only `columns` count, and the padding's gradient is zero.
 
@@ -39,7 +39,7 @@ def _cap(raw: cute.TensorSSA, soft_cap: float | None) -> tuple[cute.TensorSSA, A
     """Returns the capped logits in float32, and their derivative."""
     if soft_cap is None:
         return raw.to(Float32), 1.0
-    # The card's own tanh has 11 bits, which a cap of 30 turns into an error of 1% in a probability.
+    # The GPU's own tanh has 11 bits, which a cap of 30 turns into an error of 1% in a probability.
     denominator = _exp2(raw.to(Float32) * (2 * LOG2_E / soft_cap)) + 1.0
     inverse = cute.make_rmem_tensor(raw.shape, Float32)
     for index in range(cute.size(inverse)):
@@ -64,7 +64,7 @@ def _without_padding(
 def _first_sweep(
     logits: cute.Tensor,
     bias: Any,
-    parked: Any,
+    cached: Any,
     row: Any,
     lane: Any,
     tiling: Tiling,
@@ -78,8 +78,8 @@ def _first_sweep(
         steps = range(first, min(first + group, tiling.steps))
         values = []
         for step, raw in [(step, _read(logits, bias, row, tiling.at, lane, step)) for step in steps]:
-            if parked is not None and step < parked.shape[0]:
-                store(raw, vector(parked, step, lane * tiling.width, tiling.width))
+            if cached is not None and step < cached.shape[0]:
+                store(raw, vector(cached, step, lane * tiling.width, tiling.width))
             value = _cap(raw, objective.soft_cap)[0]
             if objective.label_smoothing:
                 plain += total([_without_padding(value, 0.0, tiling, lane, step, columns)])
@@ -105,7 +105,7 @@ def _gradient(
 def _second_sweep(
     logits: cute.Tensor,
     bias: Any,
-    parked: Any,
+    cached: Any,
     row: Any,
     lane: Any,
     tiling: Tiling,
@@ -116,8 +116,8 @@ def _second_sweep(
     weight: Float32,
 ) -> None:
     def read(step: int) -> cute.TensorSSA:
-        if parked is not None and step < parked.shape[0]:
-            return load(vector(parked, step, lane * tiling.width, tiling.width))
+        if cached is not None and step < cached.shape[0]:
+            return load(vector(cached, step, lane * tiling.width, tiling.width))
         return _read(logits, bias, row, tiling.at, lane, step)
 
     for last in range(tiling.steps, 0, -group):
@@ -137,16 +137,16 @@ def _softmax(
     bias: Any,
     statistics: Any,
     tiling: Constexpr,
-    parked_steps: Constexpr,
+    cached_steps: Constexpr,
     group: Constexpr,
     columns: Constexpr,
     objective: Constexpr,
 ) -> None:
     row, lane = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-    parked = None
-    if cutlass.const_expr(parked_steps > 0):
-        layout = cute.make_ordered_layout((parked_steps, tiling.lanes * tiling.width), order=(1, 0))
-        parked = SmemAllocator().allocate_tensor(logits.element_type, layout, byte_alignment=16)
+    cached = None
+    if cutlass.const_expr(cached_steps > 0):
+        layout = cute.make_ordered_layout((cached_steps, tiling.lanes * tiling.width), order=(1, 0))
+        cached = SmemAllocator().allocate_tensor(logits.element_type, layout, byte_alignment=16)
 
     # The label's column is dealt with apart, by the thread that owns it: only that one ever writes there.
     label = labels[row]
@@ -156,7 +156,7 @@ def _softmax(
     picked = _read(logits, bias, row, vector, column, 1)
 
     if cutlass.const_expr(log_sums is None):
-        log_sum, plain = _first_sweep(logits, bias, parked, row, lane, tiling, columns, objective, group)
+        log_sum, plain = _first_sweep(logits, bias, cached, row, lane, tiling, columns, objective, group)
         capped = Float32(cutlass.select_(present, _cap(picked, objective.soft_cap)[0][0], Float32(0.0)))
         if owner:
             statistics[0, row] = log_sum
@@ -167,7 +167,7 @@ def _softmax(
 
     if cutlass.const_expr(weights is not None):
         weight = weights[row]
-        _second_sweep(logits, bias, parked, row, lane, tiling, columns, objective, group, log_sum, weight)
+        _second_sweep(logits, bias, cached, row, lane, tiling, columns, objective, group, log_sum, weight)
         gradient = _gradient(picked, objective.on_label + objective.on_each, log_sum, weight, objective)
         store(gradient, vector(logits, row, column, 1), owner & present)
 
@@ -184,7 +184,7 @@ def softmax(
     statistics: cute.Tensor | None,
     *,
     threads: Constexpr,
-    parked_bytes: Constexpr,
+    cached_bytes: Constexpr,
     group: Constexpr,
     columns: Constexpr,
     objective: Constexpr,
@@ -195,7 +195,7 @@ def softmax(
     """
     rows, padded = logits.shape
     tiling = Tiling(padded, vector_width(logits, padded), threads)
-    parked_steps = min(tiling.steps, parked_bytes // (16 * threads))
+    cached_steps = min(tiling.steps, cached_bytes // (16 * threads))
     _softmax(
-        logits, labels, weights, log_sums, bias, statistics, tiling, parked_steps, group, columns, objective
+        logits, labels, weights, log_sums, bias, statistics, tiling, cached_steps, group, columns, objective
     ).launch(grid=(rows, 1, 1), block=(threads, 1, 1), stream=stream)

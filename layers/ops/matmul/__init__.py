@@ -1,1 +1,1 @@
-"""A matrix product for Hopper that takes an epilogue, shared by the gated MLP and everything in FP8."""
+"""A matmul for Hopper that takes an epilogue, shared by the gated MLP and everything in FP8."""

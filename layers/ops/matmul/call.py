@@ -1,4 +1,4 @@
-"""Calls the plain product from JAX. This file imports without the CuTe DSL."""
+"""Calls the plain matmul from JAX. This file imports without the CuTe DSL."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.matmul.schedule import Schedule, pair_tiles, waves
 
-_LONGEST_PIECE, _SHORTEST_PIECE = 8192, 2048
-_PIECE_COST = 1024  # Writing a tile and reading it back, as a length of contraction that takes as long.
+_LONGEST_SPLIT, _SHORTEST_SPLIT = 8192, 2048
+_SPLIT_COST = 1024  # Writing a tile and reading it back, as a length of contraction that takes as long.
 
 
 class Term(NamedTuple):
@@ -21,29 +21,29 @@ class Term(NamedTuple):
     right_scale: jax.Array | None = None
 
 
-def _pieces_apart(rows: int, columns: int, depth: int) -> int:
-    """How many pieces of the contraction leave the fewest processors idle in the last wave of tiles."""
+def _splits_apart(rows: int, columns: int, depth: int) -> int:
+    """Split-K: how many splits leave the fewest processors idle in the last wave of tiles."""
 
-    def cost(pieces: int) -> float:
-        return waves(pair_tiles(rows, columns) * pieces) * (depth / pieces + _PIECE_COST)
+    def cost(splits: int) -> float:
+        return waves(pair_tiles(rows, columns) * splits) * (depth / splits + _SPLIT_COST)
 
-    return min(range(1, max(depth // _SHORTEST_PIECE, 1) + 1), key=cost)
+    return min(range(1, max(depth // _SHORTEST_SPLIT, 1) + 1), key=cost)
 
 
 def matmul(
     *terms: Term, dtype: DTypeLike, onto: jax.Array | None = None, long_sums: bool = False
 ) -> jax.Array:
-    """Adds up `onto` and terms of equal shapes. `long_sums` takes a long contraction in pieces."""
+    """Adds up `onto` and terms of equal shapes. `long_sums` uses split-K for a long contraction."""
     from shunter.layers.ops.matmul import store_kernel
 
     (rows, depth), columns = terms[0].left.shape, len(terms[0].right)
-    schedule = Schedule(pieces=-(-depth // _LONGEST_PIECE) if long_sums else 1)
-    if len(terms) == 1 and onto is None and (apart := _pieces_apart(rows, columns, depth)) > 1:
-        schedule = Schedule(pieces=max(apart, schedule.pieces), apart=True)
+    schedule = Schedule(splits=-(-depth // _LONGEST_SPLIT) if long_sums else 1)
+    if len(terms) == 1 and onto is None and (apart := _splits_apart(rows, columns, depth)) > 1:
+        schedule = Schedule(splits=max(apart, schedule.splits), apart=True)
     operands = [x[None] if x is not None and x.ndim == 0 else x for term in terms for x in term]
     (result,) = cute_call.call(
         store_kernel.matmul,
-        [jax.ShapeDtypeStruct((rows * (schedule.pieces if schedule.apart else 1), columns), dtype)],
+        [jax.ShapeDtypeStruct((rows * (schedule.splits if schedule.apart else 1), columns), dtype)],
         *(*operands, onto),
         aliases=None if onto is None else {len(operands): 0},
         schedule=schedule,

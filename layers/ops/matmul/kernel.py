@@ -1,4 +1,4 @@
-# A matrix product for Hopper, in the CuTe DSL, whose epilogue runs beside the next tile's main loop.
+# A matmul for Hopper, in the CuTe DSL, whose epilogue runs beside the next tile's main loop.
 #
 # Tiling:   A block owns 128 x 256 results at a time, and walks the contraction 128 bytes at a step. The
 #           columns are two panels of 128: neighbours in one matrix, or the same columns of two. Blocks
@@ -31,12 +31,12 @@ _STAGE_BYTES = (ROWS + 2 * PANEL) * 128
 
 
 class Half(NamedTuple):
-    """Half a tile: 128 rows of 128 numbers. With two right operands, 64 columns of each product."""
+    """Half a tile: 128 rows of 128 numbers. With two right operands, 64 columns of each matmul."""
 
     address: Int32  # In shared memory.
     row: Int32  # With `column`, the place of its first element in the result.
     column: Int32
-    part: Int32  # Which of the sum's parts it is, counting the pieces of each term.
+    part: Int32  # Which of the sum's parts it is, counting the splits of each term.
     thread: Int32  # Among the epilogue's.
 
 
@@ -62,10 +62,10 @@ class _Walk:
     row_tiles: int
     column_tiles: int
     band: int
-    copies: int  # Of each tile, one for each piece that is kept apart.
+    copies: int  # Of each tile, one for each split that is kept apart.
     terms: int
-    pieces: int  # Of each term, that a block takes in turn.
-    steps: int  # Of each piece.
+    splits: int  # Of each term, that a block takes in turn.
+    steps: int  # Of each split.
     processors: int
 
     @property
@@ -77,8 +77,8 @@ class _Walk:
         return min(self.processors // PAIR, self.tiles)
 
     def place(self, tile: Int32) -> tuple[Int32, Int32, Int32]:
-        """This block's tile of rows, its tile of columns, and its first piece."""
-        tile, piece = tile // self.copies, tile % self.copies
+        """This block's tile of rows, its tile of columns, and its first split."""
+        tile, split = tile // self.copies, tile % self.copies
         band, within = tile // (self.band * self.column_tiles), tile % (self.band * self.column_tiles)
         height: Any = self.band
         if self.row_tiles % self.band:
@@ -86,7 +86,7 @@ class _Walk:
         row, column = band * self.band + within % height, within // height
         # Odd bands go back the way that the last came, whose columns are still in the cache.
         column += band % 2 * (self.column_tiles - 1 - 2 * column)
-        return row * PAIR + cute.arch.block_idx()[0] % PAIR, column, piece
+        return row * PAIR + cute.arch.block_idx()[0] % PAIR, column, split
 
 
 def _slot(step: Int32) -> tuple[Int32, Int32]:
@@ -133,9 +133,9 @@ def _load_term(
 def _load(terms: Any, ring: Any, walk: Constexpr) -> None:
     step, empty = Int32(0), ring[-1]
     for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
-        row, column, piece = walk.place(tile)
+        row, column, split = walk.place(tile)
         for i in cutlass.range_constexpr(walk.terms):
-            step = _load_term(terms[i], ring, row, column, piece * walk.steps, walk.pieces * walk.steps, step)
+            step = _load_term(terms[i], ring, row, column, split * walk.steps, walk.splits * walk.steps, step)
     # The other block signals this one's barriers, so this one must outlive its last signal.
     for _ in cutlass.range(_STAGES, unroll=1):
         stage, lap = _slot(step)
@@ -195,7 +195,7 @@ def _multiply(
     target = half + (thread // 32 * 16 + thread % 16) * HALF_ROW_BYTES + thread % 32 // 16 * 16
 
     step, tiles = Int32(0), (walk.tiles - 1 - cute.arch.block_idx()[0] // PAIR) // walk.pairs + 1
-    for _ in cutlass.range(tiles * (walk.terms * walk.pieces), unroll=1):
+    for _ in cutlass.range(tiles * (walk.terms * walk.splits), unroll=1):
         for k in cutlass.range(walk.steps, unroll=1):
             stage, lap = _slot(step)
             cute.arch.mbarrier_wait(full + stage, lap)
@@ -227,9 +227,9 @@ def _finish(
 ) -> None:
     thread = cute.arch.thread_idx()[0] % _WARPGROUP
     for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
-        row, column, piece = walk.place(tile)
-        for index in cutlass.range(2 * walk.terms * walk.pieces, unroll=1):
-            place = Half(half, row * ROWS, (2 * column + index % 2) * width, piece + index // 2, thread)
+        row, column, split = walk.place(tile)
+        for index in cutlass.range(2 * walk.terms * walk.splits, unroll=1):
+            place = Half(half, row * ROWS, (2 * column + index % 2) * width, split + index // 2, thread)
             epilogue.prefetch(tensors, place)
             cute.arch.mbarrier_wait(filled, index % 2)
             epilogue.finish(tensors, place)
@@ -316,7 +316,7 @@ def launch(
 ) -> None:
     """Each term is a left operand, `[rows, k]`, then one or two right ones, `[columns, k]`. Terms are alike.
 
-    The epilogue gets `tensors`, and each piece of each term's products rounded to `dtype`. The kernel is
+    The epilogue gets `tensors`, and each split of each term's matmul rounded to `dtype`. The kernel is
     launched `attempts` times.
     """
     left, *rights = terms[0]
@@ -339,15 +339,15 @@ def launch(
     single, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
     row_tiles = -(-left.shape[0] // (PAIR * ROWS))
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
-    copies, pieces = (schedule.pieces, 1) if schedule.apart else (1, schedule.pieces)
-    steps = -(-left.shape[1] // (depth * schedule.pieces))
+    copies, splits = (schedule.splits, 1) if schedule.apart else (1, schedule.splits)
+    steps = -(-left.shape[1] // (depth * schedule.splits))
     walk = _Walk(
         row_tiles,
         column_tiles,
         min(schedule.band, row_tiles),
         copies,
         len(terms),
-        pieces,
+        splits,
         steps,
         schedule.processors,
     )

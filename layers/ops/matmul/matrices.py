@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 
 
 def in_compute_dtype(
     dtype: DTypeLike | None, quantize: str | None, x: ArrayLike, *weights: ArrayLike
 ) -> list[jax.Array]:
-    """Casts the operands. Done before the op, so that FSDP gathers and reduces the narrower dtype.
+    """Casts the operands. Done before the op, so FSDP all-gathers and reduce-scatters the narrower dtype.
 
     On one device, float32 weights that are to be quantized are left to the kernel that does that.
     """
@@ -33,7 +33,7 @@ def check_quantize(op: str, quantize: str | None, dtype: DTypeLike) -> None:
         raise ValueError(f"{op} got quantize={quantize!r}. Pass 'fp8', or None for no quantization.")
     if quantize and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"{op} cannot quantize {jnp.dtype(dtype).name} to FP8. Pass a real floating dtype=.")
-    if quantize and (intercepted := interception.reason()):
+    if quantize and (intercepted := interceptors.reason()):
         # It would be handed the rounded matrices, and add its adapter before they are scaled back.
         raise ValueError(f"{op} cannot quantize to FP8 while {intercepted}. Pass quantize=None.")
 

@@ -1,4 +1,4 @@
-"""How the product in matmul/kernel.py shares out its work. This file imports without the CuTe DSL."""
+"""How the matmul in matmul/kernel.py shares out its work. This file imports without the CuTe DSL."""
 
 import dataclasses
 
@@ -10,13 +10,13 @@ PAIR = 2  # Blocks that share their panels.
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Tiles are walked in bands of `band` pairs of rows. Each contraction is cut into `pieces`.
+    """Tiles are walked in bands of `band` pairs of rows. Split-K cuts each contraction into `splits`.
 
-    One block takes a tile's pieces in turn, unless they are `apart`: then each is a tile of its own.
+    One block takes a tile's splits in turn, unless they are `apart`: then each is a tile of its own.
     """
 
     band: int = 8
-    pieces: int = 1
+    splits: int = 1
     apart: bool = False
     processors: int = dataclasses.field(default_factory=multiprocessors)
 
@@ -30,5 +30,5 @@ def waves(tiles: int) -> int:
 
 
 def occupancy(rows: int, columns: int) -> float:
-    """The share of the card's work that is useful. cuBLAS has smaller tiles for where this is low."""
+    """The share of the GPU's work that is useful. cuBLAS has smaller tiles for where this is low."""
     return rows * columns / max(waves(pair_tiles(rows, columns)) * multiprocessors() * ROWS * 2 * PANEL, 1)

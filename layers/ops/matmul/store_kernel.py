@@ -1,4 +1,4 @@
-# Sums of products: an epilogue for the product in kernel.py.
+# Sums of matmuls: an epilogue for the matmul in kernel.py.
 #
 # Tiling:   A thread takes 8 columns of 4 rows, and neighbouring threads take neighbouring columns. It adds
 #           each part of a sum to what it wrote for the last, which is still in L2.
@@ -36,7 +36,7 @@ class _Store(Epilogue):
         scales, result = tensors
         factor = Float32(1)
         for term in cutlass.range_constexpr(len(scales)):
-            if half.part // self.schedule.pieces == term:
+            if half.part // self.schedule.splits == term:
                 factor = scales[term][0][0] * scales[term][1][0]
         if cutlass.const_expr(self.schedule.apart or (self.parts == 1 and not self.adds)):
             self._rows(result, factor, half, False)
@@ -76,14 +76,14 @@ class _Store(Epilogue):
 def matmul(stream: Any, *tensors: Any, schedule: Schedule) -> None:
     """Takes `left, right, left's scale, right's scale` for each term, what to add to or None, and the result.
 
-    What to add to must be the result's buffer. Pieces that are kept apart follow each other in its rows.
+    What to add to must be the result's buffer. Splits that are kept apart follow each other in its rows.
     """
     terms = [tensors[i : i + 4] for i in range(0, len(tensors) - 2, 4)]
     scales = tuple([term[2:] for term in terms if term[2] is not None])
-    # Before it is scaled, a sum of FP8 products needs the range of bfloat16.
+    # Before it is scaled, a sum of FP8 matmuls needs the range of bfloat16.
     handed = BFloat16 if scales else tensors[0].element_type
     epilogue = _Store(
-        schedule, tensors[-2] is not None, tensors[0].shape[0], len(terms) * schedule.pieces, handed
+        schedule, tensors[-2] is not None, tensors[0].shape[0], len(terms) * schedule.splits, handed
     )
     matmul_kernel.launch(
         stream, [term[:2] for term in terms], epilogue, (scales, tensors[-1]), handed, schedule

@@ -74,7 +74,7 @@ def _backward(saved: Any, cotangents: Any, *, epsilon: float, dtype: jnp.dtype, 
     rows, features = summed.size // summed.shape[-1], summed.shape[-1]
     lanes = _lanes(features, _BACKWARD_PER_LANE)
     threads = max(lanes, 128)
-    # As many blocks as the card runs at once. A thread with more of the row needs more registers.
+    # As many blocks as the GPU runs at once. A thread with more of the row needs more registers.
     resident = max(1, _RESIDENT_THREADS // math.ceil(features / (lanes * _BACKWARD_PER_LANE)) // threads)
     blocks = min(resident * _MULTIPROCESSORS, math.ceil(rows * lanes / threads))
     partial = jax.ShapeDtypeStruct((blocks * threads // lanes, features), jnp.float32)

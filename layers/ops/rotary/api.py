@@ -1,4 +1,4 @@
-"""The public rotary embedding, and its backends."""
+"""The public rotary position embedding (RoPE), and its backends."""
 
 import functools
 from typing import overload
@@ -57,7 +57,7 @@ def rotary(
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array, jax.Array]:
-    """Turns each pair `(a, b)` of a head's features into `(a * cos - b * sin, b * cos + a * sin)`.
+    """RoPE: turns each pair `(a, b)` of a head's features into `(a * cos - b * sin, b * cos + a * sin)`.
 
     It works in float32 or wider, and rounds once.
 

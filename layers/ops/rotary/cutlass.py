@@ -1,4 +1,4 @@
-"""Rotary embedding on the CuTe kernel in kernel.py."""
+"""RoPE on the CuTe kernel in kernel.py."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Rotary embedding of a fused projection, on the CuTe kernel in kernel.py."""
+"""RoPE of a fused projection, on the CuTe kernel in kernel.py."""
 
 from typing import Any
 

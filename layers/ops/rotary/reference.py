@@ -1,4 +1,4 @@
-"""Rotary embedding in plain JAX."""
+"""RoPE in plain JAX."""
 
 import jax
 import jax.numpy as jnp

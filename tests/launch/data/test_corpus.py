@@ -229,12 +229,12 @@ def test_the_rank_that_tokenises_shows_it_and_all_give_signs_of_life(tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines(["some words"] * 40))
     source = """
         from shunter.launch import console
-        from shunter.launch.distributed import heartbeat as lifeline
+        from shunter.launch.distributed import heartbeat
         from shunter.runtime import storage
         from shunter.launch.data import corpus, documents, tokenizer
-        console._SECONDS_BETWEEN_LINES = lifeline._SECONDS_BETWEEN_SIGNS = 0
+        console._SECONDS_BETWEEN_LINES = heartbeat._SECONDS_BETWEEN_SIGNS = 0
         storage._POLL_SECONDS, rank = 0.05, os.environ["SHUNTER_RANK"]
-        report, signs, checked = lifeline.report, [], documents._checked_text
+        report, signs, checked = heartbeat.report, [], documents._checked_text
 
         def noted(message):
             signs.append(message)
@@ -247,7 +247,7 @@ def test_the_rank_that_tokenises_shows_it_and_all_give_signs_of_life(tmp_path):
                 time.sleep(0.01)
             return checked(*arguments)
 
-        lifeline.report, documents._checked_text = noted, once_the_other_waits
+        heartbeat.report, documents._checked_text = noted, once_the_other_waits
         while rank == "0" and not os.path.exists("begun"):
             time.sleep(0.01)
         corpus.load(["a.jsonl"], tokenizer.Tokenizer(256), None, console.Console(silent=rank == "1"))

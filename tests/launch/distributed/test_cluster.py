@@ -1,4 +1,4 @@
-"""Reading a rank's place from its environment, and the roll call."""
+"""Reading a rank's place from its environment, and the rendezvous."""
 
 import contextlib
 import socket
@@ -8,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shunter
-from shunter.launch.distributed import cluster, gpu_shares
-from shunter.launch.distributed import init as startup
-from shunter.launch.distributed import protocol as wire
-from shunter.launch.distributed.rendezvous import RollCall, name_all
+from shunter.launch.distributed import cluster, gpu_shares, init, protocol
+from shunter.launch.distributed.rendezvous import Rendezvous, name_all
 from shunter.launch.errors import UsageError
 from tests.support.processes import PATIENCE, free_address, wait_for
 
@@ -134,13 +132,13 @@ def test_init_alone_opens_no_socket_and_may_come_late(monkeypatch):
 
 def test_only_a_tpu_machine_leaves_finding_the_job_to_jax(monkeypatch):
     calls = []
-    monkeypatch.setattr(startup.jax.distributed, "initialize", lambda **options: calls.append(options))
-    monkeypatch.setattr(startup.private_api, "backends_have_started", lambda: False)
-    monkeypatch.setattr(startup, "_prepare_to_fail", lambda: None)
-    monkeypatch.setattr(startup, "_wants_cpu", lambda: False)
+    monkeypatch.setattr(init.jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setattr(init.private_api, "backends_have_started", lambda: False)
+    monkeypatch.setattr(init, "_prepare_to_fail", lambda: None)
+    monkeypatch.setattr(init, "_wants_cpu", lambda: False)
     for on_tpu in (False, True):
-        monkeypatch.setattr(startup.private_api, "on_tpu_machine", lambda: on_tpu)  # noqa: B023
-        startup.init(timeout=7)
+        monkeypatch.setattr(init.private_api, "on_tpu_machine", lambda: on_tpu)  # noqa: B023
+        init.init(timeout=7)
         assert calls == [{"initialization_timeout": 7}] * on_tpu
 
 
@@ -153,12 +151,12 @@ def test_init_in_a_job_says_what_to_move(monkeypatch):
 
 
 def attend(address, number, count=3, job="job", settings=None, seconds=PATIENCE, noun="rank"):
-    roll_call = RollCall(noun, number, count, address, job, settings or {}, seconds)
+    rendezvous = Rendezvous(noun, number, count, address, job, settings or {}, seconds)
     try:
         if number == 0:
-            links, welcome = roll_call.lead(lambda _: {})
+            links, welcome = rendezvous.lead(lambda _: {})
         else:
-            link, (welcome,) = roll_call.answer()
+            link, (welcome,) = rendezvous.answer()
             links = {0: link}
     except UsageError as error:
         return str(error)
@@ -183,7 +181,7 @@ def test_every_rank_hears_whose_settings_differ():
     assert "rank 2 differ from those of rank 0: seed is 1, not 0." in message
 
 
-def test_strangers_do_not_disturb_a_roll_call():
+def test_strangers_do_not_disturb_a_rendezvous():
     def connect():
         try:
             return socket.create_connection(address)
@@ -202,7 +200,7 @@ def test_strangers_do_not_disturb_a_roll_call():
 def test_node_0_can_be_replaced_while_the_others_wait():
     address = free_address()
     with ThreadPoolExecutor() as pool:
-        with wire.listen(address) as preempted:
+        with protocol.listen(address) as preempted:
             waiting = pool.submit(attend, address, 1, count=2, noun="node")
             preempted.accept()[0].close()
         assert attend(address, 0, count=2, noun="node", seconds=30) == waiting.result()
@@ -212,7 +210,7 @@ def test_another_node_can_be_replaced_while_node_0_waits():
     address = free_address()
     with ThreadPoolExecutor() as pool:
         leader = pool.submit(attend, address, 0, noun="node", seconds=30)
-        preempted = RollCall("node", 1, 3, address, "job", {}, PATIENCE)
+        preempted = Rendezvous("node", 1, 3, address, "job", {}, PATIENCE)
         with contextlib.closing(preempted._connect()) as link:
             link.send(preempted._hello())
         time.sleep(0.5)

@@ -1,4 +1,4 @@
-"""Two NCCL ranks that share one card: the path of a real multi-GPU job, though not its speed."""
+"""Two NCCL ranks that share one GPU: the path of a real multi-GPU job, though not its speed."""
 
 import json
 import sys

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import pytest
 
 import shunter
-from shunter.launch.doctor import findings, installation, trials
-from shunter.launch.doctor import gpus as cards
+from shunter.launch.doctor import findings, gpus, installation, trials
 from shunter.runtime.private_api import patches
 from tests.support.processes import Program
 
-# Two older cards that cannot reach each other, on a host that will not pin memory.
+# Two older GPUs that cannot reach each other, on a host that will not pin memory.
 DRIVER = """
 import enum, os, time, types
 Status = enum.IntEnum("Status", ["CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"])
@@ -26,10 +25,10 @@ CUdevice_attribute = types.SimpleNamespace(
 cuDriverGetVersion = lambda: (0, 12040)
 cuInit = cuCtxSetCurrent = lambda _: (0,)
 cuDeviceGetCount = lambda: (0, 2)
-cuDeviceGet = cuDevicePrimaryCtxRetain = lambda card: (0, card)
-cuDeviceGetAttribute = lambda value, card: (0, value)
-cuDeviceGetName = lambda size, card: (0, b"A100\\0   ")
-cuDeviceTotalMem = lambda card: (0, 40 * 2**30)
+cuDeviceGet = cuDevicePrimaryCtxRetain = lambda gpu: (0, gpu)
+cuDeviceGetAttribute = lambda value, gpu: (0, value)
+cuDeviceGetName = lambda size, gpu: (0, b"A100\\0   ")
+cuDeviceTotalMem = lambda gpu: (0, 40 * 2**30)
 cuDeviceCanAccessPeer = lambda one, other: (0, 0)
 cuMemFreeHost = None
 cuMemHostAlloc = lambda size, flags: (Status.CUDA_ERROR_OUT_OF_MEMORY, None)
@@ -43,17 +42,17 @@ def with_driver(tmp_path, monkeypatch):
         (tmp_path / "cuda/__init__.py").touch()
         (tmp_path / "cuda/bindings/driver.py").write_text(DRIVER + textwrap.dedent(changes))
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        return {f.topic: f for f in findings.apart("gpus:check", topic="driver", fix=cards.REINSTALL)}
+        return {f.topic: f for f in findings.apart("gpus:check", topic="driver", fix=gpus.REINSTALL)}
 
     return check
 
 
-def test_cards_links_and_pinned_memory(with_driver):
+def test_gpus_links_and_pinned_memory(with_driver):
     found = with_driver()
     assert found["driver"].text == "for CUDA 12.4"
     assert "driver 580" in found["driver"].fix
-    assert found["card 1"].text == "A100, 40.0 GiB, capability 8.0"
-    assert found["peer access"].text == "none between cards 0-1"
+    assert found["GPU 1"].text == "A100, 40.0 GiB, capability 8.0"
+    assert found["peer access"].text == "none between GPUs 0-1"
     assert [topic for topic, finding in found.items() if finding.problem] == ["pinned memory"]
 
 
@@ -76,13 +75,13 @@ def test_broken_driver(with_driver, monkeypatch, fault, text, fix):
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no NVIDIA driver")
-def test_card_with_no_driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "_PCI_DEVICES", tmp_path)
-    assert [finding.problem for finding in cards.check()] == [False]
+def test_gpu_with_no_driver(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path)
+    assert [finding.problem for finding in gpus.check()] == [False]
     (tmp_path / "0000:1b:00.0").mkdir()
     (tmp_path / "0000:1b:00.0/vendor").write_text("0x10de\n")
     (tmp_path / "0000:1b:00.0/class").write_text("0x030200\n")
-    assert [finding.problem for finding in cards.check()] == [True]
+    assert [finding.problem for finding in gpus.check()] == [True]
 
 
 def test_plugin_of_another_version(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ class Fault:
         return f"{self.deed} while {self.moment}, on rank {self.rank}"
 
     @property
-    def verdict(self):
+    def diagnosis(self):
         """A pattern for what the launcher has to print last."""
         first = rf"Rank {self.rank} on \S+ failed first: it"
         return {
@@ -70,7 +70,7 @@ class Run:
         assert len(attempts) == len(faults), launcher.err
         for fault, output in zip(faults, attempts, strict=True):
             last = output[output.rindex("\nshunter: ") :]
-            assert re.search(fault.verdict, last, re.DOTALL) and "[rank" not in last, output
+            assert re.search(fault.diagnosis, last, re.DOTALL) and "[rank" not in last, output
             self._say(f"{fault}: {last.strip().splitlines()[0]}")
         if faults[-1].moment == "saving":
             assert list(self._out.glob("checkpoints/*.partial"))
@@ -143,7 +143,7 @@ class Run:
             launchers[1].wait()
             self._wait(launchers[0])
         for launcher in launchers:
-            assert re.search(f"Restart 1 of 1.*{ending.verdict}\n$", launcher.err, re.DOTALL), launcher.err
+            assert re.search(f"Restart 1 of 1.*{ending.diagnosis}\n$", launcher.err, re.DOTALL), launcher.err
         self._say("a node cut off: each launcher named the other, and they restarted together")
 
     def killed_at_random(self, kills):

@@ -10,8 +10,7 @@ import yaml
 
 import shunter
 from shunter.launch.cli import main as cli
-from shunter.launch.distributed import gpus
-from shunter.launch.distributed import protocol as wire
+from shunter.launch.distributed import gpus, protocol
 from shunter.launch.train import run_folder
 from tests.support.processes import ROOT, Program, free_address, launch, launch_node, write_script
 
@@ -24,8 +23,8 @@ def printed_by_rank(launcher):
 
 
 @pytest.fixture
-def four_cards(tmp_path):
-    """The environment of a machine with four cards and JAX's CUDA plugin, as far as a launcher looks."""
+def four_gpus(tmp_path):
+    """The environment of a machine with four GPUs and JAX's CUDA plugin, as far as a launcher looks."""
     listing = "".join(f"{i}, GPU-{i}abc, 00000000:{i}B:00.0\\n" for i in range(4))
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -101,28 +100,28 @@ def test_a_log_that_cannot_be_written_does_not_end_the_job(tmp_path):
     assert "Cannot write logs/rank-0.log" in launcher.err
 
 
-def test_ranks_get_the_visible_cards_and_defaults_yield_to_the_user(tmp_path, four_cards):
+def test_ranks_get_the_visible_gpus_and_defaults_yield_to_the_user(tmp_path, four_gpus):
     script = write_script(tmp_path, SHOW_ENVIRONMENT)
-    ranks = printed_by_rank(launch(tmp_path, script, **four_cards).succeeds())
+    ranks = printed_by_rank(launch(tmp_path, script, **four_gpus).succeeds())
     assert [ranks[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(4)] == ["0", "1", "2", "3"]
     assert (ranks[0]["NCCL_DEBUG"], ranks[0]["NCCL_SOCKET_IFNAME"]) == ("WARN", "lo")
     assert "latency_hiding_scheduler=true" in ranks[0]["XLA_FLAGS"]
     assert ranks[0]["SHUNTER_COORDINATOR"].startswith("127.0.0.1:")
 
     own = {"NCCL_DEBUG": "INFO", "XLA_FLAGS": "--xla_gpu_enable_latency_hiding_scheduler=false"}
-    launcher = launch(tmp_path, script, CUDA_VISIBLE_DEVICES="3,GPU-1a,9,0", **own, **four_cards)
+    launcher = launch(tmp_path, script, CUDA_VISIBLE_DEVICES="3,GPU-1a,9,0", **own, **four_gpus)
     ranks = printed_by_rank(launcher.succeeds())
     assert {rank: seen["CUDA_VISIBLE_DEVICES"] for rank, seen in ranks.items()} == {0: "3", 1: "GPU-1a"}
     assert own.items() <= ranks[1].items()
 
 
-def test_more_ranks_than_cards(tmp_path, four_cards):
+def test_more_ranks_than_gpus(tmp_path, four_gpus):
     script = write_script(tmp_path, SHOW_ENVIRONMENT)
-    launcher = launch(tmp_path, "-n", 2, script, CUDA_VISIBLE_DEVICES="2", **four_cards)
+    launcher = launch(tmp_path, "-n", 2, script, CUDA_VISIBLE_DEVICES="2", **four_gpus)
     assert launcher.wait() == 2
     assert launcher.err.startswith("shunter: This node has 2 ranks but 1 visible GPU (2).")
 
-    launcher = launch(tmp_path, "-n", 2, "--share-gpus", script, CUDA_VISIBLE_DEVICES="2", **four_cards)
+    launcher = launch(tmp_path, "-n", 2, "--share-gpus", script, CUDA_VISIBLE_DEVICES="2", **four_gpus)
     first, second = printed_by_rank(launcher.succeeds()).values()
     assert first["CUDA_VISIBLE_DEVICES"] == second["CUDA_VISIBLE_DEVICES"] == "2"
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
@@ -133,14 +132,14 @@ def test_more_ranks_than_cards(tmp_path, four_cards):
     ("visible", "printed"),
     [(["0,1", "2,3"], ["[0, 1]", "[0, 1]"]), (["0,1,2,3"] * 2, ["[0, 1]", "[2, 3]"]), (["2", "GPU-2"], None)],
 )
-def test_tasks_of_srun_divide_the_gpus_that_they_see(tmp_path, four_cards, visible, printed):
+def test_tasks_of_srun_divide_the_gpus_that_they_see(tmp_path, four_gpus, visible, printed):
     source = """
         import jax
         jax.distributed.initialize = lambda *_, local_device_ids, **__: print(local_device_ids)
         shunter.init()
         """
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_STEP_NODELIST": "node"}
-    step |= {"SLURM_NODEID": "0", "SHUNTER_COORDINATOR": str(free_address()), **four_cards}
+    step |= {"SLURM_NODEID": "0", "SHUNTER_COORDINATOR": str(free_address()), **four_gpus}
     command = [sys.executable, "-m", write_script(tmp_path, source).stem]
     tasks = [
         Program(
@@ -154,7 +153,7 @@ def test_tasks_of_srun_divide_the_gpus_that_they_see(tmp_path, four_cards, visib
         assert all(task.wait() and "2 ranks but 1 visible GPU" in task.err for task in tasks)
 
 
-def test_ranks_get_the_cores_near_their_cards(tmp_path, monkeypatch):
+def test_ranks_get_the_cores_near_their_gpus(tmp_path, monkeypatch):
     (tmp_path / "0000:1b:00.0").mkdir()
     (tmp_path / "0000:1b:00.0/local_cpulist").write_text("0-3,8\n")
     monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path)
@@ -170,7 +169,7 @@ def test_two_nodes_number_their_ranks_and_meet_on_the_named_address(tmp_path):
     ranks = printed_by_rank(nodes[0].succeeds()) | printed_by_rank(nodes[1].succeeds())
     assert [ranks[rank]["SHUNTER_LOCAL_RANK"] for rank in range(4)] == ["0", "1", "0", "1"]
     (meeting,) = {seen["SHUNTER_COORDINATOR"] for seen in ranks.values()}
-    assert wire.Address.parse(meeting).host == address.host
+    assert protocol.Address.parse(meeting).host == address.host
 
 
 def test_launcher_options_of_the_kubernetes_job(tmp_path):
@@ -192,7 +191,7 @@ def test_launcher_options_of_the_kubernetes_job(tmp_path):
 
 
 def test_coordinator_whose_name_means_loopback(tmp_path):
-    address = f"localhost:{wire.free_port(wire.LOOPBACK)}"
+    address = f"localhost:{protocol.free_port(protocol.LOOPBACK)}"
     launcher = launch_node(tmp_path, 0, address, write_script(tmp_path, ""), SHUNTER_JOIN_TIMEOUT="0.1")
     assert launcher.wait() == 2
     assert "that name means 127.0.0.1, which no other machine reaches" in launcher.err

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from shunter.launch.launcher import diagnosis as verdicts
+from shunter.launch.launcher.diagnosis import RankState, after_exit, after_stall
 from tests.support.processes import free_address, is_alive, launch, launch_node, wait_for, write_script
 
 # Ranks that would run for ever. Each leaves a mark with its own and its child's process id, and goes on
@@ -39,7 +39,7 @@ def assert_no_process_is_left(folder):
     wait_for(lambda: not any(map(is_alive, pids)), "every process to end", seconds=60)
 
 
-def verdict(launcher, start):
+def diagnosis(launcher, start):
     assert f"shunter: {start}" in launcher.err, launcher.err
     last = launcher.err[launcher.err.rindex(f"shunter: {start}") :]
     assert "[rank" not in last
@@ -62,7 +62,7 @@ def test_death_of_a_rank_ends_the_job_and_is_printed_last(tmp_path, rank, fault,
         tmp_path, "-n", 3, endless(tmp_path, f"broken_layer({fault!r}) if rank == {rank} else train()")
     )
     assert launcher.wait() == status
-    last = verdict(launcher, f"Rank {rank} on")
+    last = diagnosis(launcher, f"Rank {rank} on")
     assert all(sign in last for sign in signs), last
     assert_no_process_is_left(tmp_path)
 
@@ -81,11 +81,11 @@ def test_failed_rank_that_hangs_on_its_way_out(tmp_path):
 
 def test_rank_that_vanished_is_blamed_before_those_that_noticed():
     def state(rank, status, announced, ended_at):
-        return verdicts.RankState(rank, "host", status, announced, ended_at, None, False, True)
+        return RankState(rank, "host", status, announced, ended_at, None, False, True)
 
     noticed = [state(0, 1, True, 10.1), state(1, -signal.SIGABRT, False, 10.0)]
-    assert "Rank 2 " in verdicts.after_exit([*noticed, state(2, -signal.SIGKILL, False, 10.2)]).message
-    assert "Rank 2 " in verdicts.after_exit([*noticed, state(2, 1, True, 9.9)]).message
+    assert "Rank 2 " in after_exit([*noticed, state(2, -signal.SIGKILL, False, 10.2)]).message
+    assert "Rank 2 " in after_exit([*noticed, state(2, 1, True, 9.9)]).message
 
 
 def test_ranks_die_with_a_killed_launcher_even_when_suspended(tmp_path):
@@ -110,7 +110,7 @@ def test_stall_names_the_rank_that_is_behind(tmp_path, fault):
     source = f"shunter.progress(5)\nbroken_layer({fault!r}) if rank == 1 else train(6)"
     launcher = launch(tmp_path, "-n", 3, "--stall", 3, endless(tmp_path, source))
     assert launcher.wait() == 124
-    last = verdict(launcher, "The job stalled")
+    last = diagnosis(launcher, "The job stalled")
     assert "Rank 1 is behind, after step 5" in last
     assert "in broken_layer" in last
     assert "in train" not in last
@@ -124,10 +124,10 @@ def test_slow_first_step_is_no_stall(tmp_path):
 def test_among_ranks_at_one_step_the_one_that_is_not_waiting_is_behind():
     def state(rank, file):
         trace = f'Current thread 0x1 (most recent call first):\n  File "{file}", line 1 in f'
-        return verdicts.RankState(rank, "host", None, False, None, 5, False, True, trace)
+        return RankState(rank, "host", None, False, None, 5, False, True, trace)
 
     def message(*files):
-        return verdicts.after_stall([state(*pair) for pair in enumerate(files)], 1).message
+        return after_stall([state(*pair) for pair in enumerate(files)], 1).message
 
     assert "Rank 1 is behind" in message("/lib/jax/array.py", "loader.py")
     assert "Rank 0 is behind" in message("loader.py", "loop.py", "loop.py")
@@ -165,7 +165,7 @@ def test_rank_that_does_not_handle_sigterm(tmp_path, handler, message):
     launcher.wait_for_output("ready")
     launcher.process.terminate()
     assert launcher.wait() == 143
-    verdict(launcher, message)
+    diagnosis(launcher, message)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_three_nodes_agree_on_the_cause_and_restart_together(tmp_path, fault, me
     script, address = endless(tmp_path, source), free_address()
     options = ("--restarts", 3, *(("--stall", 4) if "sleep" in fault else ()))
     for launcher in [launch_node(tmp_path, node, address, *options, script, nodes=3) for node in range(3)]:
-        assert "in broken_layer" in verdict(launcher.succeeds(), message)
+        assert "in broken_layer" in diagnosis(launcher.succeeds(), message)
     assert_no_process_is_left(tmp_path)
 
 
@@ -205,6 +205,6 @@ def test_node_that_falls_silent(tmp_path):
         assert nodes[0].wait() == 1
     finally:
         nodes[1].process.send_signal(signal.SIGCONT)
-    verdict(nodes[0], "Lost node 1 (rank 1): nothing has come from it for 8 s")
+    diagnosis(nodes[0], "Lost node 1 (rank 1): nothing has come from it for 8 s")
     assert nodes[1].wait() == 1
     assert_no_process_is_left(tmp_path)

@@ -53,7 +53,7 @@ def test_the_trainer_takes_every_mesh_and_number_of_parts():
         assert Recipe.resolve(layout, source=source, devices=jax.devices()[:4]).mesh.shape == layout.mesh
 
 
-def test_an_8b_model_on_one_card_offloads_its_optimizer_and_on_eight_does_not(monkeypatch):
+def test_an_8b_model_on_one_gpu_offloads_its_optimizer_and_on_eight_does_not(monkeypatch):
     source = ModelSource.find("llama-8b")
     alone = planned(monkeypatch, source, "h100").best.settings
     assert "optimizer" in alone.offload
@@ -109,7 +109,7 @@ def test_the_cost_of_traffic_follows_the_links():
     assert collectives(fsdp=16) < collectives(fsdp=2, tensor=8) < collectives(tensor=16)
 
 
-def test_the_command_starts_one_process_for_each_card():
+def test_the_command_starts_one_process_for_each_gpu():
     layout = settings("my models/70b", mesh=ONE | {"fsdp": 16}, remat=True, precision="fp8")
     assert shlex.split(layouts.command(layout, Target("h100", 16))) == [
         *shlex.split(

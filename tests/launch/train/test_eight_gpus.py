@@ -1,4 +1,4 @@
-"""The `llama-8b` step, compiled for eight Hopper cards that are not present.
+"""The `llama-8b` step, compiled for eight Hopper GPUs that are not present.
 
 Layers are alike, so three stand for all. SHUNTER_TEST_LAYERS=32 compiles the whole model, and pytest's `-rP`
 shows the figures.
@@ -94,7 +94,7 @@ def test_traffic_and_its_order(mesh):
     print(
         f"of those, for layers' weights: {traffic(ours, is_a_layers):,} and {traffic(stock, is_a_layers):,}"
     )
-    print(f"bytes on a card: {ours.memory.device_bytes:,} and {stock.memory.device_bytes:,}")
+    print(f"bytes on a GPU: {ours.memory.device_bytes:,} and {stock.memory.device_bytes:,}")
     print(f"gathers that start a layer ahead: {LAYERS - 1 - len(faults)} of {LAYERS - 1} {faults or ''}")
 
     assert "__cudnn$fmha" in baseline.as_text(), "stock needs cuDNN: pip install nvidia-cudnn-cu13"

@@ -1,4 +1,4 @@
-"""The trainer on a Hopper card."""
+"""The trainer on a Hopper GPU."""
 
 import shutil
 
@@ -61,7 +61,7 @@ def test_an_offloaded_run_is_saved_while_it_steps_on_and_resumes_without_offload
     np.testing.assert_allclose(column(tmp_path / "run"), expected, rtol=1e-3)
 
 
-def test_state_in_pinned_memory_is_restored_without_passing_through_the_card(tmp_path):
+def test_state_in_pinned_memory_is_restored_without_passing_through_the_gpu(tmp_path):
     device = jax.devices()[0]
     pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
     values = np.arange(1 << 24, dtype=np.int32)

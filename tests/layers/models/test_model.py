@@ -94,13 +94,13 @@ def test_a_tensor_axis_that_does_not_divide_the_heads_is_refused():
         CONFIG.sharding_rules(shunter.mesh(tensor=8))
 
 
-def test_on_a_card_heads_that_cudnn_refuses_go_to_xla_with_a_warning():
+def test_on_a_gpu_heads_that_cudnn_refuses_go_to_xla_with_a_warning():
     model = nnx.eval_shape(
         lambda: Llama(dataclasses.replace(CONFIG, head_dim=6), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     )
-    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+    gpu = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
     with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=gpu)),
         pytest.warns(UserWarning, match="Attention runs in XLA"),
     ):
         assert jax.eval_shape(loss, model).shape == ()

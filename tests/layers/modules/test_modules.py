@@ -1,4 +1,4 @@
-"""What the modules share with their Flax twins beyond the numbers: parameters, state and refusals."""
+"""What the modules share with their Flax twins beyond the numbers: parameters, state and fallbacks."""
 
 import functools
 

@@ -1,6 +1,6 @@
 """Runs each op's huge_arrays.py, in one process apart from the workers.
 
-JAX's pool never shrinks, so a few workers that had each run one of those tests would fill the card.
+JAX's pool never shrinks, so a few workers that had each run one of those tests would fill the GPU.
 """
 
 import os

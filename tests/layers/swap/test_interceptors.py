@@ -13,7 +13,7 @@ from flax import linen, nnx
 
 import shunter
 from shunter import ops
-from shunter.runtime.intercept import interceptors as interception
+from shunter.runtime.intercept import interceptors
 from tests.support.numerics import assert_close, normal, with_gradients
 from tests.support.serving import drawn, kernel_calls, ops_in, stock_reasons
 from tests.support.small_models import MLP, MLP_RULES, LinenMLP, X, variables_of
@@ -180,7 +180,7 @@ def test_a_backward_pass_is_not_traced_under_an_interceptor_that_came_later():
 
 
 def test_jax_as_it_comes_is_not_taken_for_intercepted():
-    assert interception.reason() is None
+    assert interceptors.reason() is None
     for patch in (mock.Mock(), functools.partial(jnp.matmul), jax.jit(lambda a, b: a @ b)):
         with mock.patch.object(jnp, "matmul", patch):
-            assert "jax.numpy.matmul" in interception.reason()
+            assert "jax.numpy.matmul" in interceptors.reason()

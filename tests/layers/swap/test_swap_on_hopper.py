@@ -1,4 +1,4 @@
-"""Swapped models on the card, where `verify` compares real kernels with Flax."""
+"""Swapped models on the GPU, where `verify` compares real kernels with Flax."""
 
 import jax
 import jax.numpy as jnp

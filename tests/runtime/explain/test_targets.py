@@ -49,7 +49,7 @@ def test_a_bad_target(target, message):
 def test_a_missing_compiler_is_named(target, package, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    targets._cards.cache_clear()
+    targets._gpus.cache_clear()
     with pytest.raises(
         ValueError, match=rf"needs the packages? {package}.*pip install 'shunter\[.pu-compiler\]'"
     ):
@@ -106,7 +106,7 @@ class TestHopper:
         assert {(c.moves, c.axes) for c in report.collectives} == {("weights", ("fsdp",))}
         assert sum(c.bytes for c in report.collectives) == 3 * 64 * 64 * 4
 
-    def test_too_much_memory_and_idle_cards(self):
+    def test_too_much_memory_and_idle_gpus(self):
         report = shunter.explain(jnp.sin, shaped((2**17, 2**17)), target="h100x8")
         assert [finding.kind for finding in report.warnings] == ["memory", "devices"]
         assert "needs 128.0 GiB of each device, which has 79.2 GiB" in report.warnings[0].problem
@@ -116,8 +116,8 @@ class TestHopper:
         mesh = make_mesh(shape=(8, 1))
         aside = shunter.place("stream:1")(lambda x: jnp.tanh(x @ x.T))
 
-        def step(parked, x):
-            return jax.device_put(parked, jax.memory.Space.Device) + 1, aside(x), jnp.exp(x)
+        def step(offloaded, x):
+            return jax.device_put(offloaded, jax.memory.Space.Device) + 1, aside(x), jnp.exp(x)
 
         args = shaped((8, 1024), mesh, "data", memory_kind="pinned_host"), shaped((64, 64), mesh)
         report = shunter.explain(step, *args, target="h100x8")

@@ -7,7 +7,7 @@ from shunter import host
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def platform(request):
-    """Runs a test in the quick tier, and again on a card."""
+    """Runs a test in the quick tier, and again on a GPU."""
     assert jax.default_backend() == {"cpu": "cpu", "cuda": "gpu"}[request.param]
     return request.param
 

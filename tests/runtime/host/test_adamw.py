@@ -15,7 +15,7 @@ SETTINGS = {"learning_rate": 0.1, "b1": 0.8, "b2": 0.9, "eps": 1e-3, "eps_root":
 
 @pytest.mark.parametrize(("dtype", "nesterov"), [(jnp.float32, False), (jnp.bfloat16, True)])
 def test_three_steps_equal_optax(platform, dtype, nesterov):
-    # Several threads' shares and a ragged end. On a card, more chunks than the ring has slots.
+    # Several threads' shares and a ragged end. On a GPU, more chunks than the ring has slots.
     size = (4 << 16 if platform == "cpu" else 4 << 22) + 77
     start, gradients = normal(0, (size,)), normal(1, (3, size), dtype)
     tx = optax.adamw(**SETTINGS, nesterov=nesterov)

@@ -305,7 +305,7 @@ def test_100000_calls_leave_memory_flat(platform):
     state, resident, pooled = run(5, (jnp.zeros(()), jnp.zeros(LARGE)))
     state, resident_after, pooled_after = run(100, state)
     assert (state[0], state[1][-1]) == (105 * 980, 105 * 20)
-    # A pool grows to the most that was ever queued at once: at most one run's taps. On a card, each large
+    # A pool grows to the most that was ever queued at once: at most one run's taps. On a GPU, each large
     # one also waits for the link in device memory.
     on_host = sum(pooled_after[pool] - pooled[pool] for pool in ("pageable", "pinned"))
     assert on_host <= 980 * 4096 + 20 * 4 * LARGE

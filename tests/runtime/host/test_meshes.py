@@ -310,7 +310,7 @@ def test_explain_lists_callbacks_with_their_bytes():
 
 @pytest.mark.slow
 @hopper.needs_gpu_compiler
-def test_it_compiles_for_four_cards_next_to_slices():
+def test_it_compiles_for_four_gpus_next_to_slices():
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
 
     def step(x):

@@ -33,7 +33,7 @@ def refuse(*_, **__):
     return "it needs a multiple of 64"
 
 
-def card(kind):
+def on_gpu(kind):
     device = jax.sharding.AbstractDevice(kind, 132, "cuda")
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device))
 
@@ -134,7 +134,7 @@ def test_a_fallback_is_quiet_on_a_cpu_and_an_error_under_strict(call):
 
 def test_a_fallback_warns_once_on_an_accelerator():
     op = numbered("warns_once", picky={"supports": refuse, "platform": "cuda"})
-    with card(H100.kind), warnings.catch_warnings(record=True, action="always") as caught:
+    with on_gpu(H100.kind), warnings.catch_warnings(record=True, action="always") as caught:
         for rows in (2, 3, 4):
             jax.eval_shape(op, jax.ShapeDtypeStruct((rows, 4), jnp.float32))
     assert [(w.category, str(w.message)) for w in caught] == [
@@ -145,7 +145,7 @@ def test_a_fallback_warns_once_on_an_accelerator():
 def test_an_older_gpu_falls_back_and_says_why():
     op = numbered("on_older", hopper={"platform": "cuda", "capability": "9.0"})
     reason = "needs compute capability 9.0, and NVIDIA A100 has 8.0"
-    with card(A100.kind):
+    with on_gpu(A100.kind):
         with pytest.warns(shunter.FallbackWarning, match=reason):
             jax.eval_shape(op, X)
         with pytest.raises(shunter.FallbackError, match=f"{reason}. Use implementation='xla'"):

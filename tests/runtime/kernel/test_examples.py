@@ -82,11 +82,11 @@ def test_cutlass_falls_back_on_a_cpu(cutlass, capsys, monkeypatch):
 
 
 @needs_gpu_compiler
-def test_cutlass_on_eight_cards_keeps_its_shard_its_alias_and_its_place_in_a_cuda_graph(cutlass):
+def test_cutlass_on_eight_gpus_keeps_its_shard_its_alias_and_its_place_in_a_cuda_graph(cutlass):
     mesh = make_mesh()
     rows, gain = put(jnp.ones((8, 6, 400)), mesh, "data", None, "tensor"), put(jnp.ones(400), mesh, "tensor")
     step = jax.vmap(lambda *operands: cutlass["op"](*operands, alpha=0.25), (0, 0, None))
-    compiled = compile_for_hopper(jax.jit(step, donate_argnums=0), rows, rows, gain, cards=8)
+    compiled = compile_for_hopper(jax.jit(step, donate_argnums=0), rows, rows, gain, gpus=8)
     (call,) = re.findall(r".*CuteDSLRT.*", compiled.as_text())
     assert "= f32[12,200]" in call and "output_to_operand_aliasing" in call and "NoCudaGraph" not in call
     assert not collectives_in(compiled)

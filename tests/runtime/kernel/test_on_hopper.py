@@ -1,4 +1,4 @@
-"""The runtime, the examples and tuning on a real card."""
+"""The runtime, the examples and tuning on a real GPU."""
 
 import runpy
 import warnings
@@ -64,7 +64,7 @@ def test_arrays_on_the_cpu_of_a_gpu_machine_fall_back_and_say_why():
             call(lambda x: ops.rms_norm(x, implementation="cutlass"))(x)
 
 
-def test_the_memory_in_a_report_for_an_absent_card_is_that_for_this_one():
+def test_the_memory_in_a_report_for_an_absent_gpu_is_that_for_this_one():
     def loss(query, weight):
         return ops.attention(query @ weight, query, query, is_causal=True).astype(jnp.float32).sum()
 

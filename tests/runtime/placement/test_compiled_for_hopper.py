@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import shunter
 from shunter.runtime.hlo.parser import Module
-from shunter.runtime.placement.status import placed_instructions, region_fates
+from shunter.runtime.placement.status import placed_instructions, placement_statuses
 from tests.runtime.placement.test_on_hopper import ABORTING, awkward
 from tests.support.hopper import compile_for_hopper, needs_gpu_compiler
 
@@ -30,9 +30,9 @@ def mesh(size, kind=AxisType.Auto):
 
 def honoured(compiled):
     """The places in the program, all of which must have been kept."""
-    fates = region_fates(Module(compiled.as_text()), "cuda")
-    assert [fate for fate in fates if not fate.honoured] == []
-    return sorted((fate.where, "backward" in fate.name) for fate in fates)
+    statuses = placement_statuses(Module(compiled.as_text()), "cuda")
+    assert [status for status in statuses if not status.honoured] == []
+    return sorted((status.where, "backward" in status.name) for status in statuses)
 
 
 def gradient(fn):
@@ -119,11 +119,11 @@ def test_an_op_that_loops_needs_its_shards_named_on_an_auto_mesh():
     step = jax.jit(shunter.place("stream:1")(losses), compiler_options={"xla_gpu_enable_triton_gemm": False})
     if OLDER_XLA:
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"Name them with shunter\.options\(axes"):
-            compile_for_hopper(step, *args, cards=4)
+            compile_for_hopper(step, *args, gpus=4)
     else:
-        assert honoured(compile_for_hopper(step, *args, cards=4)) == [("stream:1", False)]
+        assert honoured(compile_for_hopper(step, *args, gpus=4)) == [("stream:1", False)]
     with shunter.options(axes={"batch": "rows"}):
-        assert honoured(compile_for_hopper(step, *args, cards=4)) == [("stream:1", False)]
+        assert honoured(compile_for_hopper(step, *args, gpus=4)) == [("stream:1", False)]
 
 
 def test_lapack_in_a_host_region_goes_through_a_callback():
@@ -157,7 +157,7 @@ def test_an_all_gather_on_one_stream_overlaps_a_matmul_on_another():
         return shunter.place("stream:2")(lambda x: x.T @ x)(x) @ gathered
 
     x = array(1024, 1024, sharding=NamedSharding(mesh(4), jax.P("rows")))
-    compiled = compile_for_hopper(step, x, x, cards=4)
+    compiled = compile_for_hopper(step, x, x, gpus=4)
     assert honoured(compiled) == [("stream:1", False), ("stream:2", False)]
     entry = Module(compiled.as_text()).entry.instructions.values()
     assert [i.opcode for i in entry if i.opcode.startswith("call-")] == ["call-start"] * 2 + ["call-done"] * 2
@@ -171,7 +171,7 @@ def test_a_stream_region_holds_collectives_beside_its_other_work(manual):
 
     mapped = jax.shard_map(region, mesh=mesh(4), in_specs=jax.P("rows"), out_specs=(jax.P(), jax.P("rows")))
     x = array(8, 64, 64, sharding=NamedSharding(mesh(4), jax.P("rows")))
-    compiled = compile_for_hopper(mapped if manual else region, x, cards=4)
+    compiled = compile_for_hopper(mapped if manual else region, x, gpus=4)
     places = [
         place
         for i, place, _ in placed_instructions(Module(compiled.as_text()))
@@ -182,7 +182,7 @@ def test_a_stream_region_holds_collectives_beside_its_other_work(manual):
 
 def test_a_sharded_host_region_gathers_nothing():
     x = array(1024, 256, sharding=NamedSharding(mesh(4), jax.P("rows")))
-    compiled = compile_for_hopper(shunter.place("host")(jnp.sort), x, cards=4)
+    compiled = compile_for_hopper(shunter.place("host")(jnp.sort), x, gpus=4)
     assert honoured(compiled) == [("host", False)]
     assert "all-gather" not in compiled.as_text()
 
@@ -205,21 +205,21 @@ def layers(wrap, scan, x, kernels):
 
 
 @pytest.mark.parametrize("scan", [False, True])
-def test_offloaded_activations_leave_the_card(scan):
+def test_offloaded_activations_leave_the_gpu(scan):
     def compiled(offload):
         network = functools.partial(layers, functools.partial(shunter.remat, offload=offload), scan)
         step = jax.jit(gradient(network), compiler_options={"xla_gpu_enable_triton_gemm": False})
         return compile_for_hopper(step, array(32768, 2048), array(12, 2048, 2048))
 
-    parked, kept = compiled(True), compiled(False).memory_analysis()
-    assert honoured(parked) == [("host memory", False)]
-    assert parked.memory_analysis().host_temp_size_in_bytes >= 10 * 256 * MIB
-    assert parked.memory_analysis().temp_size_in_bytes <= kept.temp_size_in_bytes - 5 * 256 * MIB
-    on_card = region_fates(Module(parked.as_text().replace("S(5)", "")), "cuda")
-    assert [fate.honoured for fate in on_card] == ([False] if OLDER_XLA else [])
+    offloaded, kept = compiled(True), compiled(False).memory_analysis()
+    assert honoured(offloaded) == [("host memory", False)]
+    assert offloaded.memory_analysis().host_temp_size_in_bytes >= 10 * 256 * MIB
+    assert offloaded.memory_analysis().temp_size_in_bytes <= kept.temp_size_in_bytes - 5 * 256 * MIB
+    on_gpu = placement_statuses(Module(offloaded.as_text().replace("S(5)", "")), "cuda")
+    assert [status.honoured for status in on_gpu] == ([False] if OLDER_XLA else [])
 
 
-def compiled_update(tx, params, cards=None):
+def compiled_update(tx, params, gpus=None):
     def step(state, params, gradients):
         updates, state = tx.update(gradients, state, params)
         return optax.apply_updates(params, updates), state
@@ -229,7 +229,7 @@ def compiled_update(tx, params, cards=None):
         return array(*leaf.shape, dtype=leaf.dtype, sharding=sharding)
 
     state = jax.tree.map(on_host, jax.eval_shape(tx.init, params))
-    return compile_for_hopper(jax.jit(step, donate_argnums=(0, 1)), state, params, params, cards=cards)
+    return compile_for_hopper(jax.jit(step, donate_argnums=(0, 1)), state, params, params, gpus=gpus)
 
 
 def test_offloaded_state_streams_in_place_through_little_memory_and_both_ways_at_once():
@@ -247,11 +247,11 @@ def test_offloaded_state_streams_in_place_through_little_memory_and_both_ways_at
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("native", [False, True])
-def test_each_card_keeps_its_own_shard_of_the_state_on_the_host(native, kind):
+def test_each_gpu_keeps_its_own_shard_of_the_state_on_the_host(native, kind):
     tx = shunter.host_adamw(1e-3, master_weights=True) if native else shunter.offload(optax.adamw(1e-3))
     sharding = NamedSharding(mesh(4, kind), jax.P("rows"))
     params = [array(16384, 8192, dtype=jnp.bfloat16 if native else jnp.float32, sharding=sharding)] * 2
-    compiled = compiled_update(tx, params, cards=4)
+    compiled = compiled_update(tx, params, gpus=4)
     sizes, text = compiled.memory_analysis(), compiled.as_text()
     assert sizes.host_alias_size_in_bytes == 2 * (3 if native else 2) * 128 * MIB
     assert text.count('custom_call_target="shunter_adamw"') == 2 * native

@@ -1,4 +1,4 @@
-"""Placement never changes a result: ten steps on a real card give the losses of the plain run."""
+"""Placement never changes a result: ten steps on a real GPU give the losses of the plain run."""
 
 import functools
 
@@ -178,11 +178,11 @@ def test_a_scan_over_three_layers_has_the_same_gradients_with_activations_offloa
         return jax.lax.scan(lambda x, kernel: (layer(x, {"kernel": kernel}), None), x, weights)[0]
 
     args = normal(0, (3, 256, 256), scale=0.06), normal(1, (512, 256))
-    parked = functools.partial(network, functools.partial(shunter.remat, offload=True))
+    offloaded = functools.partial(network, functools.partial(shunter.remat, offload=True))
     with jax.default_matmul_precision("float32"):
         expected = with_gradients(functools.partial(network, lambda layer: layer), *args)
-        assert_close(with_gradients(parked, *args), expected, 1e-5)
-        gradient = jax.jit(jax.grad(lambda *args: parked(*args).sum())).lower(*args).compile()
+        assert_close(with_gradients(offloaded, *args), expected, 1e-5)
+        gradient = jax.jit(jax.grad(lambda *args: offloaded(*args).sum())).lower(*args).compile()
     assert gradient.memory_analysis().host_temp_size_in_bytes >= 3 * args[1].nbytes
 
 
@@ -210,7 +210,7 @@ ABORTING = {
     "random": lambda place, x: place(draws)(x),
     "expm": lambda place, x: place(jax.scipy.linalg.expm)(x),
     "ragged_dot": lambda place, x: place(jax.lax.ragged_dot)(x, jnp.stack([x, x.T]), jnp.array([3, 5])),
-    "a sparse product": lambda place, x: place(lambda x: sparse.BCSR.fromdense(x, nse=64) @ x)(x),
+    "a sparse matmul": lambda place, x: place(lambda x: sparse.BCSR.fromdense(x, nse=64) @ x)(x),
     "an operand as a result": lambda place, x: sum(place(lambda x: (y := jnp.sin(x), y, x, y.T))(x)),
     "twice, and once in vain": lambda place, x: jnp.where(
         jnp.arange(3).sum() > 0, place(looped)(x) + place(looped)(x), place(looped)(x.T)

@@ -115,11 +115,11 @@ def test_a_change_to_a_list_or_a_dict_is_refused_and_not_lost(change):
 
 
 def test_a_result_in_host_memory_has_a_gradient():
-    def parked(x, w):
+    def offloaded(x, w):
         return shunter.place("stream:1")(jnp.cos)(shunter.place("host", outputs="host")(layer)(x, w))
 
     expected = with_gradients(lambda x, w: jnp.cos(layer(x, w)), X, W)
-    assert_close(with_gradients(parked, X, W), expected, 1e-6)
+    assert_close(with_gradients(offloaded, X, W), expected, 1e-6)
 
 
 def test_operands_come_from_either_memory_and_results_go_where_asked():
@@ -157,10 +157,10 @@ def test_a_place_that_the_platform_lacks_is_reported_and_raises_under_strict():
     def step(x):
         return shunter.place("stream:1")(jnp.sin)(shunter.place("host")(jnp.sort)(x))
 
-    fates = {row["where"]: row for row in shunter.explain(step, X).to_dict()["regions"]}
-    assert fates["host"]["honoured"]
-    assert not fates["stream:1"]["honoured"]
-    assert "only a GPU has streams" in fates["stream:1"]["reason"]
+    statuses = {row["where"]: row for row in shunter.explain(step, X).to_dict()["regions"]}
+    assert statuses["host"]["honoured"]
+    assert not statuses["stream:1"]["honoured"]
+    assert "only a GPU has streams" in statuses["stream:1"]["reason"]
     with shunter.options(strict=True), pytest.raises(shunter.FallbackError, match="only a GPU has streams"):
         jax.jit(step)(X)
 

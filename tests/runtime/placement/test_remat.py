@@ -36,8 +36,8 @@ def test_activations_wait_on_the_host_and_parameters_stay():
     args = X, {"kernel": WEIGHTS[0]}
     assert saved_types(shunter.remat(layer), *args) == [((4, 4), "Device"), ((8, 4), "Device")]
     assert saved_types(shunter.remat(layer, offload=True), *args) == [((4, 4), "Device"), ((8, 4), "Host")]
-    with_products = shunter.remat(layer, policy=jax.checkpoint_policies.dots_saveable, offload=True)
-    assert saved_types(with_products, *args) == [((4, 4), "Device"), *[((8, 4), "Host")] * 3]
+    with_matmuls = shunter.remat(layer, policy=jax.checkpoint_policies.dots_saveable, offload=True)
+    assert saved_types(with_matmuls, *args) == [((4, 4), "Device"), *[((8, 4), "Host")] * 3]
     module = shunter.remat(nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0)), offload=True)
     assert saved_types(lambda module, x: module(x), module, X) == [((4, 4), "Device"), ((8, 4), "Host")]
 
@@ -50,10 +50,10 @@ def test_offload_works_on_a_mesh_and_under_vmap(kind):
     mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices()[:4])
     expected = with_gradients(batched(layer), X, WEIGHTS[0])
     x = jax.device_put(X, NamedSharding(mesh, jax.P("rows")))
-    parked = batched(shunter.remat(layer, offload=True))
+    offloaded = batched(shunter.remat(layer, offload=True))
 
     def unsharded(x, kernel):
-        y = parked(x, kernel)
+        y = offloaded(x, kernel)
         return jax.reshard(y, NamedSharding(mesh, jax.P())) if kind == AxisType.Explicit else y
 
     with jax.set_mesh(mesh):

@@ -268,7 +268,7 @@ def test_mosaic_launcher():
 
     from jax.experimental.mosaic.gpu import core
 
-    # Only a card can run `private_api.mosaic_launcher`. The bridge orders its work around this stream.
+    # Only a GPU can run `private_api.mosaic_launcher`. The bridge orders its work around this stream.
     source = inspect.getsource(core._compile_as_torch_gpu_kernel)
     assert "def launch(arg_ptrs, device)" in source
     assert "torch.cuda.default_stream(device)" in source

@@ -14,7 +14,7 @@ from tests.support.numerics import assert_close, normal, with_gradients
 RULE = "... k, k n -> ... n"
 
 
-def product_shape(x, w, **_):
+def matmul_shape(x, w, **_):
     return jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
 
 
@@ -32,7 +32,7 @@ def test_values_and_gradients(torch, device, dtype, tolerance):
         seen.append(x.device.type)
         return (x @ w).tanh() * scale
 
-    ours, args = from_torch(gated, product_shape), (normal(0, (5, 8), dtype), normal(1, (8, 3), dtype, 0.3))
+    ours, args = from_torch(gated, matmul_shape), (normal(0, (5, 8), dtype), normal(1, (8, 3), dtype, 0.3))
     expected = with_gradients(lambda x, w: jnp.tanh(x @ w) * 2, *args)
     assert_close(with_gradients(lambda x, w: ours(x, w, scale=2), *args), expected, tolerance)
     assert set(seen) == {device}
@@ -58,7 +58,7 @@ def test_under_vmap_scan_and_remat(torch, device, pure):
         return jax.vmap(run, (0, None))
 
     args = normal(0, (2, 3, 4)), normal(1, (3, 4, 4))
-    ours = from_torch(lambda x, w: (x @ w).sin(), product_shape, pure=pure)
+    ours = from_torch(lambda x, w: (x @ w).sin(), matmul_shape, pure=pure)
     assert_close(
         with_gradients(stack(ours), *args), with_gradients(stack(lambda x, w: jnp.sin(x @ w)), *args), 1e-5
     )
@@ -71,7 +71,7 @@ def test_under_vmap_scan_and_remat(torch, device, pure):
 def test_with_a_rule_it_runs_on_each_shard(torch, axes, pure):
     seen = set()
 
-    def product(x, w):
+    def matmul(x, w):
         seen.add((*x.shape, *w.shape))
         return x @ w
 
@@ -80,7 +80,7 @@ def test_with_a_rule_it_runs_on_each_shard(torch, axes, pure):
     )
     specs, plain = (jax.P("a", "b"), jax.P("b")), (normal(0, (4, 8)), normal(1, (8, 3)))
     args = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(plain, specs, strict=True)]
-    ours = bridged = from_torch(product, product_shape, rule=RULE, split="k", pure=pure)
+    ours = bridged = from_torch(matmul, matmul_shape, rule=RULE, split="k", pure=pure)
     if axes == "manual":
         ours = jax.shard_map(
             lambda x, w: jax.lax.psum(bridged(x, w), "b"), in_specs=specs, out_specs=jax.P("a")

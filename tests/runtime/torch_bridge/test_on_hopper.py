@@ -1,4 +1,4 @@
-"""Streams, memory and kernels, which only a card has."""
+"""Streams, memory and kernels, which only a GPU has."""
 
 import functools
 import subprocess
@@ -13,7 +13,7 @@ from shunter import from_torch, ops, options, to_torch
 
 pytestmark = pytest.mark.gpu
 
-A_SECOND = 1_700_000_000  # In the card's cycles.
+A_SECOND = 1_700_000_000  # In the GPU's cycles.
 
 
 def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
@@ -27,7 +27,7 @@ def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
 
     torch.cuda.synchronize()
     with torch.cuda.stream(side := torch.cuda.Stream()):
-        for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the card.
+        for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the GPU.
             step(A_SECOND // 10)
         torch.cuda.synchronize()
         step(A_SECOND)
@@ -36,7 +36,7 @@ def test_work_follows_the_current_stream_and_the_host_does_not_wait(torch):
         assert (y.unique().tolist(), gradient.unique().tolist()) == ([7], [12])
 
 
-def test_a_bad_int64_on_a_busy_stream_gives_nan_then_an_error_and_the_card_lives(torch):
+def test_a_bad_int64_on_a_busy_stream_gives_nan_then_an_error_and_the_gpu_lives(torch):
     pick, shift = to_torch(lambda x, rows: x[rows] * 2), to_torch(lambda rows: rows + 1)
     x = torch.arange(3.0, device="cuda", requires_grad=True)
     good, bad = torch.tensor([2, 1], device="cuda"), torch.tensor([2, 2**32 + 1], device="cuda")
@@ -46,7 +46,7 @@ def test_a_bad_int64_on_a_busy_stream_gives_nan_then_an_error_and_the_card_lives
         y = pick(x, rows)
         return y, torch.autograd.grad(y, x, y.detach())[0]
 
-    for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the card.
+    for _ in range(2):  # Loading a kernel, or a first allocation, may wait for the GPU.
         step(good, A_SECOND // 10)
         shift(good)
     torch.cuda.synchronize()
@@ -92,7 +92,7 @@ def test_1000_calls_on_side_streams_with_tensors_freed_at_once(torch):
     assert memory[0] == memory[1]
 
 
-def test_jax_leaves_the_card_to_torch(torch, monkeypatch):
+def test_jax_leaves_the_gpu_to_torch(torch, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     script = (
         "import jax, shunter, torch\n"

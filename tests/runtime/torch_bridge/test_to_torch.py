@@ -1,4 +1,4 @@
-"""JAX functions against the same mathematics in torch, on the CPU and on a card."""
+"""JAX functions against the same mathematics in torch, on the CPU and on a GPU."""
 
 import collections
 import sys
@@ -21,7 +21,7 @@ def gated_twin(x, w, *, scale=1.0):
 
 @pytest.fixture(autouse=True)
 def exact_matmuls():
-    """For every thread: on a card, a checkpoint recomputes on autograd's own."""
+    """For every thread: on a GPU, a checkpoint recomputes on autograd's own."""
     before = jax.config.jax_default_matmul_precision
     jax.config.update("jax_default_matmul_precision", "highest")
     yield
@@ -253,7 +253,7 @@ def test_dtypes_that_jax_would_narrow(torch, device):
 
 @pytest.mark.slow
 def test_a_bad_int64_that_is_checked_late_gives_nan_and_then_an_error(torch, monkeypatch):
-    """The CPU plays a busy card whose answer is back at once. test_on_hopper.py has the real one."""
+    """The CPU plays a busy GPU whose answer is back at once. test_on_hopper.py has the real one."""
     from shunter.runtime.torch_bridge import narrowing
 
     monkeypatch.setattr(narrowing, "is_busy", lambda _: True)

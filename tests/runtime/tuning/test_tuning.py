@@ -10,7 +10,7 @@ import pytest
 
 import shunter
 from shunter.runtime.hardware import HOST
-from shunter.runtime.kernel import tuning_cache as cache
+from shunter.runtime.kernel import tuning_cache
 from shunter.runtime.tuning import measure
 from tests.runtime.kernel.opaque import in_numpy, make_mesh, put
 from tests.support.processes import Program, write_script
@@ -61,7 +61,7 @@ def serving(op, x=X):
 
 
 def as_a_new_process():
-    cache._loaded.clear()
+    tuning_cache._loaded.clear()
 
 
 def test_the_fastest_serves_at_those_shapes_and_in_later_processes(clock):
@@ -165,7 +165,7 @@ def test_on_a_mesh_the_shard_is_timed(kind, clock):
     ids=["empty", "cut short", "binary", "a list", "a field missing", "nested"],
 )
 def test_a_damaged_cache_is_ignored_with_a_warning_and_written_again(content, clock):
-    path = cache.path_for(HOST)
+    path = tuning_cache.path_for(HOST)
     path.parent.mkdir()
     path.write_bytes(content)
     with pytest.warns(UserWarning, match="Ignoring the damaged tuning cache"):
@@ -178,8 +178,8 @@ def test_earlier_results_are_kept_and_other_versions_do_not_use_them(clock, monk
     for x in (X, jnp.ones((3, 4))):
         shunter.tune(racing(clock, default=0.5, quick=0.1), x)
         as_a_new_process()
-    assert len(json.loads(cache.path_for(HOST).read_text())["calls"]) == 2
-    monkeypatch.setattr(cache, "_versions", lambda: {"jax": "99"})
+    assert len(json.loads(tuning_cache.path_for(HOST).read_text())["calls"]) == 2
+    monkeypatch.setattr(tuning_cache, "_versions", lambda: {"jax": "99"})
     assert serving(racing(clock, default=0.5, quick=0.1)).implementation == "default"
 
 
@@ -197,12 +197,13 @@ def test_ranks_with_different_caches_and_different_timings_choose_alike(tmp_path
         """
         import jax, json
         from shunter.runtime.hardware import HOST
-        from shunter.runtime.kernel import tuning_cache as cache
+        from shunter.runtime.kernel import tuning_cache
         from shunter.runtime.tuning import measure
         shunter.init()
         rank, names = jax.process_index(), "ab"
         os.environ["SHUNTER_CACHE_DIR"] = f"cache{rank}"
-        cache._save(cache.path_for(HOST), {"sin(float32[4])": cache.Entry(names[rank], {}, {})})
+        entries = {"sin(float32[4])": tuning_cache.Entry(names[rank], {}, {})}
+        tuning_cache._save(tuning_cache.path_for(HOST), entries)
         op = shunter.kernel(jax.numpy.sin, "... -> ...")
         for name in names:
             op.register(name, jax.numpy.sin, priority=0)
@@ -239,9 +240,9 @@ def test_an_evaluation_step_does_not_bring_back_a_backend_whose_gradient_is_wron
     op.register("fast", jnp.sin, priority=0, vjp=wrong)
     step = jax.value_and_grad(lambda x: (op(x) ** 2).sum())
     assert [shunter.tune(fn, X)[0].chosen.backend for fn in (step, op)] == ["xla", "fast"]
-    (entry,) = cache._read(cache.path_for(HOST)).values()
+    (entry,) = tuning_cache._read(tuning_cache.path_for(HOST)).values()
     assert entry.backend == "xla"
-    assert list(cache._entries(HOST).values()) == [entry]
+    assert list(tuning_cache._entries(HOST).values()) == [entry]
 
 
 def test_the_timings_of_an_op_with_no_name_are_not_kept():
@@ -249,4 +250,4 @@ def test_the_timings_of_an_op_with_no_name_are_not_kept():
     op.register("other", jnp.sin)
     with pytest.warns(UserWarning, match="Give name="):
         shunter.tune(lambda x: op(x) + 1, X)
-    assert not cache._entries(HOST)
+    assert not tuning_cache._entries(HOST)

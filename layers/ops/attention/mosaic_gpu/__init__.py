@@ -1,1 +1,1 @@
-"""Attention for Hopper in Mosaic GPU. backend.py is the way in."""
+"""FlashAttention for Hopper in Mosaic GPU. backend.py is the way in."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from shunter.layers.ops.attention import fully_masked_rows as blind_rows
+from shunter.layers.ops.attention import fully_masked_rows
 from shunter.layers.ops.attention.masking import HIDDEN, Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_gpu import (
     backward,
@@ -114,7 +114,7 @@ def _attend(
 ) -> tuple[tuple[jax.Array, jax.Array | None], tuple[Any, ...]]:
     problem, operands, units = _prepare(query, key, value, Masks(*masks), settings, tiling.size)
     if may_hide_whole_rows(problem.masks, settings.band, *problem.lengths):
-        mean = blind_rows.value_mean(value)
+        mean = fully_masked_rows.value_mean(value)
         mean = float32.times(mean, 1 / units[2], 1) if units else mean
         operands = operands._replace(value_mean=_pad_heads(mean, tiling.size))
     if sinks is not None:
@@ -141,16 +141,16 @@ def _backward(residuals: tuple[Any, ...], cotangents: Any, *, settings: Settings
     if of_lse is not None:
         delta -= of_lse.mT
 
-    blind, of_keys, d_sinks = lse == scores.SEES_NOTHING, jnp.float32(1), None
+    fully_masked, of_keys, d_sinks = lse == scores.SEES_NOTHING, jnp.float32(1), None
     if sinks is not None:
         ahead = sinks.astype(jnp.float32)[:, None] - _natural(lse)
         of_keys, d_sinks = jax.nn.sigmoid(-ahead), -(jax.nn.sigmoid(ahead) * delta).sum((0, 2))
-        lse = jnp.where(blind, lse, jnp.logaddexp2(lse, sinks.astype(jnp.float32)[:, None] * _LOG2_E))
+        lse = jnp.where(fully_masked, lse, jnp.logaddexp2(lse, sinks.astype(jnp.float32)[:, None] * _LOG2_E))
     delta, offset = delta / scores.dropout_gain(settings), None
     if may_hide_whole_rows(problem.masks, settings.band, *problem.lengths):
         delta, offset = (
-            jnp.where(blind, 0, delta),
-            blind_rows.value_gradient(cotangent, blind * of_keys, value),
+            jnp.where(fully_masked, 0, delta),
+            fully_masked_rows.value_gradient(cotangent, fully_masked * of_keys, value),
         )
     operands = operands._replace(cotangent=_pad(rounded, tiling.size), lse=lse, delta=delta)
 

@@ -1,4 +1,4 @@
-# Attention's backward pass for head sizes up to 128, for Hopper (sm_90a), in Mosaic GPU.
+# FlashAttention's backward pass for head sizes up to 128, for Hopper (sm_90a), in Mosaic GPU.
 #
 # Tiling:   Blocks are persistent. A task, of key_walk.py, is 64 keys for each of two consumer warpgroups,
 #           which keep dK and dV in registers. Score tiles are transposed, so that P' and dS' feed the WGMMAs
@@ -93,9 +93,9 @@ def differentiate(
                 slot, last_head, last_tile = carry
                 head, tile, partial = walk.locate(plan, task, step)
 
-                def gradients(piece: slice, products: jax.Array, weight_gradient: Callable[[], Any]) -> Any:
+                def gradients(piece: slice, qk: jax.Array, weight_gradient: Callable[[], Any]) -> Any:
                     at = Corner(task.batch, head, row, tile * tiling.queries + piece.start)
-                    logits = scores.logits(products[:, piece], partial, settings, masks, grid, at)
+                    logits = scores.logits(qk[:, piece], partial, settings, masks, grid, at)
                     if settings.soft_cap is not None:  # Holding both logits and weights would spill.
                         weight_gradient()
                     weights = scores.weights(logits, per_query(lse_smem.at[slot, piece]), settings)
@@ -113,10 +113,10 @@ def differentiate(
                     me.multiply(dv, weights, do_smem.at[slot, piece])
                     me.multiply(dk, ds, q_smem.at[slot, piece])
 
-                def run_tile(products: Ref, weight_gradient: Ref) -> None:
+                def run_tile(qk: Ref, weight_gradient: Ref) -> None:
                     cotangents = do_smem.at[slot].transpose((1, 0))
                     plgpu.wgmma(weight_gradient, v_smem.at[key_slot, rows], cotangents)
-                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    ready = plgpu.wgmma_accumulator_load(qk, wait_n=1)
                     awaited = functools.cache(lambda: weight_gradient[...])  # At its first use.
                     first = gradients(pieces[0], ready, awaited)
 
@@ -137,10 +137,10 @@ def differentiate(
                     else:
                         finish(None)
 
-                def start_tile(products: Ref) -> None:
-                    plgpu.wgmma(products, k_smem.at[key_slot, rows], q_smem.at[slot].transpose((1, 0)))
+                def start_tile(qk: Ref) -> None:
+                    plgpu.wgmma(qk, k_smem.at[key_slot, rows], q_smem.at[slot].transpose((1, 0)))
                     # A scope of its own, so that this accumulator is cleared while that WGMMA runs.
-                    pl.run_scoped(functools.partial(run_tile, products), plgpu.ACC(tile_shape))
+                    pl.run_scoped(functools.partial(run_tile, qk), plgpu.ACC(tile_shape))
 
                 query_ring.wait(slot)
                 # The barrier keeps these addresses from being hoisted out of the loop, into registers.

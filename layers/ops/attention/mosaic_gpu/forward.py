@@ -1,4 +1,4 @@
-# Attention's forward pass for Hopper (sm_90a), in Mosaic GPU.
+# FlashAttention's forward pass for Hopper (sm_90a), in Mosaic GPU.
 #
 # Tiling:   Blocks are persistent. A task is 64 queries for each consumer warpgroup, of one head, and walks
 #           the key tiles that schedule.py lists for it. Only partial tiles are masked.
@@ -91,7 +91,7 @@ def attend(
     # Wide heads leave no room for a buffer of its own, so the output leaves through the queries' one.
     output_replaces_query = size > 128
     # With no peak taken off, the largest weight is rounded too, so a row's total must be of rounded weights.
-    # The tensor cores form it, as their product with ones. Beside a peak, adding measured as fast.
+    # The tensor cores form it, as their matmul with ones. Beside a peak, adding measured as fast.
     bounded = scores.are_bounded(problem.settings, dtype)
     total_shape: Any = (WARPGROUP_ROWS, _NARROWEST_WGMMA) if bounded else (WARPGROUP_ROWS,)
 
@@ -129,13 +129,13 @@ def attend(
             row = task.row_tile * grid.tile_rows + me.number * WARPGROUP_ROWS
             settings = refs.settings_of(problem.settings, task.batch, lax.div(task.head, jnp.int32(group)))
 
-            def softmax(products: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
+            def softmax(qk: jax.Array, visit: Any, peak: jax.Array, total: jax.Array) -> Any:
                 at = Corner(task.batch, task.head, row, visit[0] * tiling.keys)
                 if bounded:
                     # Hidden last, so that no branch keeps ptxas from mixing the tanhs and the polynomials.
-                    weights = scores.bounded_weights(products, settings, tiling.polynomial_share)
+                    weights = scores.bounded_weights(qk, settings, tiling.polynomial_share)
                     return tile_masks.hide(weights, visit[1], masks, grid, at, 0.0), None, peak, total
-                logits = scores.logits(products, visit[1], settings, masks, grid, at)
+                logits = scores.logits(qk, visit[1], settings, masks, grid, at)
                 new_peak = jnp.maximum(peak, logits.max(1))
                 decay = jnp.exp2((peak - new_peak) * scores.exponent_scale(settings))
                 offset = along_rows(new_peak * scores.exponent_scale(settings), tile_shape)
@@ -143,9 +143,9 @@ def attend(
                 kept = scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
                 return kept, decay, new_peak, total * decay + weights.sum(1)
 
-            def first_tile(products: Ref) -> Any:
-                plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
-                ready = products[...]
+            def first_tile(qk: Ref) -> Any:
+                plgpu.wgmma(qk, my_queries, k_smem.at[slot].transpose((1, 0)))
+                ready = qk[...]
                 k_ring.release(slot)
                 peak = hopper.filled(out_shape[:1], 0.0 if bounded else _BELOW_ANY_LOGIT)
                 weights, _, peak, total = softmax(ready, first_visit, peak, hopper.filled(total_shape, 0.0))
@@ -156,11 +156,11 @@ def attend(
                 last_slot, last_weights, total, out, peak = carry
                 slot, visit = k_ring.after(last_slot), plan.visit(task, step)
 
-                def overlap(products: Ref, *sums: Ref) -> Any:
+                def overlap(qk: Ref, *sums: Ref) -> Any:
                     finish = resume(sums, out, total)
-                    plgpu.wgmma(products, my_queries, k_smem.at[slot].transpose((1, 0)))
+                    plgpu.wgmma(qk, my_queries, k_smem.at[slot].transpose((1, 0)))
                     add_values(sums, last_weights, last_slot)
-                    ready = plgpu.wgmma_accumulator_load(products, wait_n=len(sums))
+                    ready = plgpu.wgmma_accumulator_load(qk, wait_n=len(sums))
                     k_ring.release(slot)
                     weights, decay, top, sum_ = lax.optimization_barrier(softmax(ready, visit, peak, total))
                     # A step early: its branch stops ptxas from awaiting P V ahead of the softmax.
@@ -194,10 +194,10 @@ def attend(
             return k_ring.after(slot)
 
         def store(task: Task, row: jax.Array, out: jax.Array, offset: jax.Array, total: jax.Array) -> None:
-            lse, blind = offset + jnp.log(total) * (1 / math.log(2)), total == 0
+            lse, fully_masked = offset + jnp.log(total) * (1 / math.log(2)), total == 0
             gain = scores.dropout_gain(problem.settings) / total
             if refs.sinks is not None:
-                of_keys = lax.select(blind, hopper.filled(lse.shape, _LOWEST), lse)
+                of_keys = lax.select(fully_masked, hopper.filled(lse.shape, _LOWEST), lse)
                 share = 1 / (1 + jnp.exp2(refs.sinks[task.head] - of_keys))
                 gain *= share
             out *= along_rows(gain, out_shape)
@@ -206,7 +206,7 @@ def attend(
                 mean = hopper.along_columns(hopper.load_vector(mean, hopper.PER_COLUMN), out_shape)
                 mean = mean if refs.sinks is None else mean * along_rows(share, out_shape)
                 out = lax.select(along_rows(total, out_shape) == 0, mean, out)
-                lse = lax.select(blind, hopper.filled(lse.shape, scores.SEES_NOTHING), lse)
+                lse = lax.select(fully_masked, hopper.filled(lse.shape, scores.SEES_NOTHING), lse)
             rows = pl.ds(row, WARPGROUP_ROWS)
             lse_ref[task.batch, task.head, rows] = lse
             for ref in remainders_ref:

@@ -23,7 +23,7 @@ PER_COLUMN = MATRIX.reduce(0)
 
 
 def interpreted() -> bool:
-    """`options(interpret=True)` leaves a call on a card, present or not, as it is."""
+    """`options(interpret=True)` leaves a call on a GPU, present or not, as it is."""
     return current().interpret and hardware().platform == "cpu"
 
 

@@ -61,10 +61,10 @@ def differentiate(problem: Problem, operands: Operands, tiling: Tiling) -> jax.A
                 at = Corner(task.batch, task.head, row, tile * tiling.keys)
                 v_slot = slot if v_ring.stages > 1 else 0
 
-                def tile_gradient(products: Ref, weight_gradient: Ref) -> jax.Array:
-                    plgpu.wgmma(products, mine(q_smem), k_smem.at[slot].transpose((1, 0)))
+                def tile_gradient(qk: Ref, weight_gradient: Ref) -> jax.Array:
+                    plgpu.wgmma(qk, mine(q_smem), k_smem.at[slot].transpose((1, 0)))
                     plgpu.wgmma(weight_gradient, mine(do_smem), v_smem.at[v_slot].transpose((1, 0)))
-                    ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+                    ready = plgpu.wgmma_accumulator_load(qk, wait_n=1)
                     logits = scores.logits(ready, partial, settings, masks, grid, at)
                     weights = scores.weights(logits, along_rows(lse, tile_shape), settings)
                     slopes = lax.optimization_barrier(scores.slopes(logits, weights, settings))

@@ -34,31 +34,31 @@ def are_bounded(settings: Settings, dtype: jnp.dtype) -> bool:
     return low_cap and dtype == jnp.bfloat16 and not (settings.dropout_rate or settings.return_residual)
 
 
-def _capped(products: jax.Array, settings: Settings) -> jax.Array:
+def _capped(qk: jax.Array, settings: Settings) -> jax.Array:
     assert settings.soft_cap is not None
-    return jnp.tanh(products * (settings.scale / settings.soft_cap))
+    return jnp.tanh(qk * (settings.scale / settings.soft_cap))
 
 
 def logits(
-    products: jax.Array, partial: Partial, settings: Settings, masks: TileMasks, grid: Grid, at: Corner
+    qk: jax.Array, partial: Partial, settings: Settings, masks: TileMasks, grid: Grid, at: Corner
 ) -> jax.Array:
     if settings.soft_cap is None:
-        return tile_masks.hide(products, partial, masks, grid, at, -math.inf)
+        return tile_masks.hide(qk, partial, masks, grid, at, -math.inf)
     # The value is finite, and so is its square, which the cap's derivative takes.
-    return tile_masks.hide(_capped(products, settings), partial, masks, grid, at, -1e18)
+    return tile_masks.hide(_capped(qk, settings), partial, masks, grid, at, -1e18)
 
 
 def weights(logits: jax.Array, offset: jax.Array, settings: Settings) -> jax.Array:
     return jnp.exp2(logits * exponent_scale(settings) - offset)
 
 
-def bounded_weights(products: jax.Array, settings: Settings, polynomial_share: float) -> jax.Array:
+def bounded_weights(qk: jax.Array, settings: Settings, polynomial_share: float) -> jax.Array:
     """The weights of scores that `are_bounded`, before any is hidden.
 
     The cap's tanh doubles the work of the special-function units. So a share of the exponentials, strip by
     strip, is left to the units that multiply and add.
     """
-    exponents, strips = _capped(products, settings) * exponent_scale(settings), []
+    exponents, strips = _capped(qk, settings) * exponent_scale(settings), []
     for strip in range(exponents.shape[1] // STRIP):
         its_turn = int((strip + 1) * polynomial_share) > int(strip * polynomial_share)
         exp2 = exp2_by_polynomial if its_turn else jnp.exp2
@@ -93,7 +93,7 @@ def dropout_gain(settings: Settings) -> float:
 
 
 def slopes(logits: jax.Array, weights: jax.Array, settings: Settings) -> jax.Array:
-    """Times a weight's gradient less delta, this is the raw product's gradient, less `gradient_scale`."""
+    """Times a weight's gradient less delta, this is the gradient of `qk`, less `gradient_scale`."""
     return weights if settings.soft_cap is None else weights * (1 - logits * logits)
 
 

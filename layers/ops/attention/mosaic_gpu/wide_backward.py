@@ -39,7 +39,7 @@ def differentiate(problem: Problem, operands: Operands, tiling: Tiling) -> tuple
     ) -> None:
         slopes_smem, slopes_ring = exchange
 
-        def product(left: Ref, right: Ref) -> jax.Array:
+        def matmul(left: Ref, right: Ref) -> jax.Array:
             def multiply(sums: Ref) -> jax.Array:
                 plgpu.wgmma(sums, left, right.transpose((1, 0)))
                 return sums[...]
@@ -49,7 +49,7 @@ def differentiate(problem: Problem, operands: Operands, tiling: Tiling) -> tuple
         def weights(task: Task, at: Corner, partial: Any, keys: Ref, slot: jax.Array) -> jax.Array:
             settings = refs.settings_of(problem.settings, task.batch, walk.key_head(task))
             logits = scores.logits(
-                product(keys, buffers.queries.at[slot]), partial, settings, masks, walk.grid, at
+                matmul(keys, buffers.queries.at[slot]), partial, settings, masks, walk.grid, at
             )
             weights = scores.weights(logits, per_query(buffers.lse.at[slot]), settings)
             slopes = scores.slopes(logits, weights, settings)
@@ -60,7 +60,7 @@ def differentiate(problem: Problem, operands: Operands, tiling: Tiling) -> tuple
             return scores.dropped(weights, scores.dropout_mask(tile_shape, settings, masks, at))
 
         def score_gradients(task: Task, at: Corner, _: Any, values: Ref, slot: jax.Array) -> jax.Array:
-            pulled = product(values, buffers.cotangents.at[slot])
+            pulled = matmul(values, buffers.cotangents.at[slot])
             pulled = scores.dropped(pulled, scores.dropout_mask(tile_shape, problem.settings, masks, at))
             unit = refs.gradient_unit_of(task.batch, walk.key_head(task))
             pulled = scores.less_delta(pulled, unit, per_query(buffers.delta.at[slot]))

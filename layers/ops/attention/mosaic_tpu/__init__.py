@@ -1,1 +1,1 @@
-"""Attention for TPUs, in Pallas."""
+"""FlashAttention for TPUs, in Pallas."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.attention import fully_masked_rows as blind_rows
+from shunter.layers.ops.attention import fully_masked_rows
 from shunter.layers.ops.attention.masking import Masks, Settings, may_hide_whole_rows
 from shunter.layers.ops.attention.mosaic_tpu import kernels
 from shunter.layers.ops.attention.mosaic_tpu.schedule import Tiling
@@ -90,7 +90,7 @@ def _forward(
     )
     out, log_sums = _from_lanes(out, query), log_sums[:, :, 0, : query.shape[1]]
     if may_hide_whole_rows(Masks(*masks), settings.band, query.shape[1], key.shape[1]):
-        out = blind_rows.fill(out, log_sums == kernels.SEES_NOTHING, value)
+        out = fully_masked_rows.fill(out, log_sums == kernels.SEES_NOTHING, value)
     return (out, None), (query, key, value, out, log_sums, *masks)
 
 
@@ -109,7 +109,9 @@ def _backward(saved: tuple[Any, ...], cotangents: Any, *, settings: Settings, ti
     by_key = kernels.key_and_value_gradients(dataclasses.replace(walk, by_key=True), of_queries, of_keys)
     d_key, d_value = (_from_lanes(gradient, key) for gradient in by_key)
     if may_hide_whole_rows(masks, settings.band, query.shape[1], key.shape[1]):
-        d_value += blind_rows.value_gradient(cotangent, log_sums == kernels.SEES_NOTHING, value)[:, None]
+        d_value += fully_masked_rows.value_gradient(cotangent, log_sums == kernels.SEES_NOTHING, value)[
+            :, None
+        ]
     return d_query, d_key, d_value.astype(value.dtype), None, None, *Masks()
 
 

@@ -1,4 +1,4 @@
-# Flash attention for TPUs, in Pallas.
+# FlashAttention for TPUs, in Pallas.
 #
 # Layout:   Positions lie along the lanes, so a head of 64 wastes none. A tile of scores is [keys, queries]: a
 #           number for each query is then a row, and the softmax's sums cross no lanes.
@@ -47,12 +47,12 @@ def attend(walk: Walk, query: jax.Array, key: jax.Array, value: jax.Array) -> li
 
 
 def _pull_back(tile: Tile, of_queries: Any, of_keys: Any) -> tuple[jax.Array, jax.Array]:
-    """The weights, and the gradient of the products of queries and keys."""
+    """The weights, and the gradient of the matmul of queries and keys."""
     (query, d_out, log_sum, delta), (key, value) = jax.tree.map(lambda ref: ref[...], (of_queries, of_keys))
     scores, slope = tile.scores(query, key)
     weights = jnp.exp(scores - log_sum)
-    d_products = weights * (tile.thinned(dot(value, d_out, (0, 0))) - delta) * slope
-    return weights, d_products.astype(query.dtype)
+    d_qk = weights * (tile.thinned(dot(value, d_out, (0, 0))) - delta) * slope
+    return weights, d_qk.astype(query.dtype)
 
 
 def _round(sums: Any, results: Any) -> None:
@@ -76,9 +76,9 @@ def key_and_value_gradients(
     walk: Walk, of_queries: list[jax.Array], of_keys: list[jax.Array]
 ) -> list[jax.Array]:
     def visit(tile: Tile, of_queries: Any, of_keys: Any, sums: Any) -> None:
-        weights, d_products = _pull_back(tile, of_queries, of_keys)
-        sums[0][...] += dot(of_queries[0][...], d_products, (1, 1))
-        sums[1][...] += dot(of_queries[1][...], tile.thinned(weights).astype(d_products.dtype), (1, 1))
+        weights, d_qk = _pull_back(tile, of_queries, of_keys)
+        sums[0][...] += dot(of_queries[0][...], d_qk, (1, 1))
+        sums[1][...] += dot(of_queries[1][...], tile.thinned(weights).astype(d_qk.dtype), (1, 1))
 
     results, sums = list(map(_like, of_keys)), [(of_keys[0].shape[2], 0.0)] * 2
     return walk.run(

@@ -33,7 +33,7 @@ class Tile:
     is_masked: bool
 
     def scores(self, query: jax.Array, key: jax.Array) -> tuple[jax.Array, Any]:
-        """Returns the scores, -inf where hidden, and their derivative by the plain products."""
+        """Returns the scores, -inf where hidden, and their derivative by the matmul of queries and keys."""
         scale, cap = self.settings.scale, self.settings.soft_cap
         scores, slope = tpu_chip.dot(key, query, (0, 0)) * (scale / (cap or 1)), scale
         if cap is not None:

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     words: int
 
     def footprint(self, features: int, itemsize: int) -> int:
-        """The backward pass's bytes of VMEM: its buffers, the two products, and the tile's temporaries."""
+        """The backward pass's bytes of VMEM: its buffers, the two matmuls, and the tile's temporaries."""
         rows = self.tokens * (itemsize + 8) + self.words * (2 * itemsize + 12)
         return rows * features + 4 * 4 * self.tokens * self.words
 

@@ -8,7 +8,7 @@ import pytest
 
 from shunter import LlamaConfig
 from shunter.layers.models.hub import config as hub_config
-from shunter.layers.models.hub import files as hub
+from shunter.layers.models.hub import files as hub_files
 
 SETTINGS = {
     "_name_or_path": "modèle",
@@ -124,7 +124,7 @@ def test_a_file_that_cannot_be_used_is_refused(tmp_path, content, message):
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
     with (tmp_path / "config.json").open("wb") as file:
-        file.truncate(hub.LARGEST + 1)
+        file.truncate(hub_files.LARGEST + 1)
     with pytest.raises(ValueError, match="limit of 64 MiB"):
         LlamaConfig.from_pretrained(tmp_path)
 

@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernels, compiled for a Hopper card that is not present."""
+"""The Mosaic GPU kernels, compiled for a Hopper GPU that is not present."""
 
 import jax
 import jax.numpy as jnp

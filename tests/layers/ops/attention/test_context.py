@@ -95,7 +95,7 @@ def test_every_kind_of_mesh_exchanges_and_gathers_nothing(axis_types, scope):
         ({"heads": 1, "key_heads": 1, "rows": 1}, {"context": 4, "tensor": 2}),
         ({"heads": 3, "key_heads": 3, "rows": 8}, {"context": 4, "data": 2}),
     ],
-    ids=["copied keys", "padded heads", "fewer keys than tensor shards", "one head", "traded rows"],
+    ids=["copied keys", "padded heads", "fewer keys than tensor shards", "one head", "split rows"],
 )
 def test_heads_that_do_not_go_round(shape, sizes):
     mesh, arrays = shunter.mesh(**sizes), inputs(**shape)

@@ -1,4 +1,4 @@
-"""The Mosaic GPU and cuDNN backends, on a card."""
+"""The Mosaic GPU and cuDNN backends, on a GPU."""
 
 import functools
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import shunter
 from shunter import ops
 from shunter.layers.ops.cute import cache as cute_cache
-from shunter.layers.ops.norm import cutlass as norm_call
+from shunter.layers.ops.norm import cutlass as norm_cutlass
 from shunter.runtime.hardware import Hardware
 from tests.support.hopper import lower_for_hopper
 
@@ -54,7 +54,7 @@ def test_a_kernel_is_built_and_kept_for_each_architecture(tmp_path, monkeypatch)
     monkeypatch.setattr(cute_cache, "folder", lambda: tmp_path)
     op = shunter.kernel(jnp.sin, rule="... k -> ... k")
     settings = {"epsilon": 0.25, "dtype": jnp.dtype("float32"), "centered": False}
-    op.register("norm", lambda x: norm_call.forward(x, None, None, None, **settings)[0], platform="cuda")
+    op.register("norm", lambda x: norm_cutlass.forward(x, None, None, None, **settings)[0], platform="cuda")
     for capability, architecture in [((8, 0), "sm_80"), ((9, 0), "sm_90a"), ((10, 0), "sm_100a")]:
         text = lower_for_hopper(op, jnp.ones((4, 64)), hardware=Hardware("cuda", "a GPU", capability))
         assert set(re.findall(r"sm_\d+a?", text)) == {architecture}

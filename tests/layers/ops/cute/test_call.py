@@ -25,7 +25,7 @@ Shape = jax.ShapeDtypeStruct
 
 @needs_gpu_compiler
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_on_eight_cards_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_type):
+def test_on_eight_gpus_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_type):
     mesh = jax.make_mesh((2, 2, 2), ("data", "context", "tensor"), (axis_type,) * 3)
 
     def sharded(shape, dtype, *spec):
@@ -41,7 +41,7 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_nothing_is_gathered(axis_
         return ops.rotary(query, angles, angles), ops.linear_cross_entropy(hidden, table, labels)
 
     text = compile_for_hopper(
-        both_passes(model, 4), x, weight, query, table, angles, labels, cards=8
+        both_passes(model, 4), x, weight, query, table, angles, labels, gpus=8
     ).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     first_operands = [

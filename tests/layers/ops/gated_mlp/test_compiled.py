@@ -69,7 +69,7 @@ def test_what_the_kernels_cannot_take_is_refused_with_the_reason(shapes, setting
 @needs_gpu_compiler
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_on_eight_cards_each_kernel_sees_its_shard_and_runs_once(axis_type, quantize):
+def test_on_eight_gpus_each_kernel_sees_its_shard_and_runs_once(axis_type, quantize):
     mesh = jax.make_mesh((4, 2), ("data", "tensor"), (axis_type,) * 2)
     specs = P("data"), P(None, "tensor"), P(None, "tensor"), P("tensor")
     args = [
@@ -77,8 +77,8 @@ def test_on_eight_cards_each_kernel_sees_its_shard_and_runs_once(axis_type, quan
         for shape, spec in zip(mlp_shapes(2048, 256, 512), specs, strict=True)
     ]
     op = functools.partial(ops.gated_mlp, quantize=quantize, implementation="cutlass")
-    text = compile_for_hopper(both_passes(op), *args, cards=8).as_text()
+    text = compile_for_hopper(both_passes(op), *args, gpus=8).as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     assert not any(re.search(r"\[(2048,\d+|\d+,2048|512,512)\]", call) for call in cute_kernels(text))
-    # In FP8: five casts, the two fused kernels and five plain products.
+    # In FP8: five casts, the two fused kernels and five plain matmuls.
     assert len(cute_kernels(text)) == (12 if quantize else 2)

@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cutlass_and_true_float32
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
 
-# Tiles that overhang on every side, a single row, and more tiles than the card has processors.
+# Tiles that overhang on every side, a single row, and more tiles than the GPU has processors.
 @pytest.mark.parametrize(
     ("rows", "features", "hidden", "dtype", "activation", "quantize"),
     [

@@ -23,7 +23,7 @@ def test_it_rounds_as_little_as_the_usual_recipe(dtype):
     assert_like_the_usual_recipe(linear, lambda x, kernel, dot=stock.dot: dot(x, kernel), *args[:2])
 
 
-def test_the_forward_derivative_is_that_of_the_exact_product():
+def test_the_forward_derivative_is_that_of_the_exact_matmul():
     x, kernel, tangent = normal(0, (4, 16)), normal(1, (16, 8)), normal(2, (4, 16))
     y, dy = jax.jvp(lambda x: linear(x, kernel, implementation="xla"), (x,), (tangent,))
     assert_close((y, dy), (linear(x, kernel), tangent @ kernel), 1e-6)

@@ -1,4 +1,4 @@
-"""The bfloat16 loss whose first matmul writes exponentials: where it serves, and its values on a card."""
+"""The bfloat16 loss whose first matmul writes exponentials: where it serves, and its values on a GPU."""
 
 import functools
 

@@ -231,7 +231,7 @@ def test_split_tokens_and_vocabulary_are_never_gathered(way, reduction):
         ({"chunk_size": 0}, "at least 1"),
     ],
 )
-def test_refusals_say_what_to_do(change, message):
+def test_bad_arguments_are_refused_with_the_fix(change, message):
     arguments = dict(zip(("hidden", "table", "labels"), stock.loss_inputs((6,), 8, 40), strict=True))
     with pytest.raises(ValueError, match=message):
         linear_cross_entropy(**arguments | change)

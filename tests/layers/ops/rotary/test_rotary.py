@@ -40,6 +40,6 @@ def test_bf16_is_rounded_once():
         ((7, 3, 9), (7, 4), "an even dim"),
     ],
 )
-def test_refusals_say_what_to_do(x, angles, message):
+def test_bad_arguments_are_refused_with_the_fix(x, angles, message):
     with pytest.raises(ValueError, match=message):
         ops.rotary(jnp.ones(x), jnp.ones(angles), jnp.ones(angles))
