@@ -9,7 +9,7 @@ import jax
 
 
 class Rates(NamedTuple):
-    """What a chip sustains, in FLOPs or bytes a second. docs/plan.md says which of them are measured."""
+    """What a chip sustains, in FLOPs or bytes a second. docs/guides/plan.md says which are measured."""
 
     matmul: float = 0
     fp8_matmul: float = 0

@@ -10,7 +10,8 @@ import pytest
 import shunter
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+INDEX = ROOT / "docs/index.md"
 WITH_EXAMPLES = [
     ".".join(("shunter", *path.relative_to(ROOT).with_suffix("").parts))
     for folder in ("runtime", "layers", "launch")
@@ -60,14 +61,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    listed = {INDEX.parent / target for target in re.findall(r"\]\(([^)#]+)\)", INDEX.read_text("utf-8"))}
+    assert set(ROOT.glob("docs/**/*.md")) - listed == {INDEX}
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for folder in ("runtime", "layers", "launch") for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/]+\.md", path.read_text("utf-8"))}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 def test_the_reference_lists_every_public_name():
     modules = {name: getattr(shunter, name) for name in ("ops", "nnx", "linen", "host")}
     public = {name for name in shunter.__all__ if name not in modules}
     public |= {f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__}
-    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference/api.md").read_text("utf-8"), re.MULTILINE)
     assert {name for row in rows for name in re.findall(r"`([\w.]+)", row)} == public

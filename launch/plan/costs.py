@@ -1,4 +1,4 @@
-"""A step's time and memory by arithmetic. docs/plan.md states this model, and how well it does."""
+"""A step's time and memory by arithmetic. docs/guides/plan.md states this model, and how well it does."""
 
 import dataclasses
 import math

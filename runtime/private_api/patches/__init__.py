@@ -1,4 +1,4 @@
-"""Every change that shunter makes to JAX and Orbax, in one table. docs/patches.md repeats it for users.
+"""Every change that shunter makes to JAX and Orbax, in one table. docs/reference/patches.md repeats it.
 
 Importing this applies none. The code that needs one calls its `install()`. A patch then lasts as long as the
 process, so each must pass on untouched what it is not meant for.

@@ -38,7 +38,7 @@ def test_the_help_and_the_manual_list_each_option(capsys):
     with pytest.raises(SystemExit):
         cli.main(["train", "--help"])
     in_help = re.findall(r"^  (--\S+)", capsys.readouterr().out, re.MULTILINE)
-    in_manual = re.findall(r"^\| (`--.*?) \|", (DOCS / "training.md").read_text("utf-8"), re.MULTILINE)
+    in_manual = re.findall(r"^\| (`--.*?) \|", (DOCS / "guides/training.md").read_text("utf-8"), re.MULTILINE)
     assert options_in(" ".join(in_help)) - {"help"} == options_in(" ".join(in_manual)) == {*OPTIONS, "config"}
 
 
@@ -51,7 +51,7 @@ def test_the_help_and_the_manual_list_each_option(capsys):
     ],
 )
 def test_the_manual_says_what_resuming_does_with_each_option(on_resume, place):
-    listed = options_in(re.search(place, (DOCS / "checkpoints.md").read_text("utf-8"))[1])
+    listed = options_in(re.search(place, (DOCS / "guides/checkpoints.md").read_text("utf-8"))[1])
     assert listed == {name for name, option in OPTIONS.items() if option.on_resume == on_resume} - {"out"}
 
 

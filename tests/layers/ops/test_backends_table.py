@@ -1,4 +1,4 @@
-"""The table in docs/backends.md, against what the runtime chooses."""
+"""The table in docs/reference/backends.md, against what the runtime chooses."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.choice import attempt, choose
 from tests.support.hopper import H100
 
-PAGE = Path(__file__).parents[3] / "docs" / "backends.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/backends.md"
 ROWS = re.findall(
     r"^\| `(\w+)` \| (.+?) \|(.*)\|$", PAGE.read_text("utf-8").partition("\n## ")[2], re.MULTILINE
 )

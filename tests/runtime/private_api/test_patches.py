@@ -153,5 +153,5 @@ def test_a_patch_waits_for_a_call_that_needs_it():
 
 
 def test_the_manual_lists_them_all():
-    page = (Path(__file__).parents[3] / "docs/patches.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/patches.md").read_text("utf-8")
     assert re.findall(r"(?m)^\| \*\*(.*?)\*\* \|", page) == [patch.name for patch in patches.TABLE]
