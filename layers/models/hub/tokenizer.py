@@ -16,7 +16,10 @@ from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import library as hub_library
 from shunter.layers.models.hub.config import ModelConfig
 
-_GENERATION = "generation_config.json"
+_GENERATION, _SETTINGS = "generation_config.json", "tokenizer_config.json"
+_SAMPLE = (
+    " It's  DON'T\tfooBar(x):\r\n\n    return 1234567.5 + __a/b  # café e\u0301 \ufb01 Зуг 你好。👩‍🔬 \n"
+)
 
 
 class _File(NamedTuple):
@@ -41,6 +44,7 @@ class HubTokenizer:
     reader: str  # The class and version that read the files, since the tokens can depend on them.
     _wrapper: Any
     _files: dict[str, _File]
+    _corrections: dict[str, Any]  # To tokenizer_config.json, without which `AutoTokenizer` misreads text.
 
     @property
     def names(self) -> list[str]:
@@ -83,13 +87,7 @@ def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
     with hub_library.transformers() as library, tempfile.TemporaryDirectory() as clean:
         _write(files, Path(clean))
         try:
-            wrapper = library.AutoTokenizer.from_pretrained(
-                clean,
-                # It knows some hub models, by name, to give the wrong class for their tokenizer.
-                config=library.LlamaConfig(name_or_path=str(source)),
-                trust_remote_code=False,
-                local_files_only=True,
-            )
+            wrapper, corrections = _as_its_file_says(library, clean)
             backend = wrapper.backend_tokenizer
         except Exception as error:
             raise ValueError(
@@ -111,7 +109,40 @@ def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
             f"{type(wrapper).__name__} of transformers {library.__version__}",
             wrapper,
             files,
+            corrections,
         )
+
+
+def _as_its_file_says(library: Any, folder: str) -> tuple[Any, dict[str, Any]]:
+    """Version 5 takes only the vocabulary from tokenizer.json, and the rest from the class that is named.
+
+    Llama's class beside a byte-level vocabulary, as DeepSeek has it, then drops all white space.
+    """
+    options = {"trust_remote_code": False, "local_files_only": True}
+    named = library.AutoTokenizer.from_pretrained(folder, config=library.LlamaConfig(), **options)
+    if type(named) is library.PreTrainedTokenizerFast:
+        return named, {}
+    plain = library.PreTrainedTokenizerFast.from_pretrained(folder, **options)
+    if _splits_alike(named, plain):
+        # The class still knows the special tokens, but no sample shows that it is right on every text.
+        for part in ("normalizer", "pre_tokenizer", "model"):
+            setattr(named.backend_tokenizer, part, getattr(plain.backend_tokenizer, part))
+        return named, {}
+    defaults = {
+        role: token
+        for role in ("bos_token", "eos_token", "pad_token", "unk_token")
+        if not getattr(plain, role) and (token := getattr(named, role)) in plain.get_added_vocab()
+    }
+    plain.add_special_tokens(defaults)
+    return plain, defaults | {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def _splits_alike(named: Any, plain: Any) -> bool:
+    text = _SAMPLE + "".join(f"{token}word " for token in list(plain.get_added_vocab())[:1])
+    try:
+        return named.tokenize(text) == plain.tokenize(text)
+    except Exception:  # `tokenizers` raises no narrower class, as for an unknown token that is not there.
+        return False
 
 
 def export(source: Path, config: ModelConfig, folder: Path) -> dict[str, Any]:
@@ -120,7 +151,10 @@ def export(source: Path, config: ModelConfig, folder: Path) -> dict[str, Any]:
     if not files:
         raise ValueError(f"{source} holds no tokenizer. Name a folder with a tokenizer.json.")
     changes: dict[str, Any] = {}
-    if "tokenizer.json" in files and (ends := (tokenizer := load(source, config)).end_tokens):
+    tokenizer = load(source, config) if "tokenizer.json" in files else None
+    if tokenizer and tokenizer._corrections:
+        files[_SETTINGS] = _edited(_settings(files), **tokenizer._corrections)
+    if tokenizer and (ends := tokenizer.end_tokens):
         if ends[0] not in (configured := (config.eos_token_id, *config.other_eos_token_ids)):
             # The model may have learnt to end with one of those too.
             special = tokenizer.backend.get_added_tokens_decoder()
@@ -156,6 +190,10 @@ def _generation(files: dict[str, _File]) -> dict[str, Any]:
     return json.loads(files[_GENERATION].content) if _GENERATION in files else {}
 
 
+def _settings(files: dict[str, _File]) -> _File:
+    return files.get(_SETTINGS, _File(b"{}", next(iter(files.values())).mode))
+
+
 def _edited(file: _File, **settings: Any) -> _File:
     return file._replace(content=json.dumps(json.loads(file.content) | settings, indent=2).encode())
 
@@ -172,15 +210,10 @@ def _read(folder: Path) -> dict[str, _File]:
                 hub_files.parse(path, text)
         files[path.relative_to(folder).as_posix()] = _File(content, path.stat().st_mode)
     # Old checkpoints name the class in config.json, which does not travel with these files.
-    config = hub_files.file_in(folder, "config.json") if files else None
-    if (
-        config
-        and config.exists()
-        and (name := hub_files.parse(config, hub_files.read_text(config)).get("tokenizer_class"))
-    ):
-        settings = files.get("tokenizer_config.json", _File(b"{}", config.stat().st_mode))
-        if "tokenizer_class" not in json.loads(settings.content):
-            files["tokenizer_config.json"] = _edited(settings, tokenizer_class=name)
+    if files and (config := hub_files.file_in(folder, "config.json")).exists():
+        name = hub_files.parse(config, hub_files.read_text(config)).get("tokenizer_class")
+        if name and "tokenizer_class" not in json.loads((settings := _settings(files)).content):
+            files[_SETTINGS] = _edited(settings, tokenizer_class=name)
     return files
 
 

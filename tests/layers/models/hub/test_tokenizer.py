@@ -24,8 +24,7 @@ def their_tokenizer(folder, text):
     "settings",
     [
         {},
-        {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False},
-        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
+        {"tokenizer_class": "GPT2Tokenizer"},
         {"split_special_tokens": True},
     ],
     ids=str,
@@ -36,6 +35,19 @@ def test_text_gets_the_tokens_that_transformers_gives_it(tmp_path, settings):
     ids = WIDE.load_tokenizer(tmp_path).backend.encode(text).ids
     assert ids == their_tokenizer(tmp_path, text)[0]
     assert settings or (ids[0], ids.count(TURN), ids[-1]) == (START, 1, END)
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GemmaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_tokenizer_json_decides_whichever_class_is_named_and_the_export_agrees(tmp_path, name):
+    stated = model_folder(base := tmp_path / "base", tokenizer_class=name)
+    text = "def f(x):\n    return x + 1234  # café e\u0301 卷铬</s> the"
+    tokenizer = WIDE.load_tokenizer(base)
+    assert tokenizer.backend.encode(text).ids == stated.encode(text).ids
+    assert tokenizer.end_tokens == (END,)
+    build(vocab_size=410).save_pretrained(out := tmp_path / "out", tokenizer=base)
+    assert their_tokenizer(out, text)[0] == stated.encode(text).ids
+    if name == "GPT2Tokenizer":  # It is right, so nothing needs to change.
+        assert (out / "tokenizer_config.json").read_bytes() == (base / "tokenizer_config.json").read_bytes()
 
 
 @pytest.mark.parametrize(
