@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import difflib
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -114,7 +115,9 @@ def write(config: ModelConfig, dtype: str) -> dict[str, Any]:
     try:
         _their_config(content)
     except BadKey as error:
-        raise ValueError(f"Cannot write this model's config.json: {error}") from None
+        logging.getLogger("shunter").warning(
+            "The model is written, but %s. Load it with shunter, or with transformers 4.57.", error
+        )
     with hub_library.transformers() as library:
         # Without a version, it warns of a fault in Mistral's tokenizer for any large vocabulary.
         return content | {"transformers_version": library.__version__}
@@ -140,7 +143,7 @@ def _their_config(content: dict[str, Any]) -> Any:
             cause = hub_library.cause(error)
             raise BadKey(
                 next((word for word in re.findall(r"\w+", cause) if word in content), ""),
-                f"transformers {library.__version__} refuses it ({cause}). Change that setting.",
+                f"transformers {library.__version__} refuses its config ({cause})",
             ) from None
 
 
@@ -154,11 +157,12 @@ def _fields(written: dict[str, Any]) -> dict[str, Any]:
     content |= {name: _number(content, name, kind) for _, name, kind in _NUMBERS if name in content}
     # Its defaults for these are Llama 2's, which are ordinary tokens to any other tokenizer.
     starts, ends, pads = (_take_token_ids(content, f"{name}_token_id") for name in ("bos", "eos", "pad"))
-    # Version 5 refuses heads that do not divide the features, even where `head_dim` says how large they are.
-    features = content.pop("hidden_size", None) if "head_dim" in content else None
-    if features is not None:
-        content["hidden_size"] = features * content.get("num_attention_heads", 1)
-    theirs = _their_config(content | {"rope_scaling": rope, "rope_parameters": None})
+    # Version 5 also refuses what changes no result, such as `"initializer_range": 1`, so that is left out.
+    used = {name: content[name] for name in (*(row[1] for row in _NUMBERS), _SWITCHES[0]) if name in content}
+    # The same goes for heads that do not divide the features.
+    if features := used.get("hidden_size"):
+        used["hidden_size"] -= features % used.get("num_attention_heads", 32)
+    theirs = _their_config(used | {"rope_scaling": rope, "rope_parameters": None})
     rope = theirs.rope_scaling
     return {ours: getattr(theirs, name) for ours, name, _ in _NUMBERS} | {
         "features": features or theirs.hidden_size,

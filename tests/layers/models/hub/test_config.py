@@ -54,6 +54,13 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, line_end):
         {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 2},
         {"is_causal": True, "moe_intermediate_size": 8, "attention_out_bias": False},
         {"torch_dtype": "auto", "hidden_size": 64.0},
+        {
+            "initializer_range": 1,
+            "use_cache": "true",
+            "pretraining_tp": 1.0,
+            "mlp_bias": 0,
+            "id2label": ["a"],
+        },
     ],
     ids=str,
 )
@@ -61,9 +68,10 @@ def test_settings_that_change_nothing_are_accepted(tmp_path, harmless):
     assert read(tmp_path, json.dumps(SETTINGS | harmless)) == EXPECTED
 
 
-def test_the_heads_need_not_divide_the_features(tmp_path):
-    config = read(tmp_path, json.dumps(SETTINGS | {"hidden_size": 30, "head_dim": 16}))
-    assert config == dataclasses.replace(EXPECTED, features=30)
+@pytest.mark.parametrize("sizes", [{"hidden_size": 30, "head_dim": 16}, {"hidden_size": 66}], ids=str)
+def test_the_heads_need_not_divide_the_features(tmp_path, sizes):
+    config = read(tmp_path, json.dumps(SETTINGS | sizes))
+    assert config == dataclasses.replace(EXPECTED, features=sizes["hidden_size"])
 
 
 def test_both_spellings_of_the_rotary_settings_are_read(tmp_path):

@@ -1,4 +1,3 @@
-import contextlib
 import fnmatch
 import json
 import shutil
@@ -100,12 +99,14 @@ def test_a_folder_that_exists_keeps_its_mode(tmp_path):
 
 
 @pytest.mark.parametrize("unusual", [{"features": 30}, {"epsilon": 1, "rope_scaling": (8, 1, 4, 64.0)}])
-def test_nothing_is_written_that_transformers_refuses(tmp_path, unusual):
-    with contextlib.suppress(ValueError):  # Version 5 needs heads that divide the features.
-        build(**unusual).save_pretrained(tmp_path)
-    if "features" not in unusual or any(tmp_path.iterdir()):
-        with hub_library.transformers() as transformers:
-            assert transformers.AutoConfig.from_pretrained(tmp_path).head_dim == 8
+def test_any_model_is_written_and_one_that_transformers_refuses_names_the_remedy(tmp_path, unusual, caplog):
+    (model := build(**unusual)).save_pretrained(tmp_path)
+    assert_close(Llama.from_pretrained(tmp_path), model, 0)
+    with hub_library.transformers() as transformers:
+        if "features" in unusual and not transformers.__version__.startswith("4."):
+            assert "not a multiple" in caplog.text and "with transformers 4.57" in caplog.text
+        else:
+            assert transformers.AutoConfig.from_pretrained(tmp_path).head_dim == 8 and not caplog.text
 
 
 def test_the_shards_that_the_index_names_are_downloaded_and_no_others(saved, tmp_path, monkeypatch):
