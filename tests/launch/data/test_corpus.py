@@ -124,7 +124,7 @@ def test_the_cache_survives_a_kill_in_the_middle(tmp_path, empty_cache):
     (path := tmp_path / "a.jsonl").write_text(json_lines(["first", "second"]))
     script = f"""
 import os
-from shunter.launch import storage
+from shunter.runtime import storage
 from shunter.launch.console import Console
 from shunter.launch.data import corpus, tokenizer
 storage.sync = lambda file: os.kill(os.getpid(), 9)
@@ -200,7 +200,7 @@ def test_without_flock_the_lock_of_a_job_that_was_killed_runs_out(tmp_path, empt
     (path := tmp_path / "a.txt").write_text("some text")
     script = f"""
 import fcntl, os
-from shunter.launch import storage
+from shunter.runtime import storage
 from shunter.launch.console import Console
 from shunter.launch.data import corpus, tokenizer
 def flock(*_): raise OSError({errno.ENOSYS}, "no flock")

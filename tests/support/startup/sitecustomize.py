@@ -1,0 +1,6 @@
+"""Python runs this at the start of every process that a test starts: conftest.py puts it on PYTHONPATH."""
+
+import gc
+
+# By default a fifth of the time that it takes to import JAX and Flax goes to looking for garbage.
+gc.set_threshold(100_000)
