@@ -8,6 +8,7 @@ from flax import nnx
 import shunter
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import run_record
+from shunter.launch.train.health import Health
 from shunter.launch.train.metrics import rows_of
 from shunter.runtime import storage
 
@@ -19,9 +20,8 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
     like = {"params": nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))}
     try:
         checkpoints = shunter.Checkpoints(run / "checkpoints")
-        before = (
-            None if step is not None else _first_broken(run, record.get("known_good", 0), checkpoints.steps())
-        )
+        doubted = _first_in_doubt(run, record.get("known_good", 0), config.vocab_size)
+        before = None if step is not None else _first_broken(run, doubted, checkpoints.steps())
         step, state = checkpoints.restore(like, step=step, before=before, partial=True)
         if not step:
             raise UsageError(f"{run} has no checkpoint. Let the run save one: --save-every must not be 0.")
@@ -36,12 +36,11 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
     return step
 
 
-def _first_broken(run: Path, known_good: int, steps: list[int]) -> int | None:
+def _first_broken(run: Path, doubted: int | None, steps: list[int]) -> int | None:
     """A run that was killed, or that an older version wrote, may have left broken weights behind."""
-    doubted = _first_in_doubt(run, known_good)
     if not doubted or not steps or steps[-1] < doubted:
         return None
-    problem = f"The weights of step {steps[-1]} of {run} gave a loss that is not finite"
+    problem = f"The weights of step {steps[-1]} of {run} have diverged"
     if steps[0] >= doubted:
         raise UsageError(
             f"{problem}, and no good checkpoint is left. --step {steps[-1]} exports them anyway."
@@ -50,11 +49,11 @@ def _first_broken(run: Path, known_good: int, steps: list[int]) -> int | None:
     return doubted
 
 
-def _first_in_doubt(folder: Path, known_good: int) -> int | None:
-    """The step from which the weights gave only losses that are not finite, as far as the metrics show."""
-    doubted = None
+def _first_in_doubt(folder: Path, known_good: int, vocab_size: int) -> int | None:
+    """The step from which the weights gave only bad steps, as far as the metrics show."""
+    doubted, health = None, Health.of_run(folder, vocab_size)
     for row, _ in rows_of(folder / "metrics.jsonl"):
-        if row.get("skipped"):
+        if health.fault(row["loss"], row["grad_norm"]):
             doubted = doubted or row["step"] - 1
         else:
             doubted = row["step"] if row.get("held_out_loss", 0) is None else None

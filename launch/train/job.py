@@ -14,6 +14,7 @@ from shunter.launch.console import Console
 from shunter.launch.distributed import gpus, ranks
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train import base_weights, compiled_programs, memory, run_folder, run_record
+from shunter.launch.train.health import Health
 from shunter.launch.train.loop import Loop
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.preemption import Preemption
@@ -59,7 +60,9 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
 
         # Frozen weights come from the model at every start, and the state from a checkpoint if there is one.
         frozen = step.first_weights(step.abstract_frozen)
-        loop = Loop(step, compiled, frozen, data.batches, recorder, saves, preemption, console)
+        vocab_size = recipe.source.config.vocab_size
+        health = Health(vocab_size, ranks.on_first(lambda: Health.of_run(folder.path, vocab_size).first_loss))
+        loop = Loop(step, compiled, frozen, data.batches, recorder, saves, preemption, console, health)
         record = folder.record
         if ranks.on_first(checkpoints.steps):
             record["weights"] = base_weights.check(record.get("weights"), step, frozen, folder.path)

@@ -16,6 +16,7 @@ from shunter.launch.console import Console
 from shunter.launch.data.batches import Batches
 from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
+from shunter.launch.train.health import SYMPTOMS, Fault, Health
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
 from shunter.launch.train.saves import Saves
@@ -38,6 +39,8 @@ class Loop:
     saves: Saves
     preemption: Preemption
     console: Console
+    health: Health
+    _fault: Fault | None = None  # Of the last step.
     _bad_steps: int = 0
     _running: Metrics | None = None  # Of the step that is queued and not yet waited for.
 
@@ -82,14 +85,14 @@ class Loop:
                 self.recorder.release(held_out_loss=held_out)
                 self.console.say(f"step {done}: loss {loss:.4f}, held-out loss {held_out:.4f}")
             # While steps are failing the weights may be the cause, so a save waits if it can.
-            if save_due and (ends or not self._bad_steps):
+            if save_due and (ends or not self._fault):
                 self._save(state, done)
                 save_due = False
             self.recorder.start_clock()
         return self._end(state, done, loss, stop)
 
     def is_sound(self, state: State, done: int) -> bool:
-        """Whether one of the next few batches gives the weights a finite loss and gradient.
+        """Whether one of the next few batches shows the weights to be good.
 
         The update that breaks a model leaves finite weights behind, and only the step after it shows the
         harm. These steps are no part of the run, and they use up `state`.
@@ -99,16 +102,22 @@ class Loop:
                 queued = self.compiled(state, self.frozen, self._batch(number), np.float32(0))
                 state, metrics = jax.block_until_ready(queued)
                 heartbeat.preparing()
-                if metrics["applied"]:
+                if not self._judge(metrics):
                     break
             self._flush_metrics()
-        return bool(metrics["applied"])
+        return not self._fault
+
+    def _judge(self, metrics: Metrics) -> Fault | None:
+        fault = self.health.fault(float(metrics["loss"]), float(metrics["grad_norm"]))
+        # With no checkpoint at stake, a high loss speaks for itself.
+        self._fault = None if fault == "diverged" and not self._settings.save_every else fault
+        return self._fault
 
     def _end(self, state: State, done: int, loss: float, stop: int) -> int:
         finished, saves = done == self._settings.steps, self._settings.save_every > 0
         # No step of the run follows to try the last weights. The save is being written meanwhile.
-        if (saves or finished) and not self.is_sound(state, done):
-            self._give_up(f"The weights after step {done} give a loss or gradient that is not finite.")
+        if (saves or finished) and not self.is_sound(state, done) and self._fault:
+            self._give_up(f"The weights after step {done} give {SYMPTOMS[self._fault]}.")
         shunter.progress(done)
         self.saves.confirm()
         self.saves.wait()
@@ -139,15 +148,13 @@ class Loop:
             self.recorder.record(metrics)
         self.recorder.check()
         shunter.progress(int(metrics["step"]))
-        if metrics["applied"]:
+        if not (fault := self._judge(metrics)):
             self.saves.confirm()
         self.saves.poll()
-        self._bad_steps = 0 if metrics["applied"] else self._bad_steps + 1
-        if self._bad_steps == _MOST_BAD_STEPS:
-            self._give_up(
-                f"Steps {metrics['step'] - _MOST_BAD_STEPS + 1} to {metrics['step']} all had a loss or "
-                "gradient that is not finite, and were skipped."
-            )
+        self._bad_steps = 0 if fault in (None, "diverged") else self._bad_steps + 1
+        if fault and self._bad_steps == _MOST_BAD_STEPS:
+            first = metrics["step"] - _MOST_BAD_STEPS + 1
+            self._give_up(f"Steps {first} to {metrics['step']} all had {SYMPTOMS[fault]}.")
 
     def _give_up(self, cause: str) -> None:
         jax.block_until_ready(self._running)

@@ -40,11 +40,11 @@ class Saves:
             if is_sound(state, done):
                 return self._checkpoints.restore(like, step=done)
             self._broken.append(done)
-            logging.getLogger("shunter").warning("The weights of step %d give no finite loss.", done)
+            logging.getLogger("shunter").warning("The weights of step %d have diverged.", done)
             done, state = self._checkpoints.restore(like, before=done)
         if not done and self._broken:
             raise UsageError(
-                f"No checkpoint in {self._folder.path} gives a finite loss and gradient. Try a higher "
+                f"No checkpoint in {self._folder.path} gives a sound loss and gradient. Try a higher "
                 "--precision, or give another --out to start again."
             )
         return done, state
@@ -67,7 +67,7 @@ class Saves:
         self._untried.append(step)
 
     def confirm(self) -> None:
-        """The weights that were saved last have given a finite loss and gradient."""
+        """The weights that were saved last have given a sound loss and gradient."""
         if self._untried:
             self._good, self._untried = self._untried[-1], []
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import os
+import re
 import shutil
 import stat
 import time
@@ -67,10 +68,18 @@ def here(original, tmp_path, monkeypatch):
 
 
 # The update of step 5 breaks the weights: before the last steps, as the last, and on a save.
-@pytest.mark.parametrize("flags", ["--steps 8", "--steps 5", "--steps 20 --save-every 5"])
-def test_broken_weights_are_not_kept_and_the_run_goes_back_to_good_ones(here, capsys, flags):
-    assert train(f"--lr 1e12 {flags}") == 2
-    assert "it will resume from step 4" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "symptom"),
+    [
+        ("--lr 1e12 --steps 8", "not finite"),
+        ("--lr 1e12 --steps 20 --save-every 5", "not finite"),
+        ("--lr 1e5 --steps 5", "no gradient"),
+        ("--lr 30 --steps 12 --save-every 5", "worse than guessing"),
+    ],
+)
+def test_broken_weights_are_not_kept_and_the_run_goes_back_to_good_ones(here, capsys, flags, symptom):
+    assert train(flags) == 2
+    assert re.search(f"{symptom}.* it will resume from step 4", capsys.readouterr().err)
     assert saved() == ["00000004"]
     assert command("export run out") == 0
     assert "Wrote step 4" in capsys.readouterr().out
@@ -80,10 +89,11 @@ def test_broken_weights_are_not_kept_and_the_run_goes_back_to_good_ones(here, ca
     assert max(column(here / "run")) < math.log(128) + 0.1
 
 
-def test_broken_weights_that_a_kill_or_an_older_version_left_are_passed_over(here, monkeypatch, capsys):
+@pytest.mark.parametrize("lr", [1e12, 30])
+def test_broken_weights_that_a_kill_or_an_older_version_left_are_passed_over(here, monkeypatch, capsys, lr):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "is_sound", lambda *_: True)
-        assert train("--lr 1e12 --steps 8 --keep 3") == 0
+        assert train(f"--lr {lr} --steps 8 --keep 3") == 0
     record = run_record.read(here / "run")
     del record["known_good"]
     run_record.write(here / "run", record)
