@@ -1,6 +1,8 @@
 """Where the documents are in ready-made tokens, and which tokens only pad them."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +12,19 @@ from shunter.launch.errors import UsageError
 
 _ROLES = ("user", "assistant", "user", "assistant")
 _LAST_ANSWER = "The last answer"
+# A chat model's files often name only the token that ends a turn, and not that of its pretraining.
+_END_OF_TEXT = re.compile(r"<\|?(end_?of_?text|eos)\|?>|</s>")
+_LONGEST_GAP = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Boundaries:
     """The defaults are those of bytes, in which only a zero means anything."""
 
-    separator: int | None = None  # A document ends after it.
+    separators: frozenset[int] = frozenset()  # A document ends after each.
+    turn_ends: frozenset[int] = frozenset()  # A document ends after these unless another turn follows.
+    gap: frozenset[int] = frozenset()  # What the chat template writes between turns, such as a line end.
+    turn_starts: frozenset[int] = frozenset()
     ends: frozenset[int] = frozenset()  # Those that end a document or a turn.
     starts: frozenset[int] = frozenset()  # Those that may open a document.
     closing: tuple[int, ...] = ()  # What the chat template writes after its last answer.
@@ -26,37 +34,66 @@ class Boundaries:
     @classmethod
     def of(cls, model: Any, opening: list[int]) -> "Boundaries":
         """`model` is from `LlamaConfig.load_tokenizer`, and starts each text with `opening`."""
-        ends, starts = list(model.end_tokens), {*opening, model.start_token}
+        added = {token: each.content for token, each in model.backend.get_added_tokens_decoder().items()}
+        of_text = {token for token, text in added.items() if _END_OF_TEXT.fullmatch(text)}
+        ends, starts = {*model.end_tokens, *of_text}, {*opening, model.start_token}
+        separators = {*model.end_tokens[:1], *of_text}
         closing: list[int] = []
-        separators = ends[:1]
+        gap, turn_starts, turn_ends = set(), set(), set()
         if model.template:
             turns, closing = _probe_chat(model)
             starts.add(turns[0])
-            # The token that ends a tool's turn is not in that chat, but the template has to spell it.
-            spelled = [end for end in ends[1:] if (model.backend.id_to_token(end) or "") in model.template]
-            separators = [end for end in ends if end not in turns and end not in spelled]
-        special = set(model.backend.get_added_tokens_decoder())
+            # The tokens of a tool's turn are not in that chat, but the template has to spell them.
+            spelled = {token for token, text in added.items() if text in model.template}
+            turn_ends = ends & {*turns, *(spelled - separators)}
+            separators, turn_starts = ends - turn_ends, spelled - ends - {*opening}
+            between = False
+            for token in turns:
+                if between and (token in opening or not model.backend.decode([token], False).strip()):
+                    gap.add(token)
+                    continue
+                if between:
+                    turn_starts.add(token)
+                between = token in ends
         padding = {0, *model.pad_tokens}  # Zero, because rows are often copied into `np.zeros`.
         return cls(
-            separator=next(iter(separators), None),
+            separators=frozenset(separators),
+            turn_ends=frozenset(turn_ends),
+            gap=frozenset(gap),
+            turn_starts=frozenset(turn_starts),
             ends=frozenset(ends),
             starts=frozenset(starts),
             closing=tuple(closing),
-            pads=frozenset(padding & special),
-            fillers=frozenset({*padding, *special, *ends}),
+            pads=frozenset(padding & {*added}),
+            fillers=frozenset({*padding, *added, *ends}),
         )
+
+    def undecided(self, tokens: np.ndarray) -> int:
+        """How many of a piece's last tokens can be split only with those that follow them."""
+        tail = tokens[: -_LONGEST_GAP - 1 : -1].tolist()
+        return len(list(itertools.takewhile((self.ends | self.gap).__contains__, tail)))
 
     def split(self, tokens: np.ndarray, first: bool, last: bool) -> Iterator[tuple[np.ndarray, bool]]:
         """Yields the runs in a piece of a row, each with whether it starts a document."""
-        is_end = tokens == self.separator
-        is_end[:-1] &= tokens[1:] != self.separator  # Those that follow the first are padding.
-        runs = np.split(tokens, np.flatnonzero(is_end) + 1)
+        runs = np.split(tokens, self._cuts(tokens))
         for index, run in enumerate(runs):
             if starts := first or index > 0:
                 run = self._without_leading(run)
             if last or index < len(runs) - 1:
                 run = self._without_trailing(run, whole_row=first and last and runs[0].size == tokens.size)
             yield run, starts
+
+    def _cuts(self, tokens: np.ndarray) -> np.ndarray:
+        places = np.append(np.flatnonzero(~np.isin(tokens, [*self.gap])), tokens.size)
+        marks = np.concatenate([[-1], tokens[places[:-1]].astype(np.int64), [-1]])
+        at = np.flatnonzero(np.isin(marks[1:-1], [*self.ends]))
+        before, end, after = marks[at], marks[at + 1], marks[at + 2]
+        # An end token that follows another has no turn to end.
+        separates = np.isin(end, [*self.separators]) | np.isin(before, [*self.ends])
+        ends_text = np.isin(end, [*self.turn_ends]) & ~np.isin(after, [*self.turn_starts, -1])
+        # Of several in a row, all but the first are padding. A chat's last line end stays with the chat.
+        cuts = np.where(~separates & np.isin(after, [*self.fillers]), places[at + 1], places[at] + 1)
+        return cuts[(separates | ends_text) & ~np.isin(after, [*self.ends])]
 
     def _without_leading(self, run: np.ndarray) -> np.ndarray:
         if not run.size or (token := int(run[0])) not in self.fillers:
@@ -75,7 +112,7 @@ class Boundaries:
         closed |= body.size > 0 and body[-1] in self.ends
         if token in self.ends:
             # Many models pad with an end token. The first one belongs to the document, unless that had ended.
-            spare = closed and (token != self.separator or (whole_row and token in self.pads))
+            spare = closed and (token not in self.separators or (whole_row and token in self.pads))
             return run[: body.size + (not spare)]
         return body if token in self.pads or count > 1 or closed else run
 

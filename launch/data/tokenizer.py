@@ -38,6 +38,7 @@ class Tokenizer:
         self._library: Any = None
         self._end_token: int | None = None
         self._opening: list[int] = []
+        self._held = np.zeros(0, np.int64)  # The end of the last piece of ready-made tokens.
         if model is not None:
             self._use(model.backend, next(iter(model.end_tokens), None))
             self.identity += [model.digest, model.reader, model.end_tokens, model.pad_tokens]
@@ -111,7 +112,10 @@ class Tokenizer:
         return tokens
 
     def _split(self, tokens: np.ndarray, first: bool, last: bool) -> Iterator[tuple[np.ndarray, bool]]:
-        return self._boundaries.split(tokens, first, last)
+        tokens = tokens if first else np.concatenate([self._held, tokens], dtype=np.int64)
+        decided = tokens.size - (0 if last else self._boundaries.undecided(tokens))
+        self._held = tokens[decided:]
+        return self._boundaries.split(tokens[:decided], first, last)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import shunter
 from shunter.launch.console import Console
@@ -68,6 +68,7 @@ def trained_tokenizer(folder, style="bytes", size=400):
     library = tokenizers.Tokenizer(models.BPE())
     if style == "bytes":
         library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        library.decoder = decoders.ByteLevel()
     else:
         library.pre_tokenizer = pre_tokenizers.Metaspace()
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<s>", "</s>"], show_progress=False)

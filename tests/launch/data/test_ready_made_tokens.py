@@ -73,6 +73,22 @@ def test_a_token_that_ends_a_turn_ends_no_document(tmp_path, read, pad):
     assert read(np.concatenate(apart), tokenizer) == apart
 
 
+@pytest.mark.parametrize("piece", [4, 1000])
+@pytest.mark.parametrize("separator", [END, TURN], ids=["end of text", "end of turn"])
+def test_a_chat_models_flat_array_is_split_where_no_turn_follows(
+    tmp_path, read, monkeypatch, separator, piece
+):
+    """The model's files name only the token that ends a turn."""
+    monkeypatch.setattr(documents, "_TOKENS_AT_ONCE", piece)
+    model_folder(tmp_path, chat_template=CHATML, eos_token="<|end|>")
+    tokenizer = tokenizer_of(tmp_path, eos_token_id=TURN)
+    plain = [[*range(5, 5 + length), separator] for length in (3, 1, 6)]
+    assert read(np.concatenate(plain), tokenizer) == plain
+    rows = chats(tokenizer)
+    found = read(np.concatenate([[*row, separator] for row in rows] + plain), tokenizer)
+    assert found == [row + [END] * (separator == END) for row in rows] + plain
+
+
 def test_a_template_that_fails_matters_only_to_ready_made_tokens(tmp_path, read):
     model_folder(tmp_path, chat_template="{{ raise_exception('No.') }}")
     (tmp_path / "a.txt").write_text("the class")
