@@ -17,7 +17,7 @@ from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.runtime import storage
 
-_VERSION = 3  # Raise it when the same files would give other tokens, or be refused.
+_VERSION = 4  # Raise it when the same files would give other tokens, or be refused.
 _START = np.dtype("<i8")
 
 
@@ -49,6 +49,12 @@ def load(
         if not resuming:
             raise UsageError(f"{paths[number]} {cause}")
         console.say(f"data: left out {paths[number]}, which {cause}")
+    if index["ambiguity"]:
+        if not resuming:
+            raise UsageError(index["ambiguity"])
+        console.say(
+            f"data: the run keeps to its field, though a new one would be refused: {index['ambiguity']}"
+        )
     count = len(paths) - len(index["not_data"])
     console.say(
         f"data: {corpus.tokens.size:,} {tokenizer.name} in {corpus.starts.size:,} documents, from "
@@ -57,6 +63,15 @@ def load(
         + (f"; left out {index['empty']:,} empty documents" if index["empty"] else "")
     )
     return corpus
+
+
+def unscreened(patterns: Sequence[str], tokenizer: Tokenizer, field: str | None) -> Corpus | None:
+    """With the files that are not data. None if one of them cannot be read."""
+    console = Console(silent=True)
+    try:
+        return of_files(files.find(patterns, console.say), tokenizer, field, console, screen=None)[0]
+    except UsageError:
+        return None
 
 
 def of_files(
@@ -121,7 +136,7 @@ def _build(
     for path, cause in not_data.items():
         if screen == "refuse" or not taken:
             raise UsageError(f"{path} {cause}")
-    reader = Reader(field, tokenizer.vocab_size, refuse_ambiguous=screen is not None)
+    reader = Reader(field, tokenizer.vocab_size, refuse_ambiguous=screen == "refuse")
     documents = _documents(taken, reader) if paths else ([topic] for topic in _python_topics())
     dtype, of_text = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<"), hashlib.sha256()
     count, digest = _write(folder, tokenizer.encode(_hashed(each, of_text) for each in documents), dtype)
@@ -138,6 +153,7 @@ def _build(
         "digest": digest,
         "text_digest": of_text.hexdigest(),
         "fields": sorted(reader.fields_used),
+        "ambiguity": reader.ambiguity,
         "empty": tokenizer.empty_documents,
         "not_data": [[number, not_data[path]] for number, path in enumerate(paths) if path in not_data],
     }

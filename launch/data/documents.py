@@ -31,7 +31,8 @@ class Reader:
 
     def __init__(self, field: str | None, vocab_size: int, *, refuse_ambiguous: bool) -> None:
         self._field, self._vocab_size = field, vocab_size
-        self._checks_fields = refuse_ambiguous and field is None
+        self._refuse_ambiguous = refuse_ambiguous
+        self.ambiguity: str | None = None  # Of the first record that would have been refused.
         self.fields_used: set[str] = set()
 
     def read(self, path: Path, stream: Any) -> Iterator[Document]:
@@ -51,6 +52,12 @@ class Reader:
         self.fields_used.add(field)
         return field
 
+    def _check_alone(self, where: str, field: str, pairs: Iterable[tuple[str, Any]]) -> None:
+        if self._field is None and not self.ambiguity:
+            self.ambiguity = fields.ambiguity(where, field, pairs)
+            if self.ambiguity and self._refuse_ambiguous:
+                raise UsageError(self.ambiguity)
+
     def _json_lines(self, path: Path, stream: IO[bytes]) -> Iterator[Document]:
         field, guessed = None, False
         for number, line in _text(path, stream, by_line=True):
@@ -66,7 +73,7 @@ class Reader:
             pairs = _parse_object(line, where)
             if field is None:
                 # Beside a list or an object, such as a chat's messages, a lone string is just its label.
-                nested = any(isinstance(value, list | tuple) for _, value in pairs)
+                nested = any(isinstance(value, list | dict) for _, value in pairs)
                 strings = [name for name, value in pairs if isinstance(value, str) and not nested]
                 field = self._choose_field(where, [name for name, _ in pairs], strings)
                 guessed = self._field is None and not fields.is_usual(field)
@@ -81,8 +88,8 @@ class Reader:
                     f"{where}: the field {field!r} is {'there twice' if values else 'missing'}; the line has "
                     f"{fields.listed([name for name, _ in pairs])}. Give each line one {field!r}."
                 )
-            if self._checks_fields and len(pairs) > 1:
-                fields.require_alone(where, field, pairs)
+            if len(pairs) > 1:
+                self._check_alone(where, field, pairs)
             yield [_checked_text(values[0], field, where)]
 
     def _parquet(self, path: Path, stream: IO[bytes]) -> Iterator[Document]:
@@ -110,7 +117,7 @@ class Reader:
                 others = [
                     c.name
                     for c in columns
-                    if self._checks_fields and fields.may_be_content(c.name, field, _holds_text(c))
+                    if self._field is None and fields.may_be_content(c.name, field, _holds_text(c))
                 ]
                 for batch in table.iter_batches(batch_size=128, columns=[field, *others], use_threads=False):
                     beside = [batch.column(name).to_pylist() for name in others]
@@ -118,7 +125,7 @@ class Reader:
                         text = value.as_py()
                         text = text.decode() if isinstance(text, bytes) else text
                         row += 1
-                        fields.require_alone(
+                        self._check_alone(
                             where := f"{path}, row {row}", field, zip(others, rest, strict=True)
                         )
                         yield [_checked_text(text, field, where)]
@@ -200,13 +207,13 @@ def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
         held.append(chunk[len(body) :])
 
 
-def _parse_object(line: str, where: str) -> tuple[tuple[str, Any], ...]:
+def _parse_object(line: str, where: str) -> list[tuple[str, Any]]:
     """Returns the object's pairs, among which a repeated name still shows."""
     if not line.startswith("{"):
         fix = "Convert a JSON array with jq -c '.[]'." if line.startswith("[") else "Name plain text .txt."
         raise UsageError(f'{where}: each line must be one JSON object, such as {{"text": "..."}}. {fix}')
     try:
-        return _JSON.decode(line)
+        return _JSON.decode(line).pairs
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except (ValueError, RecursionError):
@@ -214,14 +221,20 @@ def _parse_object(line: str, where: str) -> tuple[tuple[str, Any], ...]:
     raise UsageError(f"{where}: it is not JSON ({cause}). Each line must be one whole object.")
 
 
-_JSON = json.JSONDecoder(object_pairs_hook=tuple, strict=False)
+class _Object(dict[str, Any]):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_Object, strict=False)
 
 
 def _checked_text(value: Any, field: str, where: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str):
-        kind = "object" if isinstance(value, tuple | dict) else type(value).__name__
+        kind = "object" if isinstance(value, dict) else type(value).__name__
         raise UsageError(
             f"{where}: the field {field!r} is of type {kind}, not text. Name another with --text-field."
         )

@@ -1,27 +1,28 @@
 """Which field of a record is the text, and whether another holds content that would be lost."""
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from shunter.launch.errors import UsageError
 
 _USUAL = ("text", "content", "document", "body")
-# The words of a field's name tell whether it is content, or only says something about the content.
+# What a value is tells content from metadata. A name settles only the cases in which that cannot: an answer
+# may be one word or a number, and a title may be a sentence.
 _CONTENT = frozenset(
-    """text content document body article abstract passage paragraph context summary highlights translation
-    prompt instruction system input query question problem premise hypothesis choices options
-    completion continuation response reply output answer solution explanation reasoning target chosen rejected
-    messages conversation dialog dialogue turns""".split()  # noqa: SIM905
+    """text content document body summary translation prompt instruction input question completion response
+    output answer solution choice chosen rejected message conversation""".split()  # noqa: SIM905
 )
 _METADATA = frozenset(
-    """id uid uuid idx index key number num n no row line page url uri link title headline subject description
-    name filename file path date time timestamp created updated added year language lang source domain author
-    license meta metadata attributes signals headers score count length len size token hash sha digest type
-    format category categories tag keyword topic split version dump subset""".split()  # noqa: SIM905
+    """id uid uuid idx index number num line page url title headline subject description name filename path
+    date time timestamp year author license copyright meta metadata attribute header score count length size
+    token tag keyword topic category""".split()  # noqa: SIM905
 )
-_WORDS_OF_PROSE = 5
+_WORDS_OF_PROSE = 4
+_MOST_WORDS_OF_A_NAME = 20
 _LETTERS_OF_PROSE = 12  # In a script that is written without spaces.
 
 
@@ -42,40 +43,62 @@ def choose(where: str, names: Sequence[str], only_text: Sequence[str], asked: st
 
 
 @functools.lru_cache(1024)
-def _role(name: str) -> Literal["content", "metadata"] | None:
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    # The last word says what the field is: `prompt_id` is an id, and `source_text` is text.
-    for word in reversed(words):
-        if {word, word.removesuffix("s")} & _CONTENT:
-            return "content"
-        if {word, word.removesuffix("s")} & _METADATA:
-            return "metadata"
-    return None
+def _words(name: str) -> tuple[str, ...]:
+    """In the singular. The last says what the field is: `prompt_id` is an id, and `source_text` is text."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return tuple(word.lower().removesuffix("s") for word in words) or ("",)
 
 
-def require_alone(where: str, field: str, pairs: Iterable[tuple[str, Any]]) -> None:
-    """Refuses a record with content outside `field`, which the user did not name."""
+def ambiguity(where: str, field: str, pairs: Iterable[tuple[str, Any]]) -> str | None:
+    """Why to refuse a record that has content outside `field`, which the user did not name."""
     if others := [name for name, value in pairs if _is_content(name, value, field)]:
-        raise UsageError(
+        return (
             f"{where}: it has content in several fields, {listed([field, *others])}, and only one can be "
             "trained on. Name it with --text-field, or join them into one field."
         )
+    return None
 
 
-def may_be_content(name: str, field: str, is_text: bool) -> bool:
+def may_be_content(name: str, field: str, holds_text: bool) -> bool:
     """Whether the values of `name` have to be looked at, beside the text in `field`."""
-    # A field that was only guessed to be the text may well be half of a pair.
-    suspect = is_text or _role(name) == "content" or not is_usual(field)
-    return name != field and _role(name) != "metadata" and suspect
+    words = _words(name)
+    if name == field:
+        return False
+    if not is_usual(field):  # A field that was only guessed to be the text may well be half of a pair.
+        return not _METADATA & {*words} or bool(_CONTENT & {*words} - {*_words(field)})
+    return words[-1] in _CONTENT or (holds_text and words[-1] not in _METADATA)
 
 
 def _is_content(name: str, value: Any, field: str) -> bool:
-    if not may_be_content(name, field, isinstance(value, str)) or value in (None, "", [], (), {}):
+    if not may_be_content(name, field, not isinstance(value, int | float)) or value in (None, "", [], (), {}):
         return False
-    if _role(name) == "content" or not is_usual(field):
+    if not is_usual(field):
         return True
-    return len(value.split(maxsplit=_WORDS_OF_PROSE)) >= _WORDS_OF_PROSE or (
-        not value.isascii() and sum(letter >= "\u0e00" for letter in value[:200]) >= _LETTERS_OF_PROSE
+    counts_or_flags = isinstance(value, bool) or (isinstance(value, int) and name.endswith("s"))
+    return (_words(name)[-1] in _CONTENT and not counts_or_flags) or _holds_prose(value)
+
+
+def _holds_prose(value: Any) -> bool:
+    """At any depth, but under a name of metadata."""
+    if isinstance(value, dict):
+        return any(_holds_prose(each) for name, each in value.items() if _words(name)[-1] not in _METADATA)
+    if isinstance(value, list | tuple):
+        return any(map(_holds_prose, value))
+    if not isinstance(value, str):
+        return False
+    if value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return _holds_prose(json.loads(value))
+    if not value.isascii() and sum(letter >= "\u0e00" for letter in value[:200]) >= _LETTERS_OF_PROSE:
+        return True
+    # Names, places and dates are short, and in capitals or digits but for their little words.
+    words = value.split(maxsplit=_MOST_WORDS_OF_A_NAME)
+    plain = [word for word in words if word[0].isalpha() and not word[0].isupper()]
+    return len(words) >= _WORDS_OF_PROSE and (
+        len(words) > _MOST_WORDS_OF_A_NAME
+        or 2 * len(plain) > len(words)
+        or any(len(w) > 4 for w in plain)
+        or (bool(plain) and value.endswith((".", "?", "!")) and len(words[-1]) > 4)
     )
 
 

@@ -1,6 +1,7 @@
 """The data of a run: its corpus, what is held out of it, and whether it is what the run has trained on."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ class RunData:
         folder = Path(settings.out or "").expanduser()
         stored = ranks.on_first(lambda: run_record.of_trained_run(folder)) if settings.out else None
         tokenizer = source.tokenizer()
+        encoder = functools.partial(Tokenizer, source.config.vocab_size, tokenizer)
         text = corpus.load(
             settings.data,
-            Tokenizer(source.config.vocab_size, tokenizer),
+            encoder(),
             settings.text_field,
             console,
             resuming=stored is not None,
@@ -50,7 +52,13 @@ class RunData:
             return data
 
         if "text_sha256" in old:
-            same = all(old[key] == data.record[key] for key in ("text_sha256", "tokenizer_sha256"))
+            read = text
+            if old["text_sha256"] != text.text_digest:  # It may have trained on what is now left out.
+                read = corpus.unscreened(settings.data, encoder(), settings.text_field) or text
+            same = [old["text_sha256"], old["tokenizer_sha256"]] == [
+                read.text_digest,
+                data.record["tokenizer_sha256"],
+            ]
         else:
             field = stored["settings"]["text_field"]
             # On every rank, so that all show signs of life. Naming another field makes it other data.

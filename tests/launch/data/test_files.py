@@ -177,6 +177,12 @@ PROSE = "The cat sat on the mat."
     [
         {"question": PROSE, "answer": 4},
         {"q": PROSE, "a": True},
+        {"question": PROSE, "answerKey": 2},
+        {"text": PROSE, "sql": "SELECT count(*) FROM singer"},
+        {"text": PROSE, "comments": [PROSE]},
+        {"text": PROSE, "qa": {"q": PROSE}},
+        {"text": PROSE, "sections": [{"heading": "One", "words": PROSE}]},
+        {"text": PROSE, "extra": json.dumps({"reply": PROSE})},
         {"text": PROSE, "prompt": "Go"},
         {"document": PROSE, "summary": "Cat"},
         {"text": PROSE, "content": "Cat"},
@@ -199,6 +205,9 @@ def test_a_record_with_several_fields_of_content_is_refused(saved, row):
 def test_what_only_describes_the_text_may_stand_beside_it(saved):
     row = {"id": "<urn:1>", "url": "a.org", "title": PROSE, "text": "yes", "label": 1, "prompt_id": 7}
     row |= {"meta": {"summary": PROSE}, "language_score": 0.9, "book": "War and Peace", "input": ""}
+    row |= {"publisher": "The New York Times Company", "published": "Wed, 10 Oct 2018 20:19:24 GMT"}
+    row |= {"journal": "Journal of the American Chemical Society", "signals": '{"a": 1, "b": 2, "c": 3}'}
+    row |= {"num_turns": 4, "num_answers": 2, "has_answer": True, "in_reply_to": 123, "licenses": ["mit"]}
     assert texts(saved("a.jsonl", json.dumps(row))) == ["yes"]
     assert texts(saved("a.parquet", parquet(**{k: [v] for k, v in row.items()}))) == ["yes"]
 
@@ -214,6 +223,12 @@ NOT_DATA = {
     "b.txt": b"404: Not Found",
     "c.txt": b"<html>\n<head><title>502 Bad Gateway</title>" + b"<br>\n" * 2000,
     "d.txt": b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
+    "e.txt": b"Found. Redirecting to https://cdn.example.org/a?Expires=1",
+    "f.txt": b"error code: 1020",
+    "g.txt": b"upstream connect error or disconnect/reset before headers. reset reason: overflow",
+    "h.txt": b"<!DOCTYPE html><html><head><title>Just a moment...</title>" + b"<br>\n" * 2000,
+    "i.txt": b'<a href="https://example.org/a">Found</a>.',
+    "j.txt": b"404 page not found\n",
     "progress.json": b'{"step": 5, "status": "done"}',
     "train.bin": TOKENS.tobytes(),
     "bytes.bin": bytes(range(33, 99)),
@@ -240,8 +255,18 @@ def test_short_files_that_are_data_are_read(saved):
     saved("b.jsonl", json_lines(["three"], "story"))
     saved("c.jsonl", '{"text": "Not found", "error": null}')
     saved("d.txt", "It was forbidden.")
-    folder = saved("e.txt", page := "<html><title>Forbidden fruit</title>").parent
-    assert texts(folder) == ["one", "two", "three", "Not found", "It was forbidden.", page]
+    saved("e.txt", "An error of mine.")
+    folder = saved("f.txt", "Good.").parent
+    assert texts(folder)[2:] == ["three", "Not found", "It was forbidden.", "An error of mine.", "Good."]
+
+
+def test_web_pages_are_read_if_they_are_named_so_or_are_most_of_the_corpus(saved):
+    pages = [f"<html><title>{title}</title>" for title in ("Forbidden fruit", "Pears", "Plums")]
+    assert texts(saved("a.html", pages[0])) == pages[:1]
+    paths = [saved(f"{number}.txt", page) for number, page in enumerate(pages)]
+    assert texts(*paths) == pages
+    with pytest.raises(UsageError, match=r"3.txt is a web page, '302 Found'"):
+        load(*paths, saved("3.txt", "<html><title>302 Found</title>"))
 
 
 @pytest.mark.parametrize("pattern", [".", "*", "**", "**/*.*"])

@@ -3,19 +3,20 @@
 import dataclasses
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
 
 from shunter.launch.console import Console
-from shunter.launch.data import tokenizer
+from shunter.launch.data import corpus, screening, tokenizer
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_folder, run_record
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
 from shunter.launch.train.settings import Settings
-from tests.support.corpora import CHATML, END, TURN, json_lines, model_folder
+from tests.support.corpora import CHATML, END, PAD, TURN, json_lines, model_folder
 
 TEXTS = ["the object<|end|> of a class", "a class"]
 
@@ -55,15 +56,19 @@ def store_format_1(folder, documents):
 
 @pytest.mark.parametrize("fault", ["special token", "chat", "padding", "failed download", "state.json"])
 def test_a_run_of_format_1_resumes_on_its_corrected_tokens_and_on_no_others(tmp_path, start, fault):
-    template = {"chat_template": CHATML.replace("<|end|>", "</s>")} if fault == "chat" else {}
+    template = (
+        {"chat_template": CHATML.replace("<|end|>", "</s>").replace("<s>", "<pad>")}
+        if fault == "chat"
+        else {}
+    )
     library = model_folder(tmp_path / "model", **template)
     texts = TEXTS if fault == "special token" else TEXTS[1:]
     (good := tmp_path / "data/a.jsonl").write_text(json_lines(texts))
     start()
     old = [[*library.encode(text).ids, END] for text in texts]
     if fault in ("chat", "padding"):
-        np.save(tmp_path / "data/b.npy", [[5, END, 6, END]] if fault == "chat" else [[5, END, END, END]])
-        old += [[5, END], [6, END]] if fault == "chat" else [[5, END], [END], [END]]
+        np.save(tmp_path / "data/b.npy", [[5, END, PAD, 6, END]] if fault == "chat" else [[5, END, END, END]])
+        old += [[5, END], [PAD, 6, END]] if fault == "chat" else [[5, END], [END], [END]]
     elif fault != "special token":
         name, content = ("b.txt.gz", "Entry not found") if fault != "state.json" else (fault, '{"at": "end"}')
         (tmp_path / "data" / name).write_text(content)
@@ -81,17 +86,29 @@ def test_a_run_of_format_1_resumes_on_its_corrected_tokens_and_on_no_others(tmp_
     assert start() == (record, "")
 
 
-def test_a_run_of_format_1_with_several_fields_resumes_once_its_own_is_named(tmp_path, start):
+def test_a_run_of_format_1_with_several_fields_resumes_on_its_own(tmp_path, start):
     library = model_folder(tmp_path / "model")
     (tmp_path / "data/a.jsonl").write_text(json.dumps({"prompt": "a name", "text": TEXTS[0]}))
     start(text_field="text")
     record = run_record.read(tmp_path / "run")
     run_record.write(tmp_path / "run", record | {"settings": record["settings"] | {"text_field": None}})
     store_format_1(tmp_path / "run", [[*library.encode(TEXTS[0]).ids, END]])
-    for field, refusal in (None, "several fields"), ("prompt", "holds another run"):
-        with pytest.raises(UsageError, match=refusal):
-            start(text_field=field)
-    assert "corrected tokens" in start(text_field="text")[1]
+    with pytest.raises(UsageError, match="holds another run"):
+        start(text_field="prompt")
+    assert "corrected tokens" in start()[1]
+    with pytest.raises(UsageError, match="several fields"):
+        start(out="new")
+
+
+def test_a_later_run_resumes_without_a_file_that_is_now_known_not_to_be_data(tmp_path, start, monkeypatch):
+    model_folder(tmp_path / "model")
+    (tmp_path / "data/a.jsonl").write_text(json_lines(TEXTS))
+    (tmp_path / "data/b.txt").write_text("error code: 1020")
+    with monkeypatch.context() as older:
+        older.setattr(corpus, "_VERSION", 0)
+        older.setattr(screening, "not_data", lambda *_: {})
+        start()
+    assert re.search("had .* in 3 documents, .* corrected tokens: .* in 2 documents", start()[1])
 
 
 def test_a_later_run_takes_other_tokens_only_of_the_same_text_and_tokenizer(tmp_path, start, monkeypatch):
