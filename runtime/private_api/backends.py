@@ -5,34 +5,28 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import cloud_tpu_init, compilation_cache, compiler, distributed, xla_bridge
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax, xla_client
+from jax.extend.mlir import ir
 
 
 def backends_have_started() -> bool:
-    from jax._src import xla_bridge
-
     return xla_bridge.backends_are_initialized()
 
 
 def on_tpu_machine() -> bool:
     """Whether JAX found libtpu, and TPU chips on the PCI bus. Contacts nothing."""
-    from jax._src import cloud_tpu_init
-
     return cloud_tpu_init.running_in_cloud_tpu_vm
 
 
 def coordinator_client() -> Any:
     """The job's key-value store, or None outside a job."""
-    from jax._src import distributed
-
     return distributed.global_state.client
 
 
 def compile_cache_key() -> str:
     """The persistent cache's key of an empty program, which covers the flags, the driver and the hardware."""
-    from jax._src import compilation_cache, compiler
-    from jax._src.interpreters import mlir
-    from jax._src.lib.mlir import ir
-
     devices, options = jax.devices(), compiler.get_compile_options(num_replicas=1, num_partitions=1)
     with mlir.make_ir_context():
         empty = ir.Module.parse("module @empty {}")
@@ -41,8 +35,6 @@ def compile_cache_key() -> str:
 
 def bind_cpu_collectives(host: str) -> None:
     """Makes gloo listen on `host`. Call it after joining a job and before a backend starts."""
-    from jax._src import xla_bridge
-    from jax._src.lib import _jax
 
     def make_client() -> Any:
         gloo = _jax.make_gloo_tcp_collectives(distributed_client=coordinator_client(), hostname=host)
@@ -55,7 +47,5 @@ def bind_cpu_collectives(host: str) -> None:
 @functools.cache
 def side_device() -> Any:
     """The device of a second CPU client, which runs its programs at once and waits for no other client."""
-    from jax._src.lib import xla_client
-
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]

@@ -6,21 +6,19 @@ import os
 from typing import Any
 
 import jax
+from jax._src import config, custom_partitioning, stages, xla_bridge
+from jax._src.interpreters import pxla
+from jax._src.lib import xla_client
 
 
 def metadata_in_cache_key() -> contextlib.AbstractContextManager[Any]:
     """In this block, the persistent compile cache tells apart programs that differ only in their names."""
-    from jax._src import config
-
     return config.compilation_cache_include_metadata_in_key(True)
 
 
 def load_cuda_compiler() -> None:
     """Registers the CUDA plugin as a compiler alone, if it has declined to start for want of a GPU."""
     from unittest import mock
-
-    from jax._src import custom_partitioning, xla_bridge
-    from jax._src.lib import xla_client
 
     jax.devices()
     if "cuda" in xla_bridge._topology_factories:
@@ -50,9 +48,6 @@ def devices_and_shardings_of(lowered: jax.stages.Lowered) -> tuple[int, list[Any
 
 def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -> Any:
     """Compiles for other devices than the program names. The result has `as_text` and `memory_analysis`."""
-    from jax._src import stages
-    from jax._src.interpreters import pxla
-
     program: Any = lowered._lowering
     found = program.compile_args
     executable = pxla._cached_compilation(  # type: ignore[call-arg]
@@ -78,8 +73,6 @@ def compile_for_devices(lowered: jax.stages.Lowered, devices: tuple[Any, ...]) -
 
 def split_parameters(executable: Any) -> list[bool]:
     """Whether each parameter of a compiled program differs among its devices. Empty for one device."""
-    from jax._src.lib import xla_client
-
     shardings = executable.runtime_executable().get_parameter_shardings() or ()
     return [not xla_client.HloSharding.from_proto(sharding).is_replicated() for sharding in shardings]
 

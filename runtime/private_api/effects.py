@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax._src import dispatch
 
 
 def never_recompute(primitive: Any) -> None:
@@ -20,15 +21,12 @@ def never_recompute(primitive: Any) -> None:
 
 def take_effect_tokens() -> list[Any]:
     """What `jax.effects_barrier` would wait for. That stops at a failed token, and keeps it for ever."""
-    from jax._src.dispatch import runtime_tokens
-
-    tokens = [*runtime_tokens.current_tokens.values(), *runtime_tokens.output_runtime_tokens.values()]
-    runtime_tokens.clear()
+    held = dispatch.runtime_tokens
+    tokens = [*held.current_tokens.values(), *held.output_runtime_tokens.values()]
+    held.clear()
     return tokens
 
 
 def forget_effect_order() -> None:
     """This thread's next program with ordered effects will not wait for its last."""
-    from jax._src.dispatch import runtime_tokens
-
-    runtime_tokens.current_tokens = {}
+    dispatch.runtime_tokens.current_tokens = {}

@@ -50,8 +50,4 @@ def share_identity(copy: Any, module: Any) -> None:
 
 def jax_stage_of(stage: Any) -> Any:
     """The `jax.stages` object inside one of `nnx.jit`'s. Anything else comes back as it is."""
-    return (
-        stage._inner_obj
-        if type(stage).__module__.startswith("flax.") and hasattr(stage, "_inner_obj")
-        else stage
-    )
+    return getattr(stage, "_inner_obj", stage) if type(stage).__module__.startswith("flax.") else stage

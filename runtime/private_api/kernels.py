@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax._src import config
 
 
 def pallas_is_interpreting() -> bool:
-    from jax._src import config
-
     return config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 

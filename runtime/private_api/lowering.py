@@ -5,12 +5,11 @@ import types
 from typing import Any
 
 import jax
+from jax._src import dispatch
 
 
 def lower_with_devices(primitive: Any) -> None:
     """Has the lowering of `primitive` told which devices the program is for."""
-    from jax._src import dispatch
-
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 

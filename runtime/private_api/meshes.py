@@ -4,44 +4,36 @@ import contextlib
 from typing import Any
 
 import jax
+from jax._src import config, core, sharding_impls
+from jax._src import mesh as jax_mesh
 
 
 def legacy_mesh() -> jax.sharding.Mesh:
     """The mesh of `with mesh:`, which may be empty."""
-    from jax._src import mesh
-
-    return mesh.thread_resources.env.physical_mesh
+    return jax_mesh.thread_resources.env.physical_mesh
 
 
 def concrete_mesh() -> jax.sharding.Mesh:
     """The mesh of `jax.set_mesh`, which may be empty."""
-    from jax._src import mesh
-
-    return mesh.get_concrete_mesh()
+    return jax_mesh.get_concrete_mesh()
 
 
 @contextlib.contextmanager
 def no_mesh() -> Any:
-    from jax._src import mesh, sharding_impls
-
     with (
-        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
-        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
+        sharding_impls._internal_use_concrete_mesh(jax_mesh.empty_concrete_mesh),
+        jax_mesh.use_abstract_mesh(jax_mesh.empty_abstract_mesh),
     ):
         yield
 
 
 def varying_axes_unchecked() -> contextlib.AbstractContextManager[Any]:
     """Traces the block as `shard_map(check_vma=False)` would."""
-    from jax._src import config
-
     return config._check_vma(False)
 
 
 def vmapped_mesh_axes(axis_data: Any = None) -> tuple[str, ...]:
     """The mesh axes that split the dimension of one `vmap`, given to its rule, or of all that are open."""
-    from jax._src import core
-
     if axis_data is not None:
         return tuple(axis_data._ema or axis_data.spmd_name or ())
     names = core.get_axis_env()
@@ -50,8 +42,6 @@ def vmapped_mesh_axes(axis_data: Any = None) -> tuple[str, ...]:
 
 def partition_spec_of(sharding: Any, mesh: jax.sharding.Mesh) -> jax.sharding.PartitionSpec | None:
     """A sharding that the compiler chose, in the axes of `mesh`. None if they cannot express it."""
-    from jax._src import sharding_impls
-
     try:
         return sharding_impls.parse_flatten_op_sharding(sharding._hlo_sharding, mesh)[0]
     except (AssertionError, KeyError, NotImplementedError, StopIteration, ValueError):

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from jax._src import core, util
+from jax._src.interpreters import pxla
+
 
 def is_eager() -> bool:
-    from jax._src import core
-
     return core.trace_state_clean()
 
 
 def cache_by_trace_context[F: Callable[..., Any]](function: F) -> F:
     """Caches by the arguments and by every setting that `jax.jit` keys on. `jax.clear_caches` empties it."""
-    from jax._src import util
-
     return util.cache()(function)
 
 
 def eager_trace_that_maps(convert: Any) -> Any:
     """For `set_current_trace`: runs each primitive at once, on `convert(operand)` for each operand."""
-    from jax._src import core
 
     class Mapping(core.EvalTrace):
         def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
@@ -31,17 +29,12 @@ def eager_trace_that_maps(convert: Any) -> Any:
 
 def without_refs(jaxpr: Any) -> Any:
     """Turns the refs that `jaxpr` makes with `jax.new_ref` into arrays, as `jax.jit` does to lower it."""
-    from jax._src import core
-    from jax._src.interpreters import pxla
-
     has_refs = core.internal_mutable_array_effect in jaxpr.effects
     return pxla._discharge_internal_refs(jaxpr) if has_refs else jaxpr
 
 
 def without_named_axes(jaxpr: Any) -> Any:
     """Drops the effects by which JAX notes the mesh axes that collectives use."""
-    from jax._src import core
-
     return jaxpr.replace(
         effects=frozenset(e for e in jaxpr.effects if not isinstance(e, core.NamedAxisEffect))
     )

@@ -13,7 +13,9 @@ from shunter.runtime import private_api
 
 def test_every_name_has_a_test():
     tests = "".join(path.read_text("utf-8") for path in Path(__file__).parents[1].rglob("test_*.py"))
-    assert set(private_api.__all__) - set(re.findall(r"private_api\.(\w+)", tests)) == set()
+    ours = {name for name, x in vars(private_api).items() if "private_api" in getattr(x, "__module__", "")}
+    assert {"no_mesh", "side_device"} <= ours
+    assert ours - set(re.findall(r"private_api\.(\w+)", tests)) == set()
 
 
 def test_backends_have_started():
