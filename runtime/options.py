@@ -18,7 +18,7 @@ class Options:
     strict: bool = False
     interpret: bool = False
     axes: tuple[tuple[str, tuple[str, ...]], ...] | None = None
-    on_host: bool = False
+    on_host: bool = False  # Calls then take CPU backends.
     explaining: bool = False  # Calls then record the path of their module, which takes time.
     tuning: bool = False  # Calls then wait for their shards even if only the reference would serve.
     target: Hardware | None = None  # Set while compiling for hardware that is absent.
@@ -44,22 +44,13 @@ def hardware() -> Hardware:
     return current().serving or current().target or default_hardware()
 
 
-@contextlib.contextmanager
-def restored(saved: Options) -> Iterator[None]:
+def restored(saved: Options) -> contextlib.AbstractContextManager[None]:
     """Puts `saved` in force, for code that JAX traces after the caller's block has ended."""
-    with _context(saved):
-        yield
+    return _context(saved)
 
 
-@contextlib.contextmanager
-def changed(**fields: Any) -> Iterator[None]:
-    with _context(dataclasses.replace(current(), **fields)):
-        yield
-
-
-def on_host(inside: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Ops traced in this block take CPU backends."""
-    return changed(on_host=inside)
+def changed(**fields: Any) -> contextlib.AbstractContextManager[None]:
+    return _context(dataclasses.replace(current(), **fields))
 
 
 @contextlib.contextmanager

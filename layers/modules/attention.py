@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,15 +49,14 @@ def nnx_attention(
             )
         is_causal = False
     q, k, v = promote_dtype((query, key, value), dtype=dtype)
-    operands = q, k, v, bias, mask
-    rate = 0.0 if deterministic else dropout_rate
-    if reason := _call_fallback_reason(*operands, rate, dropout_rng, precision, module):
+    call = _Call(q, k, v, bias, mask, 0.0 if deterministic else dropout_rate, dropout_rng)
+    if reason := call.fallback_reason(precision, module):
         with stock_path("attention", reason):
             return nnx.dot_product_attention(
                 query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate, deterministic,
                 dtype, precision, module, promote_dtype, is_causal,
             )  # fmt: skip
-    return _attend(*operands, is_causal, rate, dropout_rng, broadcast_dropout)
+    return call.attend(is_causal, broadcast_dropout)
 
 
 def linen_attention(
@@ -84,17 +83,16 @@ def linen_attention(
     """
     # Linen passes only the arguments that a signature names, so each has to be spelt out above.
     q, k, v = linen_dtypes.promote_dtype(query, key, value, dtype=dtype)
-    operands = q, k, v, bias, mask
-    rate = 0.0 if deterministic else dropout_rate
+    call = _Call(q, k, v, bias, mask, 0.0 if deterministic else dropout_rate, dropout_rng)
     einsums = einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum
-    reason = _call_fallback_reason(*operands, rate, dropout_rng, precision, module)
+    reason = call.fallback_reason(precision, module)
     if reason := reason or ("it has an einsum of its own" if any(einsums) else None):
         with stock_path("attention", reason):
             return linen.dot_product_attention(
                 query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate, deterministic,
                 dtype, precision, module, force_fp32_for_softmax, *einsums,
             )  # fmt: skip
-    attended = _attend(*operands, False, rate, dropout_rng, broadcast_dropout)
+    attended = call.attend(False, broadcast_dropout)
     # Every backend takes the softmax in float32. Flax's option also leaves the result in it.
     return attended.astype(jnp.float32) if force_fp32_for_softmax else attended
 
@@ -158,79 +156,71 @@ def fallback_reason(module: Any) -> str | None:
     return unknown_function(module) or fallback_reasons.of_precision(module.precision)
 
 
-def _call_fallback_reason(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None,
-    mask: jax.Array | None,
-    dropout_rate: float,
-    dropout_rng: jax.Array | None,
-    precision: Any,
-    module: Any,
-) -> str | None:
-    """Mistaken arguments are refused too, so that the error that the user gets is Flax's own."""
-    if module is not None:
-        return "sowing the weights needs the whole score matrix"
-    if not isinstance(dropout_rate, int | float) or not 0 <= dropout_rate < 1:
-        return "the dropout rate is not a constant in [0, 1)"
-    if dropout_rate and dropout_rng is None:
-        return "dropout has no key"
-    if not (
-        query.ndim == key.ndim >= 3
-        and key.shape == value.shape
-        and query.size
-        and key.size
-        and (query.shape[:-3], query.shape[-1]) == (key.shape[:-3], key.shape[-1])
-        and query.shape[-2] % key.shape[-2] == 0
-    ):
-        return f"no kernel takes queries {query.shape}, keys {key.shape} and values {value.shape}"
-    scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
-    for name, shape in (("bias", _shape(bias)), ("mask", _shape(mask))):
-        if len(shape) > len(scores) or any(
-            n not in (1, m) for n, m in zip(shape[::-1], scores[::-1], strict=False)
-        ):
-            return f"the {name}, {shape}, does not broadcast to the scores, {scores}"
-    return (
-        intercepted()
-        or fallback_reasons.of_precision(precision)
-        or fallback_reasons.of_dtype(query.dtype)
-        or fallback_reasons.of_merging(query, range(1, query.ndim - 3))
-    )
-
-
 def _shape(x: jax.Array | None) -> tuple[int, ...]:
     return () if x is None else jnp.shape(x)
 
 
-def _attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None,
-    mask: jax.Array | None,
-    is_causal: bool,
-    dropout_rate: float,
-    dropout_rng: jax.Array | None,
-    broadcast_dropout: bool,
-) -> jax.Array:
-    batch = query.shape[:-3]
+class _Call(NamedTuple):
+    """What the two of Flax's functions have in common."""
 
-    def with_one_batch_axis(x: jax.Array) -> jax.Array:
-        x = jnp.expand_dims(x, range(query.ndim - jnp.ndim(x)))
-        if math.prod(x.shape[:-3]) > 1:
-            x = jnp.broadcast_to(x, batch + x.shape[-3:])
-        return x.reshape(-1, *x.shape[-3:])
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: jax.Array | None
+    mask: jax.Array | None
+    dropout_rate: float
+    dropout_rng: jax.Array | None
 
-    attended = ops.attention(
-        with_one_batch_axis(query),
-        with_one_batch_axis(key),
-        with_one_batch_axis(value),
-        bias=None if bias is None else with_one_batch_axis(bias),
-        mask=None if mask is None else with_one_batch_axis(jnp.asarray(mask, bool)),
-        is_causal=is_causal,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng if dropout_rate else None,
-        broadcast_dropout=broadcast_dropout,
-    )
-    return attended.reshape(query.shape)
+    def fallback_reason(self, precision: Any, module: Any) -> str | None:
+        """Mistaken arguments are refused too, so that the error that the user gets is Flax's own."""
+        query, key, value, bias, mask, dropout_rate, dropout_rng = self
+        if module is not None:
+            return "sowing the weights needs the whole score matrix"
+        if not isinstance(dropout_rate, int | float) or not 0 <= dropout_rate < 1:
+            return "the dropout rate is not a constant in [0, 1)"
+        if dropout_rate and dropout_rng is None:
+            return "dropout has no key"
+        if not (
+            query.ndim == key.ndim >= 3
+            and key.shape == value.shape
+            and query.size
+            and key.size
+            and (query.shape[:-3], query.shape[-1]) == (key.shape[:-3], key.shape[-1])
+            and query.shape[-2] % key.shape[-2] == 0
+        ):
+            return f"no kernel takes queries {query.shape}, keys {key.shape} and values {value.shape}"
+        scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
+        for name, shape in (("bias", _shape(bias)), ("mask", _shape(mask))):
+            if len(shape) > len(scores) or any(
+                n not in (1, m) for n, m in zip(shape[::-1], scores[::-1], strict=False)
+            ):
+                return f"the {name}, {shape}, does not broadcast to the scores, {scores}"
+        return (
+            intercepted()
+            or fallback_reasons.of_precision(precision)
+            or fallback_reasons.of_dtype(query.dtype)
+            or fallback_reasons.of_merging(query, range(1, query.ndim - 3))
+        )
+
+    def attend(self, is_causal: bool, broadcast_dropout: bool) -> jax.Array:
+        query, key, value, bias, mask, dropout_rate, dropout_rng = self
+        batch = query.shape[:-3]
+
+        def with_one_batch_axis(x: jax.Array) -> jax.Array:
+            x = jnp.expand_dims(x, range(query.ndim - jnp.ndim(x)))
+            if math.prod(x.shape[:-3]) > 1:
+                x = jnp.broadcast_to(x, batch + x.shape[-3:])
+            return x.reshape(-1, *x.shape[-3:])
+
+        attended = ops.attention(
+            with_one_batch_axis(query),
+            with_one_batch_axis(key),
+            with_one_batch_axis(value),
+            bias=None if bias is None else with_one_batch_axis(bias),
+            mask=None if mask is None else with_one_batch_axis(jnp.asarray(mask, bool)),
+            is_causal=is_causal,
+            dropout_rate=dropout_rate,
+            dropout_rng=dropout_rng if dropout_rate else None,
+            broadcast_dropout=broadcast_dropout,
+        )
+        return attended.reshape(query.shape)

@@ -26,6 +26,7 @@ from shunter.layers.swap.plan import (
     quantized,
 )
 from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.context import holding
 from shunter.runtime.intercept.paths import joined
 from shunter.runtime.records import module_scope, stock_path
 
@@ -134,7 +135,7 @@ class Swap:
             yield
             return
         seen = set()
-        with _holding(_paths_seen, seen):
+        with holding(_paths_seen, seen):
             yield
         for collection in model.variables.values():
             seen.update(leaf[:-1] for leaf in traverse_util.flatten_dict(collection))
@@ -163,9 +164,9 @@ def _serve(decision: Decision, module: linen.Module, stock: Any, args: Any, kwar
             if reason := rule_fallback_reason(decision.rule, module) or rules.check(
                 decision.rule, module, call
             ):
-                with _holding(_in_rule, _which(module)), stock_path(name_of(decision.rule), reason):
+                with holding(_in_rule, _which(module)), stock_path(name_of(decision.rule), reason):
                     return stock(*args, **kwargs)
-        with _holding(_in_rule, _which(module)):
+        with holding(_in_rule, _which(module)):
             return decision.rule(module, *args, **kwargs)
     if decision.kind.ours:
         with our_linen.changed(module, quantize=decision.quantize):
@@ -225,14 +226,5 @@ class _RuledCall:
             linen_copies.rebound((self.module, self.inputs), parameters),
             is_leaf=linen_copies.is_module,
         )
-        with _holding(_on_trial if by_rule else _in_rule, _which(module)):
+        with holding(_on_trial if by_rule else _in_rule, _which(module)):
             return module(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _holding[T](variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

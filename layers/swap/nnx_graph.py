@@ -23,6 +23,7 @@ from shunter.layers.swap.plan import (
     quantized,
 )
 from shunter.runtime.intercept import calls as module_calls
+from shunter.runtime.intercept.lifting import is_node
 from shunter.runtime.intercept.paths import joined
 from shunter.runtime.records import report_fallback, stock_path
 
@@ -135,11 +136,11 @@ class _RuledCall:
     def __init__(self, rule: Rule, cls: type, module: nnx.Module, inputs: Any) -> None:
         self.rule, self.cls, self.module = rule, cls, module
         self.tree: Any
-        self.leaves, self.tree = jax.tree.flatten(inputs, is_leaf=_is_node)
-        nodes = [module, *filter(_is_node, self.leaves)]
+        self.leaves, self.tree = jax.tree.flatten(inputs, is_leaf=is_node)
+        nodes = [module, *filter(is_node, self.leaves)]
         self.graph, state = nnx.split(nodes, graph=True)
         self.state = dict(nnx.to_flat_state(state))
-        others = [None if _is_node(leaf) else leaf for leaf in self.leaves]
+        others = [None if is_node(leaf) else leaf for leaf in self.leaves]
         self.form = self.graph, list(self.state.values()), self.tree.unflatten(others)
 
     @property
@@ -160,13 +161,9 @@ class _RuledCall:
             noting = module_calls.overridden(type(part), _Noting(joined(path)), wraps=True)
             object.__setattr__(part, "__class__", noting)
         args, kwargs = self.tree.unflatten(
-            nodes.pop(0) if _is_node(leaf) else rules.private_copy(leaf) for leaf in self.leaves
+            nodes.pop(0) if is_node(leaf) else rules.private_copy(leaf) for leaf in self.leaves
         )
         return (self.rule if by_rule else self.cls.__call__)(module, *args, **kwargs)
-
-
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -18,6 +18,7 @@ from jax.interpreters import partial_eval
 
 from shunter.layers.swap.plan import Rule, name_of
 from shunter.runtime.intercept import interceptors
+from shunter.runtime.intercept.context import holding
 from shunter.runtime.options import options
 
 # True while `verify` compares a layer. It measures what an unused parameter does, so that is then no error.
@@ -112,14 +113,11 @@ def _use(call: Call, parameters: dict[str, Any], *, by_rule: bool) -> _Use | Non
         result = call.run(dict(zip(parameters, arrays, strict=True)), by_rule=by_rule)
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
-    called = set[str]()
-    token = _called.set(called)
     try:
-        jaxpr = jax.make_jaxpr(results)(*parameters.values()).jaxpr
+        with holding(_called, called := set[str]()):
+            jaxpr = jax.make_jaxpr(results)(*parameters.values()).jaxpr
     except Exception:  # It may need values, or state outside the module. A mistake recurs in the real call.
         return None
-    finally:
-        _called.reset(token)
     used: Iterable[bool] = partial_eval.dce_jaxpr(jaxpr, True)[1]
     names = frozenset(name for name, is_used in zip(parameters, used, strict=True) if is_used)
     return _Use(names, frozenset(called)) if jaxpr.outvars else None  # It may return them in an object.

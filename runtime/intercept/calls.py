@@ -16,6 +16,7 @@ import jax
 from flax import linen, nnx
 
 from shunter.runtime import private_api
+from shunter.runtime.intercept.lifting import is_node
 
 type Override = Callable[..., Any]
 type Interceptor = Callable[..., Any]
@@ -77,10 +78,6 @@ def copied[M: nnx.Module | linen.Module](model: M) -> M:
     pairs = list(zip(nnx.iter_graph(copy, graph=True), nnx.iter_graph(model, graph=True), strict=True))
     # Sharing their variables is not enough: `nnx.split_rngs` would split a key once for each copy.
     streams = {id(new): old for (_, new), (_, old) in pairs if isinstance(old, nnx.Rngs | nnx.RngStream)}
-
-    def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
     for (_, node), _ in pairs:
         for name, value in vars(node).items() if isinstance(node, nnx.Pytree) else ():
             if any(id(leaf) in streams for leaf in jax.tree.leaves(value, is_node)):

@@ -1,6 +1,6 @@
 """Makes one call through a transformation of array functions, with the effect of the plain call.
 
-Arrays are traced, every other argument and result stays as it is, and an NNX module's state goes in and out.
+Arrays are traced, every other argument and result stays as it is, and a Flax module's state goes in and out.
 """
 
 import collections
@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
-from flax import nnx
+from flax import linen, nnx
+
+from shunter.runtime import private_api
 
 
 class Transform(Protocol):
@@ -28,36 +30,54 @@ class Transform(Protocol):
         """Returns `fn(*arrays)`. `activations` is false for the arrays of modules and mappings."""
 
 
-def faithfully(
-    through: Callable[[Callable[..., Any]], Any],
-    transform: Transform,
-    name: str,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Returns `through(fn)`, which calls `fn` on a traced copy of the arguments.
+@dataclasses.dataclass(frozen=True)
+class Lifted:
+    """`lifted(fn, *args, **kwargs)` calls `fn` through the transformation, on traced copies of the arguments.
 
     Tracing sorts the keys of a dict, so their order is put back. It also loses a change to a list or a dict
     that was passed in, so that is refused.
     """
-    results = []
 
-    def on_copies(*copied_args: Any, **copied_kwargs: Any) -> Any:
-        given = _ordered_like((tuple(args), kwargs), (copied_args, copied_kwargs))
-        tree: Any
-        before, tree = jax.tree.flatten(given, is_leaf=_is_node)
-        results.append(fn(*given[0], **given[1]))
-        after, new_tree = jax.tree.flatten(given, is_leaf=_is_node)
-        if tree != new_tree or not all(map(operator.is_, before, after)):
+    transform: Transform
+    name: str
+    bound: int = 1  # The first arguments, which `static_argnums` does not count: a module, or none.
+
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        static, results = self._static_positions(len(args) - self.bound), []
+
+        def lifted(*copied_args: Any, **copied_kwargs: Any) -> Any:
+            given = _ordered_like((args, kwargs), (copied_args, copied_kwargs))
+            tree: Any
+            before, tree = jax.tree.flatten(given, is_leaf=is_node)
+            results.append(fn(*given[0], **given[1]))
+            after, new_tree = jax.tree.flatten(given, is_leaf=is_node)
+            if tree != new_tree or not all(map(operator.is_, before, after)):
+                raise ValueError(
+                    f"{self.name} changes a list, a dict or another tree that it was given, and its caller "
+                    "would not see that. Change a copy and return it, or keep what changes in a module's "
+                    "variable."
+                )
+            return self.transform.finish(results[-1])
+
+        def on_variables(pure: Callable[..., Any], variables: Any, args: Any, kwargs: Any) -> Any:
+            return _call_on_arrays(self, pure, (variables, *args), kwargs, static)
+
+        if not (args and isinstance(args[0], linen.Module) and args[0].scope is not None):
+            result = _call_on_arrays(self, lifted, args, kwargs, static)
+        elif args[0].is_initializing():
+            result = lifted(*args, **kwargs)
+        else:
+            result = private_api.call_linen_lifted(on_variables, lifted, *args, **kwargs)
+        return _ordered_like(results[-1], result)
+
+    def _static_positions(self, count: int) -> set[int]:
+        positions = self.transform.static_argnums
+        if not all(-count <= position < count for position in positions):
             raise ValueError(
-                f"{name} changes a list, a dict or another tree that it was given, and its caller would not "
-                "see that. Change a copy and return it, or keep what changes in a module's variable."
+                f"`static_argnums` is {positions}, but the call has {count} positional arguments. "
+                "A module itself is not counted, and an argument that is not an array is static already."
             )
-        return transform.finish(results[-1])
-
-    result = through(on_copies)
-    return _ordered_like(results[-1], result)
+        return {self.bound + position % count for position in positions}
 
 
 def _ordered_like(model: Any, tree: Any) -> Any:
@@ -73,11 +93,12 @@ def _ordered_like(model: Any, tree: Any) -> Any:
                 new[key] = _ordered_like(old[key], new.pop(key))
         return new
 
-    return jax.tree.map(ordered, model, tree, is_leaf=lambda value: is_dict(value) or _is_node(value))
+    return jax.tree.map(ordered, model, tree, is_leaf=lambda value: is_dict(value) or is_node(value))
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Module | nnx.Pytree | nnx.Variable)
+def is_node(value: Any) -> bool:
+    """Whether NNX keeps its identity, as it does a module's or a variable's."""
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 @dataclasses.dataclass
@@ -95,20 +116,15 @@ class _Arrays:
         return self.tree.unflatten([next(arrays) if isinstance(x, jax.Array) else x for x in self.leaves])
 
 
-def call_on_arrays(
-    transform: Transform,
-    name: str,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    static: set[int],
+def _call_on_arrays(
+    lifted: Lifted, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], static: set[int]
 ) -> Any:
-    traced = [None if position in static else arg for position, arg in enumerate(args)], kwargs
+    traced = [None if position in static else arg for position, arg in enumerate(args)], list(kwargs.values())
     tree: Any
-    leaves, tree = jax.tree.flatten((traced[0], list(kwargs.values())), is_leaf=_is_node)
-    nodes = [leaf for leaf in leaves if _is_node(leaf)]
+    leaves, tree = jax.tree.flatten(traced, is_leaf=is_node)
+    nodes = [leaf for leaf in leaves if is_node(leaf)]
     graph, state = nnx.split(nodes, graph=True)
-    inputs = _Arrays(*jax.tree.flatten(([None if _is_node(leaf) else leaf for leaf in leaves], state)))
+    inputs = _Arrays(*jax.tree.flatten(([None if is_node(leaf) else leaf for leaf in leaves], state)))
     results: list[Any] = []
 
     def flat(*arrays: Any) -> list[Any]:
@@ -117,7 +133,7 @@ def call_on_arrays(
         copies = nnx.merge(graph, state)
         remaining = iter(copies)
         positional, keywords = tree.unflatten(
-            [next(remaining) if _is_node(leaf) else new for leaf, new in zip(leaves, plain, strict=True)]
+            [next(remaining) if is_node(leaf) else new for leaf, new in zip(leaves, plain, strict=True)]
         )
         positional = [
             args[position] if position in static else arg for position, arg in enumerate(positional)
@@ -132,18 +148,16 @@ def call_on_arrays(
         results[:] = _Arrays(*jax.tree.flatten((result, list(changed.values())))), list(changed), final_graph
         return results[0].values
 
-    bare = jax.tree.leaves(
-        (traced[0], list(kwargs.values())), lambda x: _is_node(x) or isinstance(x, Mapping)
-    )
-    bare_ids = set(map(id, bare))
-    arrays = transform(flat, inputs.values, name=name, activations=[id(x) in bare_ids for x in inputs.values])
+    bare = set(map(id, jax.tree.leaves(traced, lambda x: is_node(x) or isinstance(x, Mapping))))
+    activations = [id(x) in bare for x in inputs.values]
+    arrays = lifted.transform(flat, inputs.values, name=lifted.name, activations=activations)
     outputs, paths, final_graph = results
     result, values = outputs.rebuilt(iter(arrays))
     _write_back(nodes, dict(nnx.to_flat_state(state)), dict(zip(paths, values, strict=True)))
     if final_graph != graph and final_graph != nnx.graphdef(nodes, graph=True):
         raise ValueError(
-            f"{name} changes a module in a way that cannot be traced: it sets a Python attribute or adds a "
-            "submodule. Keep what changes in an nnx.Variable, or make the change before the call."
+            f"{lifted.name} changes a module in a way that cannot be traced: it sets a Python attribute or "
+            "adds a submodule. Keep what changes in an nnx.Variable, or make the change before the call."
         )
     return result
 

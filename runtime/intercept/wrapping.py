@@ -4,15 +4,15 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from flax import linen, nnx
 
-from shunter.runtime import private_api
 from shunter.runtime.intercept.calls import copied, intercepted, overridden
-from shunter.runtime.intercept.lifting import Transform, call_on_arrays, faithfully
+from shunter.runtime.intercept.context import holding
+from shunter.runtime.intercept.lifting import Lifted, Transform
 from shunter.runtime.intercept.paths import Globs, joined
 
 
@@ -26,7 +26,7 @@ def wrapped(target: Any, transform: Transform, only: str | Iterable[str] | None)
     if globs is not None:
         raise TypeError(f"`only` chooses among the submodules of a Flax module, but {target!r} is not one.")
     if issubclass(cls, nnx.Module):
-        return overridden(cls, _NnxCall(transform, cls.__name__), wraps=True)
+        return overridden(cls, Lifted(transform, cls.__name__), wraps=True)
     if not callable(target):
         raise TypeError(f"Expected a function or a Flax module, but got {target!r}.")
 
@@ -38,46 +38,9 @@ def wrapped(target: Any, transform: Transform, only: str | Iterable[str] | None)
 
     @functools.wraps(target, updated=("__dict__",) if inspect.isfunction(target) else ())
     def call(*args: Any, **kwargs: Any) -> Any:
-        static = _static_positions(transform, len(args), first=len(bound))
-        args = (*bound, *args)
-        if args and isinstance(args[0], linen.Module) and args[0].scope is not None:
-            return _call_linen(transform, name, fn, args, kwargs, static)
-        return _call(transform, name, fn, args, kwargs, static)
+        return Lifted(transform, name, len(bound))(fn, *bound, *args, **kwargs)
 
     return call
-
-
-def _call(
-    transform: Transform,
-    name: str,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    static: set[int],
-) -> Any:
-    def through(fn: Callable[..., Any]) -> Any:
-        return call_on_arrays(transform, name, fn, args, kwargs, static)
-
-    return faithfully(through, transform, name, fn, args, kwargs)
-
-
-def _static_positions(transform: Transform, count: int, first: int) -> set[int]:
-    if not all(-count <= position < count for position in transform.static_argnums):
-        raise ValueError(
-            f"`static_argnums` is {transform.static_argnums}, but the call has {count} positional arguments. "
-            "A module itself is not counted, and an argument that is not an array is static already."
-        )
-    return {first + position % count for position in transform.static_argnums}
-
-
-@dataclasses.dataclass(frozen=True)
-class _NnxCall:
-    transform: Transform
-    name: str
-
-    def __call__(self, inner: Callable[..., Any], module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-        static = _static_positions(self.transform, len(args), first=1)
-        return _call(self.transform, self.name, inner, (module, *args), kwargs, static)
 
 
 def _wrapped_nnx(model: nnx.Module, transform: Transform, globs: Globs | None) -> nnx.Module:
@@ -94,32 +57,9 @@ def _wrapped_nnx(model: nnx.Module, transform: Transform, globs: Globs | None) -
         chosen = {path for path in parts if globs.matches(path)}
     for path in chosen:
         if not any(path[:length] in chosen for length in range(len(path))):
-            call = _NnxCall(transform, joined(path) or type(model).__name__)
+            call = Lifted(transform, joined(path) or type(model).__name__)
             object.__setattr__(parts[path], "__class__", overridden(type(parts[path]), call, wraps=True))
     return model
-
-
-def _call_linen(
-    transform: Transform,
-    name: str,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    static: set[int],
-) -> Any:
-    def on_variables(pure: Callable[..., Any], variables: Any, args: Any, kwargs: Any) -> Any:
-        return call_on_arrays(transform, name, pure, (variables, *args), kwargs, static)
-
-    def through(fn: Callable[..., Any]) -> Any:
-        if args[0].is_initializing():
-            return fn(*args, **kwargs)
-
-        def lifted(module: linen.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return fn(module, *args, **kwargs)
-
-        return private_api.call_linen_lifted(on_variables, lifted, *args, **kwargs)
-
-    return faithfully(through, transform, name, fn, args, kwargs)
 
 
 # The interceptors that are inside a call that they wrap, and the paths that each has seen.
@@ -150,11 +90,8 @@ class _LinenCalls:
     def _checking_globs(self, globs: Globs, proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
         """A Linen module's parts are known only once it has run."""
         seen: set[Any] = set()
-        token = _seen.set((*_seen.get(), (self, seen)))
-        try:
+        with holding(_seen, (*_seen.get(), (self, seen))):
             result = self(proceed, args, kwargs, context, ())
-        finally:
-            _seen.reset(token)
         # A part that this call skipped, or found in jit's cache, still shows in the variables.
         for keys, _ in jax.tree.leaves_with_path(list(context.module.variables.values())):
             names = [key.key for key in keys[1:] if isinstance(key, jax.tree_util.DictKey)]
@@ -167,15 +104,6 @@ class _LinenCalls:
         key = self, module.path[: len(module.path) - len(path)]
         if key in _inside.get():
             return proceed(*args, **kwargs)
-        token = _inside.set(_inside.get() | {key})
-        try:
-            return _call_linen(
-                self.transform,
-                joined(module.path) or type(module).__name__,
-                lambda clone, /, *args, **kwargs: proceed.on(clone)(*args, **kwargs),
-                (module, *args),
-                kwargs,
-                _static_positions(self.transform, len(args), first=1),
-            )
-        finally:
-            _inside.reset(token)
+        lifted = Lifted(self.transform, joined(module.path) or type(module).__name__)
+        with holding(_inside, _inside.get() | {key}):
+            return lifted(lambda clone, /, *a, **kw: proceed.on(clone)(*a, **kw), module, *args, **kwargs)

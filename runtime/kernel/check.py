@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shunter.runtime import options
+from shunter.runtime import options, private_api
+from shunter.runtime.intercept.context import holding
 from shunter.runtime.kernel import shard_code
 from shunter.runtime.kernel.choice import Choice, attempt, choose
 from shunter.runtime.kernel.comparison import relative_errors, with_gradients
-from shunter.runtime.kernel.op import observing
+from shunter.runtime.kernel.op import watcher
 from shunter.runtime.kernel.primitive import Arrays, Function, is_float
 from shunter.runtime.kernel.request import Request
 from shunter.runtime.kernel.routes import on_mesh, on_one_device
@@ -50,12 +51,15 @@ def check_backend(
         AssertionError: Names the array that differs, and the dimension whose split caused it.
     """
     errors: dict[str, float] = {}
+    calls: list[tuple[Request, Arrays]] = []
+
+    def note(request: Request, operands: Arrays) -> None:
+        if request.implementation == implementation and private_api.is_eager():
+            calls.append((request, operands))
+
     with jax.set_mesh(None), jax.default_matmul_precision("highest"), options.changed(axes=None):
-        with observing() as calls:
+        with holding(watcher, note):
             op(*args, implementation=implementation, **kwargs)
-        calls = [
-            (request, operands) for request, operands in calls if request.implementation == implementation
-        ]
         if not calls:
             raise TypeError(f"{op!r} called no kernel with implementation={implementation!r}.")
         for request, operands in calls:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from shunter.runtime import options, private_api, records
 from shunter.runtime.hardware import HOST, Hardware, default_hardware, hardware_of
 from shunter.runtime.intercept import interceptors
+from shunter.runtime.intercept.context import holding
 from shunter.runtime.kernel import routes
 from shunter.runtime.kernel.backend import INTERPRETERS, PLATFORMS, XLA, Backend
 from shunter.runtime.kernel.choice import Choice, choose
@@ -25,19 +26,8 @@ _request = private_api.cache_by_trace_context(Request)
 # Every name so far, by which a misspelt option is told from one that is meant for another op.
 _op_names: set[str] = set()
 _backend_names = {XLA, "cudnn", "cutlass", *INTERPRETERS}
-_observed = contextvars.ContextVar[list[tuple[Request, list[jax.Array]]] | None]("observed", default=None)
-_previewed = contextvars.ContextVar[list[Choice] | None]("previewed", default=None)
-
-
-@contextlib.contextmanager
-def observing() -> Iterator[list[tuple[Request, list[jax.Array]]]]:
-    """Collects the calls that the block makes on concrete arrays."""
-    calls: list[tuple[Request, list[jax.Array]]] = []
-    token = _observed.set(calls)
-    try:
-        yield calls
-    finally:
-        _observed.reset(token)
+# Is shown each call before it runs, as `watcher(request, operands)`.
+watcher = contextvars.ContextVar[Callable[[Request, list[jax.Array]], None] | None]("watcher", default=None)
 
 
 class Previewed(Exception):
@@ -48,11 +38,13 @@ class Previewed(Exception):
 def previewing() -> Iterator[list[Choice]]:
     """An op that the block calls only chooses the backend for its whole arrays, and raises `Previewed`."""
     choices: list[Choice] = []
-    token = _previewed.set(choices)
-    try:
+
+    def preview(request: Request, _: Any) -> None:
+        choices.append(choose(request, request.unsplit))
+        raise Previewed
+
+    with holding(watcher, preview):
         yield choices
-    finally:
-        _previewed.reset(token)
 
 
 class Kernel:
@@ -192,11 +184,8 @@ class Kernel:
             accepted = self.implementations == (XLA,) or XLA in (named, active.preferred(self.name))
             with contextlib.nullcontext() if accepted else records.stock_path(self.name, intercepted):
                 return self._in_callers_trace(*spread(arrays, operands), **request.keywords)
-        if (choices := _previewed.get()) is not None:
-            choices.append(choose(request, request.unsplit))
-            raise Previewed
-        if (calls := _observed.get()) is not None and private_api.is_eager():
-            calls.append((request, arrays))
+        if watch := watcher.get():
+            watch(request, arrays)
         with records.call_site():
             return request.pack(routes.run(request, arrays))
 

@@ -10,7 +10,6 @@ import hashlib
 import importlib.metadata
 import itertools
 import json
-import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from typing import Any
 
 import jax
 
-from shunter.runtime import private_api
+from shunter.runtime import private_api, storage
 from shunter.runtime.hardware import Hardware, hardware_of
 
 _FORMAT = 1
@@ -64,11 +63,9 @@ def _versions() -> dict[str, str]:
 
 
 def path_for(hardware: Hardware) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shunter"
     digest = hashlib.sha256(json.dumps([_FORMAT, _versions()]).encode()).hexdigest()[:12]
     device_kind = re.sub(r"\W+", "-", hardware.kind).lower()
-    folder = os.path.expanduser(os.environ.get("SHUNTER_CACHE_DIR") or default)
-    return Path(folder, "tuning", f"{device_kind}-{digest}.json")
+    return storage.cache_folder("tuning") / f"{device_kind}-{digest}.json"
 
 
 def lookup(hardware: Hardware, key: str) -> Entry | None:
@@ -81,11 +78,11 @@ def store(measured: Mapping[Hardware, Mapping[str, Entry]]) -> None:
     client = private_api.coordinator_client()
     if client:
         if jax.process_index() == 0:
-            shared = {hardware.platform: _written(entries) for hardware, entries in measured.items()}
+            shared = {hardware.platform: _as_json(entries) for hardware, entries in measured.items()}
             client.key_value_set(f"shunter/tuned/{number}", json.dumps(shared))
         shared = json.loads(client.blocking_key_value_get(f"shunter/tuned/{number}", _PATIENCE_MS))
         devices = {platform: jax.local_devices(backend=platform)[0] for platform in shared}
-        measured = {hardware_of(devices[platform]): _parsed(text) for platform, text in shared.items()}
+        measured = {hardware_of(devices[platform]): _parsed(calls) for platform, calls in shared.items()}
     for hardware, entries in measured.items():
         _loaded[path_for(hardware)] = _merged(_entries(hardware), entries)
         _save(path_for(hardware), entries)
@@ -100,14 +97,10 @@ def _merged(old: Mapping[str, Entry], new: Mapping[str, Entry]) -> dict[str, Ent
 
 
 def _save(path: Path, entries: Mapping[str, Entry]) -> None:
-    import filelock
-
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
-            partial = path.with_suffix(".partial")
-            partial.write_text(_written(_merged(_read(path, quietly=True), entries)), encoding="utf-8")
-            partial.replace(path)
+        with storage.locked(path.with_suffix(".lock")):
+            storage.write_json(path, _as_json(_merged(_read(path, quietly=True), entries)))
     except OSError as error:
         warnings.warn(
             f"Cannot write the tuning cache {path} ({error.strerror}), so only this process has the "
@@ -124,14 +117,14 @@ def _entries(hardware: Hardware) -> dict[str, Entry]:
             # No rank waits for another here: some may never trace an op.
             key = f"shunter/tuning/{hardware.platform}"
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another rank was first.
-                client.key_value_set(key, _written(_loaded[path]))
-            _loaded[path] = _parsed(client.blocking_key_value_get(key, _PATIENCE_MS))
+                client.key_value_set(key, json.dumps(_as_json(_loaded[path])))
+            _loaded[path] = _parsed(json.loads(client.blocking_key_value_get(key, _PATIENCE_MS)))
     return _loaded[path]
 
 
 def _read(path: Path, quietly: bool = False) -> dict[str, Entry]:
     try:
-        return _parsed(path.read_bytes())
+        return _parsed(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -143,12 +136,11 @@ def _read(path: Path, quietly: bool = False) -> dict[str, Entry]:
         return {}
 
 
-def _written(entries: Mapping[str, Entry]) -> str:
-    calls = {key: dataclasses.asdict(entry) for key, entry in entries.items()}
-    return json.dumps({"versions": _versions(), "calls": calls}, indent=1)
+def _as_json(entries: Mapping[str, Entry]) -> dict[str, Any]:
+    return {"versions": _versions(), "calls": {key: dataclasses.asdict(one) for key, one in entries.items()}}
 
 
-def _parsed(text: str | bytes) -> dict[str, Entry]:
+def _parsed(stored: Any) -> dict[str, Entry]:
     return {
         key: Entry(
             str(entry["backend"]),
@@ -156,5 +148,5 @@ def _parsed(text: str | bytes) -> dict[str, Entry]:
             {name: float(taken) for name, taken in entry["milliseconds"].items()},
             bool(entry.get("backward")),
         )
-        for key, entry in json.loads(text)["calls"].items()
+        for key, entry in stored["calls"].items()
     }

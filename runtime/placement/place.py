@@ -105,7 +105,7 @@ class _Place:
         if self.where == "host" and any(jax.typeof(array).memory_space == HOST for array in arrays):
             body = jax.checkpoint(body, policy=_all_but_moves, prevent_cse=False)
         # An op keeps its backend for the gradient, so either pass on the host calls for a CPU backend.
-        with options.on_host("host" in (self.where, self.backward)):
+        with options.changed(on_host="host" in (self.where, self.backward)):
             jaxpr, constants = interpreter.traced(body, *arrays)
         placement = Placement(
             self.where, self.backward, name, self.compiler_options, options.current().strict

@@ -10,6 +10,7 @@ import numpy as np
 from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shunter.runtime.intercept.lifting import is_node
 from shunter.runtime.intercept.paths import Globs
 from shunter.runtime.sharding import agreement
 
@@ -80,10 +81,6 @@ def _make_sharded(factory: Callable[[], Any], mesh: Mesh, rules: Rules) -> tuple
 
 def _split(tree: Any) -> tuple[Any, Any]:
     """Goes through NNX's graph where there is one, so that tied weights stay tied."""
-
-    def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
     nodes = list(filter(is_node, jax.tree.leaves(tree, is_leaf=is_node)))
     if any(isinstance(node, nnx.Pytree) for node in nodes) or len(set(map(id, nodes))) < len(nodes):
         return nnx.split(tree, graph=True)
