@@ -6,5 +6,5 @@ compiling    from a function and its arguments to a compiled program
 calls        the kernels and callbacks in it, as `runtime/hlo` reads it
 collectives  its traffic between devices
 findings     what deserves attention
-report, page the result, as tables and as a web page
+report       the result, as tables and as a web page
 """

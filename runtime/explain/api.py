@@ -44,9 +44,7 @@ def read(program: Program, name: str, is_model: bool = False) -> Report:
     flow = Flow(module)
     kernels = calls.kernels(flow)
     fused = calls.fused_calls(flow)
-    regions = [
-        rows.Region(s.where, s.name, s.honoured, s.reason or "") for s in placement_statuses(module, platform)
-    ]
+    regions = placement_statuses(module, platform)
     mesh = program.mesh or (("devices", program.devices),)
     split = private_api.split_parameters(program.executable)
     traffic = collectives(flow, mesh, split) if program.devices > 1 else []

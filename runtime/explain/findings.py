@@ -9,6 +9,7 @@ from shunter.runtime.explain.collectives import ACTIVATIONS
 from shunter.runtime.explain.compiling import Program
 from shunter.runtime.explain.rows import Finding, readable
 from shunter.runtime.hlo.flow import Flow, Value, reach
+from shunter.runtime.placement.status import PlacementStatus
 
 _WORTH_DONATING = 2**20
 
@@ -80,7 +81,7 @@ def _only_lacks_hardware(kernel: rows.Kernel) -> bool:
     return all(part.endswith("and this call is on cpu") for part in kernel.reason.split("; "))
 
 
-def of_regions(regions: Sequence[rows.Region]) -> Iterator[Finding]:
+def of_regions(regions: Sequence[PlacementStatus]) -> Iterator[Finding]:
     for same in _grouped(((r.where, r.reason), r) for r in regions if not r.honoured):
         first, names = same[0], _listed(r.name for r in same) or "A region"
         yield Finding(

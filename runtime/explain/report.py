@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import importlib.resources
 import io
 import json
 import os
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from shunter.runtime import records
-from shunter.runtime.explain import page, rows, tables
+from shunter.runtime.explain import rows, tables
+from shunter.runtime.placement.status import PlacementStatus
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,7 +26,7 @@ class Report:
     warnings: list[rows.Finding]
     fusions: list[records.Fusion]
     kernels: list[rows.Kernel]
-    regions: list[rows.Region]
+    regions: list[PlacementStatus]
     callbacks: list[rows.Callback]
     collectives: list[rows.Collective]
     memory: rows.Memory
@@ -43,12 +45,39 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a web page, as one file that needs no network."""
-        Path(path).write_text(page.render(self), encoding="utf-8")
+        Path(path).write_text(self._page(), encoding="utf-8")
+
+    def _page(self) -> str:
+        """One web page, with no script and nothing to fetch."""
+        import jinja2
+
+        source = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+        environment.filters["readable"] = rows.readable
+        memory = self.memory
+        lanes: dict[str, list[rows.Span]] = {"device": [], "host": []}
+        for span in self.schedule:
+            lanes.setdefault(span.lane, []).append(span)
+        order = ("device", "stream", "sparsecore", "collectives", "transfers", "host")
+        return environment.from_string(source).render(
+            report=self,
+            all_clear=tables.all_clear(self),
+            hardware=tables.hardware(self),
+            sections=[section for section in tables.sections(self) if not section.title.startswith("Memory")],
+            lanes=sorted(lanes.items(), key=lambda lane: (order.index(lane[0].partition(":")[0]), lane[0])),
+            length=max((span.end for span in self.schedule), default=1),
+            parts={
+                "arguments": memory.argument_bytes,
+                "results": memory.result_bytes - memory.donated_bytes,
+                "temporaries": memory.temporary_bytes,
+            },
+            scale=max(memory.device_bytes, memory.host_bytes, 1),
+        )
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
         return (
-            f'<iframe sandbox title="shunter.explain" srcdoc="{html.escape(page.render(self))}" '
+            f'<iframe sandbox title="shunter.explain" srcdoc="{html.escape(self._page())}" '
             'style="width:100%;height:48rem;border:0;resize:vertical"></iframe>'
         )
 

@@ -36,14 +36,6 @@ class Kernel:
 
 
 @dataclasses.dataclass(frozen=True)
-class Region:
-    where: str
-    name: str
-    honoured: bool
-    reason: str
-
-
-@dataclasses.dataclass(frozen=True)
 class Callback:
     kind: str
     function: str

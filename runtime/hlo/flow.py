@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from shunter.runtime.hlo.parser import Array, Computation, Instruction, Module, leaves
+from jax import tree
+
+from shunter.runtime.hlo.parser import Array, Computation, Instruction, Module
 
 COLLECTIVES = (
     "all-gather",
@@ -70,8 +72,8 @@ class Flow:
         arguments = [
             self._made(i, i.shape, "parameter", []) for i in sorted(found, key=lambda i: int(i.arguments))
         ]
-        self.parameters: list[Value] = leaves(tuple(arguments))
-        self.outputs: list[Value] = leaves(self._run(module.entry, arguments, Scope()))
+        self.parameters: list[Value] = tree.leaves(arguments)
+        self.outputs: list[Value] = tree.leaves(self._run(module.entry, arguments, Scope()))
 
     def _made(self, instruction: Instruction, shape: Any, opcode: str, sources: list[Value]) -> Any:
         if isinstance(shape, tuple):
@@ -114,7 +116,7 @@ class Flow:
                 at = len(self.steps)
                 step = Step(
                     instruction, opcode.removesuffix("-start"), _placed(instruction, scope),
-                    leaves(tuple(operands)), at, at + 1,
+                    tree.leaves(operands), at, at + 1,
                 )  # fmt: skip
                 self.steps.append(step)
                 shape = instruction.shape
@@ -122,7 +124,7 @@ class Flow:
                     started[name] = step
                     shape = ends[name].shape if name in ends else _element(shape, 1)
                 values[name] = self._evaluate(step, shape, operands)
-                step.results = leaves(values[name])
+                step.results = tree.leaves(values[name])
         return values[computation.root]
 
     def _evaluate(self, step: Step, shape: Any, operands: list[Any]) -> Any:
@@ -140,10 +142,10 @@ class Flow:
                 count=step.scope.count * (1 if trips is None else trips),
                 exact=step.scope.exact and trips is not None,
             )
-            carried = _map(lambda v: self._made(instruction, v.array, "while", [v]), operands[0])
+            carried = tree.map(lambda v: self._made(instruction, v.array, "while", [v]), operands[0])
             self._run(computations[instruction.callee("condition") or ""], [carried], scope)
             returned = self._run(computations[instruction.callee("body") or ""], [carried], scope)
-            for before, after in zip(leaves(carried), leaves(returned), strict=False):
+            for before, after in zip(tree.leaves(carried), tree.leaves(returned), strict=False):
                 before.fed_by([after])
             return carried
         if step.opcode == "conditional":
@@ -154,8 +156,8 @@ class Flow:
             scope = dataclasses.replace(step.scope, exact=False)
             merged = self._made(instruction, shape, "conditional", [])
             for name, operand in zip(names, operands[1:], strict=True):
-                taken = leaves(self._run(computations[name], [operand], scope))
-                for result, value in zip(leaves(merged), taken, strict=False):
+                taken = tree.leaves(self._run(computations[name], [operand], scope))
+                for result, value in zip(tree.leaves(merged), taken, strict=False):
                     result.fed_by([value])
             return merged
         return self._made(instruction, shape, step.opcode, step.operands)
@@ -175,10 +177,6 @@ class Flow:
 
 def _element(value: Any, index: int) -> Any:
     return value[index] if isinstance(value, tuple) and index < len(value) else value
-
-
-def _map(function: Callable[[Value], Value], tree: Any) -> Any:
-    return tuple(_map(function, part) for part in tree) if isinstance(tree, tuple) else function(tree)
 
 
 def _placed(instruction: Instruction, scope: Scope) -> Scope:

@@ -39,10 +39,6 @@ class Array:
         return self.dtype.startswith(("f", "bf", "c"))
 
 
-def leaves(tree: Any) -> list[Any]:
-    return [leaf for part in tree for leaf in leaves(part)] if isinstance(tree, tuple) else [tree]
-
-
 @functools.lru_cache(maxsize=4096)
 def parse_shape(text: str) -> Any:
     """An `Array`, or nested tuples of them."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -42,7 +42,7 @@ class _Call(Site):
 
     structure: Any = None
     vmap_method: str = "sequential"
-    tells_execution: bool = False
+    tells_execution: bool = False  # The function keeps something between calls, and so gets `execution=`.
 
     def native_function(self, place: Place) -> Callable[..., Any]:
         return _Server(self, place).serve
@@ -172,17 +172,18 @@ def _is_fresh(returned: Any, outputs: list[np.ndarray]) -> bool:
     return isinstance(returned, jax.Array)
 
 
-def _run(
+def run(
     kind: str,
     fn: Callable[..., Any],
     result_shapes: Any,
     tree: Any,
     rule: str | None,
     split: str,
-    effects: Effects,
-    vmap_method: str | None,
+    effects: Effects = None,
+    vmap_method: str | None = None,
     **fields: Any,
 ) -> Any:
+    """What `call` and `fill` share. `tree` is `(args, kwargs)`, and `fields` are further ones of the site."""
     who = f"host.{kind}"
     if effects not in _EFFECTS:
         raise ValueError(f"effects of {who} must be None, 'ordered' or 'unordered'; got {effects!r}.")
@@ -236,7 +237,7 @@ def call(
         >>> jax.jit(lambda x: call(np.sort, x, x))(x).tolist()
         [1.0, 2.0, 3.0]
     """
-    return _run("call", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method)
+    return run("call", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method)
 
 
 def fill(
@@ -262,26 +263,6 @@ def fill(
         >>> jax.jit(lambda x: fill(lambda out, x: np.sqrt(x, out=out), x, x))(x).tolist()
         [1.0, 2.0]
     """
-    return _run(
+    return run(
         "fill", fn, result_shapes, (args, kwargs), rule, split, effects, vmap_method, on_device=on_device
     )
-
-
-def fill_with_state(
-    fn: Callable[..., Any],
-    result_shapes: Sequence[Any],
-    arrays: Arrays,
-    rule: str | None,
-    split: str,
-    *,
-    deciding: int,
-    last_is_optional: bool = False,
-) -> Arrays:
-    """An ordered `fill` on the device, whose `fn` keeps something between calls and so gets `execution=`."""
-    fields = {
-        "on_device": True,
-        "tells_execution": True,
-        "deciding": deciding,
-        "last_is_optional": last_is_optional,
-    }
-    return _run("fill", fn, list(result_shapes), (arrays, {}), rule, split, "ordered", None, **fields)

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import hashlib
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import mlir
 
+from shunter import _native
 from shunter.runtime import options, private_api, records
 from shunter.runtime.host import library, values
 from shunter.runtime.host.site import Arrays, Place, Site
@@ -20,10 +23,29 @@ from shunter.runtime.private_api.host_effects import ORDERED, effects_of
 
 TICKET = values.Shape((), jnp.int32)
 
-_registrations: weakref.WeakValueDictionary[Any, library.Registration] = weakref.WeakValueDictionary()
 
+class _Registration:
+    """Programs that name `id` can be compiled while this lives. They then keep the function themselves.
+
+    The id follows from the site's name and from how often it came before. So a script lowers to the same text
+    in each run, and finds its programs in the persistent compile cache.
+    """
+
+    def __init__(self, site: Site, place: Place, record: records.Callback) -> None:
+        run, dtypes, results = site.native_function(place), site.host_dtypes(place), len(site.results)
+        self._handle = None
+        while self._handle is None:
+            self.id = int.from_bytes(hashlib.sha256(f"{site} {next(_seen[str(site)])}".encode()).digest()[:7])
+            self._handle = _native.register(
+                self.id, run, dtypes, results, site.on_device, place.peers > 1, place.muted_devices
+            )
+        records.callbacks[str(self.id)] = record
+
+
+_seen: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
+_registrations: weakref.WeakValueDictionary[Any, _Registration] = weakref.WeakValueDictionary()
 # What is lowered for `custom_partitioning` has no program yet to keep it alive.
-_lowered_for_shards: collections.deque[library.Registration] = collections.deque(maxlen=4096)
+_lowered_for_shards: collections.deque[_Registration] = collections.deque(maxlen=4096)
 
 
 def platform_of(ctx: mlir.LoweringRuleContext) -> str:
@@ -75,21 +97,6 @@ def _custom_call(
     return results
 
 
-def _register(site: Site, place: Place, record: records.Callback) -> library.Registration:
-    if (registration := _registrations.get((site, place, record))) is None:
-        registration = _registrations[site, place, record] = library.Registration(
-            repr(site),
-            site.native_function(place),
-            site.host_dtypes(place),
-            result_count=len(site.results),
-            on_device=site.on_device,
-            has_peers=place.peers > 1,
-            muted_devices=place.muted_devices,
-        )
-        records.callbacks[str(registration.id)] = record
-    return registration
-
-
 def _lower(
     ctx: mlir.LoweringRuleContext, *wires: Any, site: Site, place: Place, results: Any, record: Any
 ) -> Any:
@@ -97,7 +104,8 @@ def _lower(
     nested = site.is_tap and ctx.module_context.backend is private_api.side_device().client
     if nested or place.platform not in library.PLATFORMS:
         return _lower_to_jax_callback(ctx, wires, site, place, results)
-    registration = _register(site, place, record)
+    key = site, place, record
+    registration = _registrations[key] = _registrations.get(key) or _Registration(*key)
     ctx.module_context.add_keepalive(registration)
     if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         _lowered_for_shards.append(registration)

@@ -1,13 +1,12 @@
 """`shunter.offload`: any Optax transformation, with its state in pinned host memory."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Var
 
 from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.memory.spaces import DEVICE, HOST, is_array, is_traced, moved, offloaded, offloading
@@ -96,19 +95,7 @@ def _update(
         for update, parameter in zip(jaxpr.outvars[:count], jax.tree.leaves(params), strict=False)
         if isinstance(update, Var) and interpreter.type_of(update).shape == np.shape(parameter)
     }
-    results = _run(jaxpr, values, on_host, successors, spare, parameters, count)
-    return update_tree.unflatten(results[:count]), new_state_tree.unflatten(results[count:])
 
-
-def _run(
-    jaxpr: Jaxpr,
-    values: interpreter.Values,
-    on_host: dict[Var, Any],
-    successors: dict[Var, int | None],
-    spare: set[Var],
-    parameters: dict[Var, Any],
-    update_count: int,
-) -> Sequence[Any]:
     parts = elementwise.partition(jaxpr, successors)
     for equation in parts.early:
         interpreter.run(equation, values)
@@ -122,10 +109,11 @@ def _run(
     def result(position: int, atom: Any) -> Any:
         if position in streamed:
             return streamed[position]
-        if position < update_count or not belongs_on_host(atom.aval):
+        if position < count or not belongs_on_host(atom.aval):
             return interpreter.read(values, atom)
         if isinstance(atom, Var) and atom in on_host:
             return on_host[atom]
         return moved(interpreter.read(values, atom), HOST)
 
-    return [result(position, atom) for position, atom in enumerate(jaxpr.outvars)]
+    results = [result(position, atom) for position, atom in enumerate(jaxpr.outvars)]
+    return update_tree.unflatten(results[:count]), new_state_tree.unflatten(results[count:])

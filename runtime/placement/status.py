@@ -8,7 +8,7 @@ import jax
 
 from shunter.runtime import records
 from shunter.runtime.hlo.flow import Flow, Value, reach
-from shunter.runtime.hlo.parser import Computation, Instruction, Module, leaves
+from shunter.runtime.hlo.parser import Computation, Instruction, Module
 from shunter.runtime.records import HOST_MEMORY
 
 _NO_WORK = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
@@ -31,7 +31,7 @@ class PlacementStatus:
     where: str
     name: str
     honoured: bool
-    reason: str | None = None
+    reason: str
 
 
 def placement_statuses(module: Module, platform: str) -> list[PlacementStatus]:
@@ -52,8 +52,8 @@ def placement_statuses(module: Module, platform: str) -> list[PlacementStatus]:
             honoured[region] = is_there or platform == "cpu"
 
     def status(region: records.Region) -> PlacementStatus:
-        reason = region.reason or (None if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
-        return PlacementStatus(region.where, region.name, reason is None, reason)
+        reason = region.reason or ("" if honoured[region] else _WHY_DROPPED[region.where.partition(":")[0]])
+        return PlacementStatus(region.where, region.name, not reason, reason)
 
     # These compilers write the moves anew, without their marks.
     unmarked = platform == "tpu" or (platform == "cuda" and jax.__version_info__ >= (0, 12))
@@ -74,7 +74,7 @@ def _recomputes_from_host(flow: Flow) -> bool:
 
 
 def _is_on_host(instruction: Instruction) -> bool:
-    return any(array.on_host for array in leaves(instruction.shape))
+    return any(array.on_host for array in jax.tree.leaves(instruction.shape))
 
 
 def _stacks_on_host(body: Computation) -> bool:
@@ -84,19 +84,18 @@ def _stacks_on_host(body: Computation) -> bool:
 
 def placed_instructions(module: Module) -> Iterator[tuple[Instruction, str, Computation]]:
     """Each instruction, where it runs, and what holds it."""
-    return _placed(module, module.entry, "device", set())
+    seen = set()
 
+    def walk(computation: Computation, place: str) -> Iterator[tuple[Instruction, str, Computation]]:
+        for instruction in computation.instructions.values():
+            own = _place_started_by(instruction) or place
+            yield instruction, own, computation
+            for name in re.findall(r"%([\w.\-]+)", " ".join(_CALLEES.findall(instruction.attributes))):
+                if name in module.computations and (name, own) not in seen:
+                    seen.add((name, own))
+                    yield from walk(module.computations[name], own)
 
-def _placed(
-    module: Module, computation: Computation, place: str, seen: set[tuple[str, str]]
-) -> Iterator[tuple[Instruction, str, Computation]]:
-    for instruction in computation.instructions.values():
-        own = _place_started_by(instruction) or place
-        yield instruction, own, computation
-        for name in re.findall(r"%([\w.\-]+)", " ".join(_CALLEES.findall(instruction.attributes))):
-            if name in module.computations and (name, own) not in seen:
-                seen.add((name, own))
-                yield from _placed(module, module.computations[name], own, seen)
+    return walk(module.entry, "device")
 
 
 def _place_started_by(instruction: Instruction) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from shunter.runtime.host.calls import fill, fill_with_state
+from shunter.runtime.host import calls
 from shunter.runtime.host.results import promised
 from shunter.runtime.host.values import Shape, as_array
 from shunter.runtime.kernel.primitive import is_float, vary_alike
@@ -41,17 +41,19 @@ def _differentiable(
     forward = _Named(passes.name, passes.forward)
     backward = _Named(f"{passes.name}.backward", passes.backward_anew if pure else passes.backward)
 
+    def fill(fn: Any, shapes: Any, operands: Arrays, rule: str | None, **state: Any) -> Arrays:
+        fields = {} if pure else {"effects": "ordered", "tells_execution": True, **state}
+        return calls.run("fill", fn, list(shapes), (operands, {}), rule, split, on_device=True, **fields)
+
     def run(*arrays: jax.Array) -> Arrays:
-        if pure:
-            return fill(forward, list(results), *arrays, on_device=True, rule=rule, split=split)
-        return fill_with_state(forward, results, arrays, rule, split, deciding=len(arrays))
+        return fill(forward, results, arrays, rule, deciding=len(arrays))
 
     def run_and_save(*arrays: jax.Array) -> tuple[Arrays, Any]:
         if pure:
             return run(*arrays), (arrays, None)
         shapes = [*results, Shape((passes.slots * jax.process_count() or 1,), np.int32)]
-        *values, ticket = fill_with_state(
-            forward, shapes, arrays, rule and f"{rule}, _", split, deciding=len(arrays), last_is_optional=True
+        *values, ticket = fill(
+            forward, shapes, arrays, rule and f"{rule}, _", deciding=len(arrays), last_is_optional=True
         )
         if not isinstance(ticket, jax.core.Tracer):
             for number in np.asarray(ticket.addressable_data(0))[passes.own_slots].tolist():
@@ -62,16 +64,10 @@ def _differentiable(
     def pull_back(saved: Any, cotangents: Arrays) -> tuple[Any, ...]:
         arrays, ticket = saved
         floats = [x for x, result in zip(cotangents, results, strict=True) if is_float(result)]
-        shapes = list(filter(is_float, arrays))
-        if pure:
-            both = _backward_rule(rule, arrays, results)
-            found = fill(backward, shapes, *arrays, *floats, on_device=True, rule=both, split=split)
-        else:
-            # A device has the graphs of its own shards, so the arguments alone split both passes.
-            operands = [*(arrays if rule else ()), *floats, ticket]
-            both = _backward_rule(rule, arrays, results, "_")
-            found = fill_with_state(backward, shapes, operands, both, split, deciding=len(arrays))
-        gradients = iter(found)
+        operands = [*arrays, *floats] if pure else [*(arrays if rule else ()), *floats, ticket]
+        both = _backward_rule(rule, arrays, results, *([] if pure else ["_"]))
+        # A device has the graphs of its own shards, so the arguments alone split both passes.
+        gradients = iter(fill(backward, filter(is_float, arrays), operands, both, deciding=len(arrays)))
         return tuple(_like(next(gradients), x) if is_float(x) else None for x in arrays)
 
     function = jax.custom_vjp(run)
