@@ -140,7 +140,7 @@ class Checkpoints:
         candidates = [one for one in steps if step in (None, one) and (before is None or one < before)]
         for candidate in reversed(candidates):
             folder = self._layout.folder(candidate)
-            mine = _damage(folder, jax.process_index(), jax.process_count())
+            mine = manifest.damage(folder, jax.process_index(), jax.process_count())
             if not (damage := ranks.first_problem(mine)):
                 return candidate, rebuilt(like, self._read(folder, wanted, partial), folder)
             problem = f"The checkpoint {folder} is damaged: {damage}."
@@ -174,14 +174,14 @@ class Checkpoints:
         return _share_of_host_memory()
 
     def _read(self, folder: Path, wanted: dict[str, Any], partial: bool) -> dict[str, Any]:
-        refusal = None
+        problem = None
         try:
             saved = per_rank.own(manifest.read(folder)["leaves"], wanted, folder)
             leaves.check(saved, wanted, partial, folder)
         except UsageError as error:  # It may be of one rank's own values, and the others must not wait.
-            refusal = str(error)
-        if refusal := ranks.first_problem(refusal):
-            raise UsageError(refusal)
+            problem = str(error)
+        if problem := ranks.first_problem(problem):
+            raise UsageError(problem)
         own = per_rank.read(folder, saved, wanted)
         return leaves.read(folder / "state", saved, wanted, own, _share_of_host_memory())
 
@@ -190,7 +190,7 @@ class Checkpoints:
         steps = self.steps()
         # A program that has gone back to an earlier checkpoint saves the steps of damaged ones again.
         doubted = [one for one in steps if one in self._passed_over or one >= step > steps[0]]
-        damaged = [one for one in doubted if _damage(self._layout.folder(one), 0, 1)]
+        damaged = [one for one in doubted if manifest.damage(self._layout.folder(one), 0, 1)]
         if step <= (newest := max(set(steps) - set(damaged), default=-1)):
             raise UsageError(
                 f"Cannot save step {step}: it must be at least {newest + 1} in {self._directory}. "
@@ -252,14 +252,6 @@ def _written_by(rank: int, partial: Path) -> list[Path]:
         return int(own[1]) if own else 0
 
     return [path for path in partial.glob("state/**/*") if writer(path) == rank and path.is_file()]
-
-
-def _damage(folder: Path, share: int, shares: int) -> str | None:
-    try:
-        manifest.verify(folder, share, shares)
-    except manifest.Damaged as damage:
-        return str(damage)
-    return None
 
 
 def _share_of_host_memory() -> int:

@@ -68,8 +68,8 @@ def describe(folder: Path, paths: Iterable[Path]) -> dict[str, dict[str, int]]:
     return {path.relative_to(folder).as_posix(): entry for path, entry in zip(paths, entries, strict=True)}
 
 
-def verify(folder: Path, share: int, shares: int) -> None:
-    """Raises `Damaged` unless one share of the files is as written. A failure to read is no damage."""
+def damage(folder: Path, share: int, shares: int) -> str | None:
+    """What is not as it was written, in one share of the files. A failure to read is no damage."""
 
     def check(item: tuple[str, dict[str, int]]) -> None:
         name, written = item
@@ -81,6 +81,10 @@ def verify(folder: Path, share: int, shares: int) -> None:
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
 
-    by_size = sorted(read(folder)["files"].items(), key=lambda item: item[1]["bytes"])
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(check, by_size[share::shares]))
+    try:
+        by_size = sorted(read(folder)["files"].items(), key=lambda item: item[1]["bytes"])
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(check, by_size[share::shares]))
+    except Damaged as error:
+        return str(error)
+    return None

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.launch.errors import UsageError
-
-# XLA's limit on the pinned memory of a process, and its default.
-HOST_POOL_VARIABLE, HOST_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+from shunter.runtime.memory import pinned_pool
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -57,6 +55,12 @@ def share_cores(gpus: Sequence[Gpu], allowed: set[int]) -> list[set[int]]:
     near = [allowed & gpu.near_cores for gpu in gpus]
     # Ranks on one socket share its cores rather than split them, since their host work comes in bursts.
     return [cores if len(cores) >= 2 * near.count(cores) else allowed for cores in near]
+
+
+def make_room_to_pin(gib: float) -> None:
+    """Raises XLA's limit on pinned host memory to hold this much, unless the user has set one."""
+    if (limit := pinned_pool.limit_to_hold(gib)) > pinned_pool.XLA_DEFAULT_GIB:
+        os.environ.setdefault(pinned_pool.VARIABLE, str(limit))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ Nothing here is authenticated, so a message is only ever data, and its size is b
 import contextlib
 import errno
 import json
+import selectors
 import socket
 from typing import Any, NamedTuple, Self
 
@@ -60,12 +61,20 @@ class Link:
             data, messages = b"", []
         if data and len(self._unfinished) <= _LONGEST_MESSAGE and all(type(m) is dict for m in messages):
             return messages
-        self.closed = True
+        self.close()
         return []
 
     def close(self) -> None:
         self.closed = True
         self.connection.close()
+
+
+def readable(ends: list[Any], seconds: float) -> list[Any]:
+    """Waits until any of these links, sockets or pipes can be read, and returns those that can."""
+    with selectors.DefaultSelector() as selector:
+        for end in ends:
+            selector.register(end, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(seconds)]
 
 
 def listen(address: Address) -> socket.socket:

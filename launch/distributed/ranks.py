@@ -37,12 +37,12 @@ def on_first(fn: Callable[[], Any]) -> Any:
         try:
             outcome = {"result": fn()}
         except UsageError as error:
-            outcome = {"refusal": str(error)}
+            outcome = {"usage_error": str(error)}
         except OSError as error:
             outcome = {"failure": [error.errno, error.strerror, str(error.filename or "")]}
     outcome = gather(outcome)[0]
-    if "refusal" in outcome:
-        raise UsageError(outcome["refusal"])
+    if "usage_error" in outcome:
+        raise UsageError(outcome["usage_error"])
     if "failure" in outcome:
         raise OSError(*outcome["failure"])
     return outcome["result"]

@@ -6,14 +6,13 @@ JAX's own start-up aborts the process on a port in use or a late rank, and compa
 import contextlib
 import json
 import os
-import selectors
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shunter.launch.distributed.protocol import Address, Link, Message, free_port, listen
+from shunter.launch.distributed.protocol import Address, Link, Message, free_port, listen, readable
 from shunter.launch.errors import UsageError
 
 _DEFAULT_SECONDS = 300.0
@@ -88,24 +87,18 @@ class Rendezvous:
         link.send(self._hello())
         # Member 0 was listening before this began, so its deadline, which names the culprit, comes first.
         deadline = time.monotonic() + self.seconds + 5
-        with selectors.DefaultSelector() as selector:
-            selector.register(link, selectors.EVENT_READ)
-            while not link.closed and selector.select(deadline - time.monotonic()):
-                if messages := link.receive():
-                    if "error" not in messages[0]:
-                        return link, messages
-                    link.close()
-                    raise UsageError(str(messages[0]["error"]))
+        while not link.closed and readable([link], deadline - time.monotonic()):
+            if messages := link.receive():
+                if "error" not in messages[0]:
+                    return link, messages
+                link.close()
+                raise UsageError(str(messages[0]["error"]))
         link.close()
         return None
 
     def _hello(self) -> Message:
-        return {
-            "job": self.job,
-            "number": self.number,
-            "settings": self._all_settings(),
-            "report": self.report,
-        }
+        settings = self._all_settings()
+        return {"job": self.job, "number": self.number, "settings": settings, "report": self.report}
 
     def _all_settings(self) -> dict[str, str]:
         settings = {f"number of {self.noun}s": self.count, **self.settings}
@@ -133,33 +126,27 @@ class Rendezvous:
         reports = {0: self.report}
         deadline = time.monotonic() + self.seconds
         differences: dict[int, str] = {}
-        with listen(self.address) as server, selectors.DefaultSelector() as selector:
-            selector.register(server, selectors.EVENT_READ)
+        connected: list[Link] = []
+        with listen(self.address) as server:
             bound = server.getsockname()[0]
             while len(links) < self.count - 1 and time.monotonic() < deadline:
-                for key, _ in selector.select(deadline - time.monotonic()):
-                    if (link := key.data) is None:
-                        link = Link(server.accept()[0])
-                        selector.register(link, selectors.EVENT_READ, link)
-                    elif link in links.values():
-                        link.receive()
-                        if (
-                            link.closed
-                        ):  # As a pod that is preempted while it waits. Another may take its place.
-                            del links[next(number for number in links if links[number] is link)]
-                            selector.unregister(link)
+                for link in readable([server, *connected], deadline - time.monotonic()):
+                    if link is server:
+                        connected.append(Link(server.accept()[0]))
+                    elif (hello := link.receive()) and link not in links.values():
+                        if not self._accepts(hello[0], link, links):
                             link.close()
-                    elif (hello := link.receive()) or link.closed:
-                        if hello and self._accepts(hello[0], link, links):
-                            links[hello[0]["number"]] = link
-                            reports[hello[0]["number"]] = hello[0].get("report")
-                            if difference := self._difference(hello[0]["number"], hello[0]["settings"]):
-                                differences[hello[0]["number"]] = difference
-                                # Long enough to tell the others, but a wrong count may never be reached.
-                                deadline = min(deadline, time.monotonic() + 5)
-                        else:
-                            selector.unregister(link)
-                            link.close()
+                            continue
+                        number = hello[0]["number"]
+                        links[number], reports[number] = link, hello[0].get("report")
+                        if difference := self._difference(number, hello[0]["settings"]):
+                            differences[number] = difference
+                            # Long enough to tell the others, but a wrong count may never be reached.
+                            deadline = min(deadline, time.monotonic() + 5)
+                # A member may leave, as a pod that is preempted while it waits. Another may take its place.
+                for number in [number for number, link in links.items() if link.closed]:
+                    del links[number]
+                connected = [link for link in connected if not link.closed]
         if differences:
             raise UsageError(differences[min(differences)])
         if missing := set(range(1, self.count)) - set(links):
@@ -178,7 +165,7 @@ class Rendezvous:
         number = hello.get("number")
         if hello.get("job") != self.job or type(number) is not int or type(hello.get("settings")) is not dict:
             link.send({"error": f"Another job is using {self.address}. Name another port."})
-        elif number in links:
+        elif number in links and not links[number].closed:
             link.send({"error": f"The job already has a {self.noun} {number}. Give each its own number."})
         else:
             return True

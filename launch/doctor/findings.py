@@ -5,13 +5,13 @@ import dataclasses
 import importlib
 import json
 import os
-import selectors
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 
+from shunter.launch.distributed.protocol import readable
 from shunter.launch.launcher.children import module_command
 
 _SILENCE_SECONDS = 180.0
@@ -44,19 +44,17 @@ def apart(check: str, *arguments: str, topic: str, fix: str) -> Iterator[Finding
         os.close(writing)
         failure = f"the check hung for {_SILENCE_SECONDS:g} s"
         try:
-            with selectors.DefaultSelector() as selector:
-                selector.register(pipe, selectors.EVENT_READ)
-                while selector.select(_SILENCE_SECONDS):
-                    if not (line := pipe.readline()):
-                        status = process.wait()
-                        output.seek(0)
-                        how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-                        said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-                        failure = f"the check {how}: {said[:300]}"
-                        break
-                    if (fields := json.loads(line)) is None:
-                        return
-                    yield Finding(**fields)
+            while readable([pipe], _SILENCE_SECONDS):
+                if not (line := pipe.readline()):
+                    status = process.wait()
+                    output.seek(0)
+                    how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
+                    said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+                    failure = f"the check {how}: {said[:300]}"
+                    break
+                if (fields := json.loads(line)) is None:
+                    return
+                yield Finding(**fields)
         finally:
             process.kill()
             # A process that is stuck in a driver outlives SIGKILL.

@@ -18,12 +18,12 @@ _MOST_STACKS = 3
 class RankState:
     rank: int
     host: str
-    status: int | None  # None while it runs; negative for a signal.
-    announced: bool  # It reported its failure itself, as after an exception.
-    ended_at: float | None
-    step: int | None
-    suspended: bool
-    joining: bool
+    status: int | None = None  # Its exit status, or the one that it is about to have. Negative for a signal.
+    announced: bool = False  # It reported its failure itself, as after an exception.
+    ended_at: float | None = None
+    step: int | None = None
+    suspended: bool = False
+    joining: bool = False
     trace: str = ""
 
 

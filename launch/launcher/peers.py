@@ -1,7 +1,6 @@
 """The links between a job's launchers during one attempt. Node 0 has one to each other node."""
 
 import secrets
-import selectors
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -35,18 +34,13 @@ class Peers:
             self._beaten = time.monotonic()
             self.send({})
         messages, self._unread = self._unread, []
-        with selectors.DefaultSelector() as selector:
-            for node, link in self.links.items():
-                selector.register(link, selectors.EVENT_READ, node)
-            for other in wake_on:
-                selector.register(other, selectors.EVENT_READ)
-            # Taken before looking, so that this launcher's own pauses are not held against a peer.
-            now = time.monotonic()
-            for key, _ in selector.select(seconds):
-                if key.data is not None:
-                    self._heard[key.data] = time.monotonic()
-                    messages += [(key.data, message) for message in self.links[key.data].receive() if message]
+        # Taken before looking, so that this launcher's own pauses are not held against a peer.
+        now = time.monotonic()
+        ready = protocol.readable([*self.links.values(), *wake_on], seconds)
         for node, link in list(self.links.items()):
+            if link in ready:
+                self._heard[node] = time.monotonic()
+                messages += [(node, message) for message in link.receive() if message]
             if link.closed:
                 self._lose(node, "its launcher has gone")
             elif now - self._heard[node] > SILENCE_SECONDS:

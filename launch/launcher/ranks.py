@@ -1,6 +1,7 @@
 """The processes of one node in one attempt: starting, observing and ending them."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -36,12 +37,8 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
 
 class Rank:
     def __init__(self, job: Job, attempt: Attempt, local_rank: int, cores: set[int], group: int) -> None:
-        self.number = job.rank(local_rank)
-        self.step: int | None = None
+        self.state = RankState(job.rank(local_rank), socket.gethostname())
         self.last_heard = time.monotonic()
-        self.joining = False
-        self.announced_status: int | None = None
-        self._ended_at: float | None = None
         self._traces = tempfile.TemporaryFile()  # noqa: SIM115
         self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         self.channel.setblocking(False)
@@ -62,31 +59,26 @@ class Rank:
                 process_group=group,
             )
         assert self.process.stdout and self.process.stderr
-        log = job.logs / f"rank-{self.number}.log"
-        self.output = RankOutput(self.number, self.process.stdout, self.process.stderr, log)
+        log = job.logs / f"rank-{self.state.rank}.log"
+        self.output = RankOutput(self.state.rank, self.process.stdout, self.process.stderr, log)
 
     @property
     def running(self) -> bool:
         return self.process.returncode is None
 
-    @property
-    def status(self) -> int | None:
-        """Its exit status, or the one that it is about to have. Negative for a signal."""
-        return self.announced_status or self.process.returncode
-
     def refresh(self) -> None:
         # In this order, so that whatever it said before it ended has been read by the time that is known.
-        self.process.poll()
+        state, status = self.state, self.process.poll()
         with contextlib.suppress(OSError):
             while data := self.channel.recv(4096):
                 message = json.loads(data)
-                self.joining |= "joining" in message
+                state.joining |= "joining" in message
                 if "step" in message:
-                    self.step, self.last_heard = message["step"], time.monotonic()
+                    state.step, self.last_heard = message["step"], time.monotonic()
                 if "failed" in message:
-                    self.announced_status, self._ended_at = message["failed"], message["time"]
-        if not self.running and self._ended_at is None:
-            self._ended_at = time.time()
+                    state.announced, state.status, state.ended_at = True, message["failed"], message["time"]
+        if status is not None and state.status is None:
+            state.status, state.ended_at = status, time.time()
 
     def is_suspended(self) -> bool:
         with contextlib.suppress(psutil.Error):
@@ -98,20 +90,8 @@ class Rank:
         start = max(0, os.fstat(self._traces.fileno()).st_size - _LONGEST_TRACE)
         return os.pread(self._traces.fileno(), _LONGEST_TRACE, start).decode(errors="replace").strip()
 
-    def state(self) -> RankState:
-        return RankState(
-            rank=self.number,
-            host=socket.gethostname(),
-            status=self.status,
-            announced=self.announced_status is not None,
-            ended_at=self._ended_at,
-            step=self.step,
-            suspended=self.is_suspended(),
-            joining=self.joining,
-        )
-
     def close(self) -> None:
-        if self.announced_status is None and (trace := self.trace()):
+        if not self.state.announced and (trace := self.trace()):
             self.output.keep(f"{trace}\n".encode())
         self.channel.close()
         self._traces.close()
@@ -145,10 +125,10 @@ class NodeRanks:
     def end(self, *, with_stacks: bool) -> list[RankState]:
         """Kills every process, and returns how the ranks stood just before."""
         self.refresh()
-        states = [rank.state() for rank in self.all]
+        states = [dataclasses.replace(rank.state, suspended=rank.is_suspended()) for rank in self.all]
         if with_stacks:
             self._collect_stacks()
-        failing = [rank.process for rank in self.all if rank.announced_status]
+        failing = [rank.process for rank in self.all if rank.state.announced]
         _wait_until(lambda: all(p.poll() is not None for p in failing), heartbeat.EXIT_SECONDS)
         self._kill()
         deadline = time.monotonic() + _DRAIN_SECONDS

@@ -130,16 +130,16 @@ class _Watch:
 
     def _someone_never_joined(self) -> bool:
         ranks = self._ranks.all
-        return any(r.running and r.joining for r in ranks) and any(
-            not (r.running or r.joining) for r in ranks
+        return any(r.running and r.state.joining for r in ranks) and any(
+            not (r.running or r.state.joining) for r in ranks
         )
 
     def _trouble(self) -> Message | None:
-        if any(rank.status for rank in self._ranks.all) or self._someone_never_joined():
+        if any(rank.state.status for rank in self._ranks.all) or self._someone_never_joined():
             return {"cause": "exit"}
         if stall := self._job.stall_seconds:
             for rank in self._ranks.all:
-                allowed = max(_FIRST_STEP_SECONDS, 10 * stall) if rank.step is None else stall
+                allowed = max(_FIRST_STEP_SECONDS, 10 * stall) if rank.state.step is None else stall
                 if rank.running and time.monotonic() - rank.last_heard > allowed:
                     return {"cause": "stall", "seconds": allowed}
         return None
@@ -151,7 +151,7 @@ class _Watch:
             return {"cause": "exit"}
         if now - self._stopping_since > self._job.grace_seconds:
             return {"cause": "exit", "grace": self._job.grace_seconds}
-        died = any(rank.status not in (None, 0, *STOPPED_STATUSES) for rank in self._ranks.all)
+        died = any(rank.state.status not in (None, 0, *STOPPED_STATUSES) for rank in self._ranks.all)
         if self._first_death is None and (died or self._someone_never_joined()):
             self._first_death = now
         if self._first_death is not None and now - self._first_death > _LINGER_SECONDS:

@@ -33,7 +33,8 @@ def run(settings: Settings, preemption: Preemption) -> int:
     shunter.init(settings=dataclasses.asdict(settings))
     source = ModelSource.find(settings.model)
     if "optimizer" in settings.offload:
-        _widen_pinned_pool(source)  # XLA reads the limit once, when it is first asked for devices.
+        # XLA reads the limit once, when it is first asked for devices. The moments are two of float32.
+        gpus.make_room_to_pin(8 * source.config.parameter_count / 2**30)
     return train(Recipe.resolve(settings, source=source), preemption)
 
 
@@ -94,12 +95,6 @@ def _set_defaults() -> None:
         jax.config.update("jax_compilation_cache_dir", str(compiled_programs.folder()))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-
-
-def _widen_pinned_pool(source: ModelSource) -> None:
-    moments = 8 * source.config.parameter_count / 2**30
-    if (pool := int(1.1 * moments) + 8) > gpus.HOST_POOL_GIB:
-        os.environ.setdefault(gpus.HOST_POOL_VARIABLE, str(pool))
 
 
 def _introduce(recipe: Recipe, data: RunData, folder: RunFolder, console: Console) -> None:

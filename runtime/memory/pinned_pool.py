@@ -21,6 +21,11 @@ def limit_gib() -> float:
     return float(os.environ.get(VARIABLE) or XLA_DEFAULT_GIB)
 
 
+def limit_to_hold(gib: float) -> int:
+    """With a margin for the pool's other users."""
+    return int(1.1 * gib) + 8
+
+
 def widen() -> None:
     """Lets the pools grow into the host's memory, unless the user has chosen or it is too late."""
     global _widened_to

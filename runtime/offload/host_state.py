@@ -52,8 +52,9 @@ def _require_room(state: Any, params: Any) -> None:
     if needed > (limit := pinned_pool.limit_gib()):
         raise ValueError(
             f"The optimizer's state takes {needed:.0f} GiB of pinned host memory for each GPU, and XLA's "
-            f"limit is {limit:g}. If the host has room, set {pinned_pool.VARIABLE}={1.1 * needed + 8:.0f} "
-            "before JAX starts. Otherwise shard the parameters over more hosts, or keep a smaller state."
+            f"limit is {limit:g}. If the host has room, set {pinned_pool.VARIABLE}="
+            f"{pinned_pool.limit_to_hold(needed)} before JAX starts. Otherwise shard the parameters over "
+            "more hosts, or keep a smaller state."
         )
 
 
