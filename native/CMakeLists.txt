@@ -28,8 +28,8 @@ find_python_package(numpy numpy_folder)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 
 nanobind_add_module(_native STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
-  adamw.cc adamw_handler.cc arrays.cc call.cc callback.cc callback_handlers.cc cuda_driver.cc dlpack.cc link.cc module.cc
-  copy_handler.cc pool.cc tap.cc tap_queue.cc workers.cc)
+  adamw.cc adamw_handler.cc arrays.cc call.cc callback_handlers.cc copy_handler.cc cuda_driver.cc link.cc module.cc
+  tap.cc)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include" "${numpy_folder}/_core/include")
 target_compile_options(_native PRIVATE -O2 -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -127,6 +127,6 @@ NB_MODULE(_native, m) {
   m.def("taps_hold_up_a_step", [] { return SharedTapQueue().holds_up_a_sender(); });
   m.def("close", Close);
   m.def("memory", Memory);
-  m.def("dlpack_capsule", DLPackCapsule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  m.def("dlpack_capsule", dlpack::Capsule, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   m.def("instruction_sets", InstructionSets);
 }

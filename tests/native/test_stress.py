@@ -9,17 +9,13 @@ from pathlib import Path
 import pytest
 
 NATIVE = Path(__file__).parents[2] / "native"
-SOURCES = [
-    Path(__file__).with_name("stress.cc"),
-    *(NATIVE / f"{n}.cc" for n in ("pool", "tap_queue", "workers")),
-]
+SOURCE = Path(__file__).with_name("stress.cc")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_stress(tmp_path, sanitizers):
-    program, whole = tmp_path / "stress", tmp_path / "whole.cc"
-    whole.write_text("".join(f'#include "{source}"\n' for source in SOURCES))  # Headers are then parsed once.
+    program = tmp_path / "stress"
     flags = [
         "-std=c++20",
         "-g1",
@@ -28,7 +24,7 @@ def test_stress(tmp_path, sanitizers):
         "-fno-sanitize-recover=all",
         f"-I{NATIVE}",
     ]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, whole, "-o", program], check=True)
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, SOURCE, "-o", program], check=True)
 
     # Older sanitizers cannot start in an address space that is laid out as randomly as new kernels do it.
     fixed = ["setarch", platform.machine(), "-R"]
