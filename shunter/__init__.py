@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from shunter.launch.distributed.heartbeat import progress as progress
     from shunter.launch.distributed.init import init as init
     from shunter.layers.fuse.api import fuse as fuse
+    from shunter.layers.models.config import DecoderConfig as DecoderConfig
     from shunter.layers.models.config import LlamaConfig as LlamaConfig
-    from shunter.layers.models.model import Llama as Llama
+    from shunter.layers.models.decoder import Decoder as Decoder
+    from shunter.layers.models.decoder import Llama as Llama
+    from shunter.layers.models.decoder import load_model as load_model
     from shunter.layers.swap.api import swap as swap
     from shunter.layers.swap.summary import swap_summary as swap_summary
     from shunter.layers.verify.api import verify as verify

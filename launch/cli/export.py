@@ -5,6 +5,10 @@ from typing import Annotated
 
 import typer
 
+from shunter.launch.train.option_kinds import require_known
+
+_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+
 
 def export(
     run_dir: Annotated[Path, typer.Argument(help="The --out folder of `shunter train`.")],
@@ -12,8 +16,13 @@ def export(
     step: Annotated[
         int | None, typer.Option(metavar="N", help="The checkpoint; by default the newest good one.")
     ] = None,
+    dtype: Annotated[
+        str, typer.Option(metavar="|".join(_DTYPES), help="What the weights are stored as.")
+    ] = "f32",
 ) -> None:
     """Write a run's weights as a Hugging Face model folder."""
+    require_known("--dtype", [dtype], list(_DTYPES))
+
     import jax
 
     # The weights only pass through, and the GPUs may be busy with the run itself.
@@ -21,4 +30,4 @@ def export(
 
     from shunter.launch.train.export import export_run
 
-    print(f"Wrote step {export_run(run_dir, out_dir, step)} of {run_dir} to {out_dir}.")
+    print(f"Wrote step {export_run(run_dir, out_dir, step, _DTYPES[dtype])} of {run_dir} to {out_dir}.")

@@ -15,7 +15,7 @@ def train(
     given: dict[str, Any],
     config: Annotated[Path | None, option("FILE.toml", "These options as keys. Flags win over it.")] = None,
 ) -> None:
-    """Train a Llama-style model, on Python's own help text unless --data is given."""
+    """Train a language model, on Python's own help text unless --data is given."""
     settings = run_record.settings_for((config_file.read(config) if config else {}) | given)
 
     with Preemption() as preemption:

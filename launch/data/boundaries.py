@@ -33,7 +33,7 @@ class Boundaries:
 
     @classmethod
     def of(cls, model: Any, opening: list[int]) -> "Boundaries":
-        """`model` is from `LlamaConfig.load_tokenizer`, and starts each text with `opening`."""
+        """`model` is from `DecoderConfig.load_tokenizer`, and starts each text with `opening`."""
         added = {token: each.content for token, each in model.backend.get_added_tokens_decoder().items()}
         of_text = {token for token, text in added.items() if _END_OF_TEXT.fullmatch(text)}
         ends, starts = {*model.end_tokens, *of_text}, {*opening, model.start_token}

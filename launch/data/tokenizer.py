@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
 
 
 class Tokenizer:
-    """Text as UTF-8 bytes, or as the tokens of `model`, which is from `LlamaConfig.load_tokenizer`."""
+    """Text as UTF-8 bytes, or as the tokens of `model`, which is from `DecoderConfig.load_tokenizer`."""
 
     def __init__(self, vocab_size: int, model: Any = None) -> None:
         self.vocab_size = vocab_size

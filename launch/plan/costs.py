@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shunter.launch.train.settings import Settings
-from shunter.layers.models.config import LlamaConfig
+from shunter.layers.models.config import DecoderConfig
 from shunter.runtime.explain.targets import Target
 from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 
@@ -42,7 +42,7 @@ class Seconds:
 class Costs:
     """Of one device, for settings whose mesh names every axis."""
 
-    def __init__(self, config: LlamaConfig, settings: Settings, target: Target) -> None:
+    def __init__(self, config: DecoderConfig, settings: Settings, target: Target) -> None:
         self._config, self._settings, self._target = config, settings, target
         self._rates, mesh = target.chip.rates, settings.mesh
         self._tensor = mesh["tensor"]
@@ -57,13 +57,16 @@ class Costs:
         self._keys = config.head_dim * max(config.kv_heads / self._tensor, 1)
         self._hidden = config.hidden_features / self._tensor
         self._block = config.features * (2 * self._queries + 2 * self._keys + 3 * self._hidden)
+        # What further norms take in, beyond the two that the residual stream passes through.
+        self._normed = 2.0 * config.features * (config.norms == "both")
+        self._normed += (self._queries + self._keys) * bool(config.qk_norm)
         self._head = config.vocab_size * config.features / self._tensor
         self._owned = config.parameter_count / (mesh["fsdp"] * self._tensor)
 
     def device_bytes(self) -> float:
         config, settings, width = self._config, self._settings, self._width
         tokens = self._tokens / settings.accumulate
-        per_token = 4 * config.features + 2 * self._queries + 2 * self._keys + 3 * self._hidden
+        per_token = 4 * config.features + 2 * self._queries + 2 * self._keys + 3 * self._hidden + self._normed
         block = width * (tokens * per_token + self._block)
         inputs = width * tokens * config.features * (2 if self._offloads_activations else config.layers)
         saved = inputs + block if self._recomputes else block * config.layers
@@ -131,7 +134,7 @@ class Costs:
 
     def _attention(self) -> float:
         config, settings = self._config, self._settings
-        flops = 6 * self._tokens * config.layers * self._queries * settings.seq
+        flops = self._tokens * config.attention_flops_per_token(settings.seq) / self._tensor
         # The softmax costs as much for a narrow head as for a wide one.
         rate = self._rates.attention * min(config.head_dim / 128, 1) ** 0.6
         return flops * (1.25 if self._recomputes else 1) / rate * (16 if settings.precision == "f32" else 1)
@@ -140,7 +143,7 @@ class Costs:
         config, settings = self._config, self._settings
         parts = settings.accumulate
         # Reads and writes of each element by norms, RoPE, the activation, sums and casts.
-        forward = 8 * config.features + 2 * (self._queries + self._keys) + 2 * self._hidden
+        forward = 8 * config.features + 2 * (self._queries + self._keys + self._hidden + self._normed)
         per_token = self._width * (
             config.layers * forward * (3 + self._recomputes) + 2 * self._head / config.features
         )

@@ -8,14 +8,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shunter.launch.train.settings import OFFLOADS, Settings
-from shunter.layers.models.config import LlamaConfig
+from shunter.layers.models.config import DecoderConfig
 from shunter.runtime.explain.targets import Target
 from shunter.runtime.sharding.axes import BATCH_AXES, MESH_AXES
 
 _OFFLOAD_CHOICES = ((), OFFLOADS[:1], OFFLOADS[1:], OFFLOADS)
 
 
-def layouts(config: LlamaConfig, base: Settings, count: int, fixed: Mapping[str, Any]) -> Iterator[Settings]:
+def layouts(
+    config: DecoderConfig, base: Settings, count: int, fixed: Mapping[str, Any]
+) -> Iterator[Settings]:
     """`fixed` holds those of mesh, accumulate, remat and offload that the user has chosen."""
 
     def choices(name: str, free: Any) -> Any:
@@ -38,7 +40,7 @@ def layouts(config: LlamaConfig, base: Settings, count: int, fixed: Mapping[str,
                 )
 
 
-def _meshes(config: LlamaConfig, base: Settings, count: int) -> Iterator[dict[str, int]]:
+def _meshes(config: DecoderConfig, base: Settings, count: int) -> Iterator[dict[str, int]]:
     for tensor in _divisors(math.gcd(count, config.heads)):
         for context in _divisors(math.gcd(count // tensor, base.seq)):
             replicas = count // tensor // context

@@ -56,7 +56,7 @@ def _stamp(source: ModelSource) -> str:
         own = str([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
     else:
         with as_usage_errors():
-            own = shunter.Llama.locate(source.name).name  # The hub's folders are named by their commit.
+            own = shunter.Decoder.locate(source.name).name  # The hub's folders are named by their commit.
     return digest(sorted(set(ranks.gather(digest(own)))))
 
 

@@ -13,11 +13,11 @@ from shunter.launch.train.metrics import rows_of
 from shunter.runtime import storage
 
 
-def export_run(run: Path, out: Path, step: int | None = None) -> int:
+def export_run(run: Path, out: Path, step: int | None = None, dtype: str | None = None) -> int:
     """Returns the step that was written. It changes nothing in `run`."""
     record = run_record.read(run)
-    config = shunter.LlamaConfig(**record["model"]["config"])
-    like = {"params": nnx.eval_shape(lambda: shunter.Llama(config, rngs=nnx.Rngs(0)))}
+    config = shunter.DecoderConfig(**record["model"]["config"])
+    like = {"params": nnx.eval_shape(lambda: shunter.Decoder(config, rngs=nnx.Rngs(0)))}
     try:
         checkpoints = shunter.Checkpoints(run / "checkpoints")
         doubted = _first_in_doubt(run, record.get("known_good", 0), config.vocab_size)
@@ -30,7 +30,9 @@ def export_run(run: Path, out: Path, step: int | None = None) -> int:
         if hidden and not out.exists():
             storage.make_folder(out, hidden)  # A default ACL overrides the umask, but not a folder's mode.
         with as_usage_errors(), storage.hiding(hidden):
-            state["params"].save_pretrained(out, tokenizer=tokenizer if tokenizer.is_dir() else None)
+            state["params"].save_pretrained(
+                out, tokenizer=tokenizer if tokenizer.is_dir() else None, dtype=dtype
+            )
     except OSError as error:
         raise UsageError(f"Cannot export {run} to {out}: {error}. Mend that, and export again.") from None
     return step

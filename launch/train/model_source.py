@@ -1,4 +1,4 @@
-"""What `--model` names: a preset, or a Hugging Face model in a folder or on the hub."""
+"""What `--model` names: a preset, a config.json, or a Hugging Face model in a folder or on the hub."""
 
 import dataclasses
 import functools
@@ -10,43 +10,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 import shunter
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train.option_kinds import require_known
-from shunter.launch.train.state import Weights, name_of, paths_in
-
-_SPREAD = 0.02  # That of `shunter.Llama`'s own initializer.
+from shunter.launch.train.state import Weights, name_of
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
     name: str
-    config: "shunter.LlamaConfig"
+    config: "shunter.DecoderConfig"
     pretrained: bool = False
     trainable: nnx.filterlib.Filter = nnx.Param  # The other variables are frozen.
 
     @classmethod
     def find(cls, name: str) -> "ModelSource":
         """Reads the model's shape, and no weights."""
-        if name in shunter.LlamaConfig.PRESETS:
-            return cls(name, shunter.LlamaConfig.preset(name))
-        folder = Path(name).expanduser()
-        if "/" not in name and not folder.exists():
+        if name in shunter.DecoderConfig.PRESETS:
+            return cls(name, shunter.DecoderConfig.preset(name))
+        path = Path(name).expanduser()
+        is_config = path.suffix.lower() == ".json" and not path.is_dir()
+        if "/" not in name and not path.exists() and not is_config:
             require_known(
-                "--model is no folder or hub id, and as a preset", [name], shunter.LlamaConfig.PRESETS
+                "--model is no folder or hub id, and as a preset", [name], shunter.DecoderConfig.PRESETS
             )
-        name = str(folder.resolve()) if folder.is_dir() else name
+        name = (
+            str(path.parent.resolve() / path.name if is_config else path.resolve()) if path.exists() else name
+        )
         with as_usage_errors():
-            return cls(name, shunter.LlamaConfig.from_pretrained(name), pretrained=True)
+            return cls(name, shunter.DecoderConfig.from_pretrained(name), pretrained=not is_config)
+
+    def differences(self, record: dict[str, Any]) -> list[str]:
+        """How the model that a run.json has recorded is not this one."""
+        # Format 1 has neither, and its runs have never depended on them.
+        unrecorded = {name: getattr(self.config, name) for name in ("pad_token_id", "initializer_range")}
+        old = shunter.DecoderConfig(**unrecorded | record["config"])
+        names = [field.name for field in dataclasses.fields(old) if field.compare]
+        pairs = ((name, getattr(old, name), getattr(self.config, name)) for name in names)
+        return [f"its {name} was {was} and is now {now}" for name, was, now in pairs if was != now]
 
     def tokenizer(self) -> Any:
-        """None if the model reads bytes: a preset, or what was exported from one."""
-        if not self.pretrained:
-            return None
+        """None if the model reads bytes: a preset, a config.json alone, or what was exported from those."""
         with as_usage_errors():
-            folder = shunter.Llama.locate(self.name)
+            if not self.pretrained:
+                beside = [path for path in self.files() if path.name == "tokenizer.json"]
+                return self.config.load_tokenizer(beside[0].parent) if beside else None
+            folder = shunter.Decoder.locate(self.name)
             if (folder / "tokenizer.json").exists():
                 return self.config.load_tokenizer(self.name)
         has_another_tokenizer = any(
@@ -60,32 +71,32 @@ class ModelSource:
         return None
 
     def files(self) -> list[Path]:
-        """Those of a model in a folder of the user's."""
-        if not (self.pretrained and Path(self.name).is_dir()):
+        """Those of a model in a folder of the user's, or a config.json and the tokenizer.json beside it."""
+        if not (path := Path(self.name)).is_absolute():
             return []
-        return sorted(path for path in Path(self.name).iterdir() if path.is_file())
+        found = path.iterdir() if path.is_dir() else [path, path.with_name("tokenizer.json")]
+        return sorted(path for path in found if path.is_file())
 
-    def first_weights(self, like: Weights, mesh: Mesh, seed: int) -> Weights:
+    def first_weights(self, like: Weights, seed: int) -> Weights:
         """Loads or draws the weights in `like`, shard by shard. They are the same on every mesh."""
         if self.pretrained and like:
             with as_usage_errors():
-                model = shunter.Llama.from_pretrained(self.name, mesh=mesh)
-            return nnx.to_pure_dict(nnx.state(model, paths_in(like)))
+                return shunter.Decoder.read_weights(self.name, like)
 
         def draw(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
             key = np.array([seed, zlib.crc32(name_of(path).encode())], np.uint32)
-            return _draw(key, leaf.shape, leaf.sharding)
+            return _draw(key, leaf.shape, leaf.sharding, *self.config.first_values(name_of(path)))
 
         return jax.tree.map_with_path(draw, like)
 
 
 # One small program for each shape. The constructor under `jit` would compile each parameter's anew.
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _draw(key: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
-    if len(shape) == 1:
-        values = jnp.ones(shape, jnp.float32)
-    else:
-        values = _SPREAD * jax.random.normal(
-            jax.random.wrap_key_data(key, impl="threefry2x32"), shape, jnp.float32
-        )
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _draw(
+    key: jax.Array, shape: tuple[int, ...], sharding: NamedSharding, mean: float, spread: float
+) -> jax.Array:
+    values = jnp.full(shape, mean, jnp.float32)
+    if spread:
+        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        values += spread * jax.random.normal(key, shape, jnp.float32)
     return jax.lax.with_sharding_constraint(values, sharding)

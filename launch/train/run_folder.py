@@ -16,6 +16,7 @@ from shunter.launch.distributed import heartbeat, ranks
 from shunter.launch.errors import UsageError
 from shunter.launch.train import run_record
 from shunter.launch.train.metrics import rows_of
+from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
 from shunter.launch.train.settings import OPTIONS, OnResume, flag
@@ -132,7 +133,7 @@ def begin(folder: Path, recipe: Recipe, data: RunData) -> tuple[dict[str, Any], 
     if (folder / run_record.NAME).exists():
         old = run_record.read(folder)
         if run_record.has_steps(folder):
-            changes = _compare(folder, old, record, data.corrects)
+            changes = _compare(folder, old, record, recipe.source, data.corrects)
             _require_checkpoints(folder, old)
             return old | record, changes
         _remove_copies(folder / "tokenizer", old.get("tokenizer", format_1.TOKENIZER_FILES))
@@ -181,15 +182,14 @@ def _changes(old: dict[str, Any], new: dict[str, Any], names: Any) -> dict[str, 
     }
 
 
-def _compare(folder: Path, old: dict[str, Any], new: dict[str, Any], corrects: str | None) -> list[str]:
-    config = new["model"]["config"]
+def _compare(
+    folder: Path, old: dict[str, Any], new: dict[str, Any], source: ModelSource, corrects: str | None
+) -> list[str]:
     renamed = [f"the model {change}" for change in _changes(old["model"], new["model"], ["name"]).values()]
     # The weights come from the run's checkpoint, so the model's folder may move, as to another machine.
     moved = os.path.isabs(old["model"]["name"]) and not os.path.exists(old["model"]["name"])
     refused = [] if moved or old.get("weights") else list(renamed)  # Recorded weights are compared later.
-    refused += [
-        f"its {name} {change}" for name, change in _changes(old["model"]["config"], config, config).items()
-    ]
+    refused += source.differences(old["model"])
     was, now = (
         f"{run['corpus']['tokens']:,} tokens in {run['corpus']['documents']:,} documents"
         for run in (old, new)

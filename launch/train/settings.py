@@ -15,6 +15,7 @@ from shunter.launch.train.option_kinds import Kind, integer, number, paths, some
 from shunter.runtime.sharding.axes import MESH_AXES
 
 OFFLOADS = ("optimizer", "activations")
+LARGE_PRESETS = ("llama-1b", "llama-3b", "llama-8b", "qwen3-0.6b", "qwen3-1.7b", "qwen3-8b")
 
 # What becomes of an option when a run resumes. All but "reset" keep the run's value if they are left out.
 #   free:     it may change, and the change is printed.
@@ -43,7 +44,8 @@ class Settings:
     model: str = _option(
         "tiny",
         text("NAME"),
-        "{} (the default), llama-1b, llama-3b, llama-8b, a hub id or a folder.",
+        "A hub id or a folder. For random weights: a config.json, {} (the default), "
+        f"{', '.join(LARGE_PRESETS)}.",
         "content",
     )
     data: tuple[str, ...] = _option(
@@ -96,7 +98,7 @@ class Settings:
     def for_model(cls, model: str = "tiny", **given: Any) -> "Settings":
         if model == "tiny":
             defaults: dict[str, Any] = {}
-        elif model in ("llama-1b", "llama-3b", "llama-8b"):
+        elif model in LARGE_PRESETS or model.lower().endswith(".json"):  # From random weights.
             defaults = {"steps": 1000, "batch": 8, "seq": 2048, "lr": 3e-4}
         else:
             defaults = {"batch": 8, "seq": 256, "lr": 1e-4}

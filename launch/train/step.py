@@ -134,7 +134,7 @@ class Step:
 
     def first_weights(self, like: Weights) -> Weights:
         """The values that a run begins with, for `abstract_frozen` or the `params` of `abstract_state`."""
-        return self.recipe.source.first_weights(like, self._mesh, self._settings.seed)
+        return self.recipe.source.first_weights(like, self._settings.seed)
 
     def first_state(self) -> State:
         params = self.first_weights(self.abstract_state["params"])
@@ -168,12 +168,12 @@ class Step:
 def _abstract_model(recipe: Recipe) -> Any:
     """The model as the step runs it: sharded, on fused kernels, and recomputed if asked. It has no values."""
     settings, config = recipe.settings, recipe.source.config
-    model = nnx.eval_shape(lambda: shunter.Llama(config, dtype=recipe.dtype, rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: shunter.Decoder(config, dtype=recipe.dtype, rngs=nnx.Rngs(0)))
     with as_usage_errors():
         model = shunter.shard(model, recipe.mesh, rules=config.sharding_rules(recipe.mesh))
     if not settings.stock:
         quantize = "fp8" if settings.precision == "fp8" else None
-        model = shunter.swap(model, rules=shunter.Llama.swap_rules(), quantize=quantize)
+        model = shunter.swap(model, rules=shunter.Decoder.swap_rules(), quantize=quantize)
     if (offloaded := "activations" in settings.offload) or settings.remat:
         model.wrap_blocks(lambda block: shunter.remat(block, offload=offloaded))
     return model

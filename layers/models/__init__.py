@@ -1,1 +1,1 @@
-"""A Llama-style decoder in plain Flax, the rules that speed it up, and its Hugging Face checkpoints."""
+"""One decoder in plain Flax, its families, the rules that speed it up, and its Hugging Face checkpoints."""

@@ -1,25 +1,31 @@
 """The rules that put the plain model on fused kernels."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import shunter
 from shunter import ops
-from shunter.layers.models.layout import current_axes, is_split, rows_on_mesh, shards
-from shunter.layers.models.model import (
+from shunter.layers.models.layout import current_axes, is_split, on_each_shard_of_heads, rows_on_mesh, shards
+from shunter.layers.models.parts import (
     IGNORED_LABEL,
     MLP,
     AddAndNorm,
     Attention,
     HeadLoss,
-    Rotation,
+    Norm,
+    QueryKeyNorm,
     Vocabulary,
 )
-from shunter.layers.modules.nnx import parts_fallback_reason
+from shunter.layers.models.rope import Rotation, turned
+from shunter.layers.modules.linear import fallback_reason
+from shunter.layers.modules.nnx import Linear
+from shunter.runtime.intercept.calls import original_class
 from shunter.runtime.records import stock_path
 
 
@@ -44,54 +50,109 @@ def _layout(**projection: str) -> contextlib.AbstractContextManager[Any]:
     return shunter.options(axes=axes) if axes else contextlib.nullcontext()
 
 
+def norm(norm: Norm, x: jax.Array) -> jax.Array:
+    with _layout():
+        return ops.rms_norm(x, norm.gain(), epsilon=norm.epsilon)
+
+
 def add_and_norm(norm: AddAndNorm, stream: jax.Array, update: jax.Array | None) -> Any:
     with _layout():
         if update is None:
-            return ops.rms_norm(stream, norm.scale[...], epsilon=norm.epsilon), stream
-        return ops.rms_norm(update, norm.scale[...], epsilon=norm.epsilon, residual=stream)
+            return ops.rms_norm(stream, norm.gain(), epsilon=norm.epsilon), stream
+        return ops.rms_norm(update, norm.gain(), epsilon=norm.epsilon, residual=stream)
+
+
+def query_key_norm(norm: QueryKeyNorm, x: jax.Array) -> jax.Array:
+    rms_norm = functools.partial(ops.rms_norm, epsilon=norm.epsilon)
+    with _layout():
+        if len(norm.scale) == x.shape[-1]:
+            return on_each_shard_of_heads(rms_norm, x, norm.gain())
+        if shards("tensor") == 1:
+            return rms_norm(x.reshape(*x.shape[:2], -1), norm.gain()).reshape(x.shape)
+    with stock_path("rms_norm", "the tensor axis splits its features, which a kernel would have to gather"):
+        return QueryKeyNorm.__call__(norm, x)
+
+
+def _parts_fallback_reason(module: Any, *names: str) -> str | None:
+    """Why one op that reads these parts' kernels and biases would not do what calling them does."""
+    parts = [getattr(module, name) for name in names]
+    for name, part in zip(names, parts, strict=True):
+        if original_class(type(part)) not in (Linear, nnx.Linear) or fallback_reason(part):
+            return f"its {name} is not a plain Linear"
+        for setting in ("quantize", "use_bias"):
+            if getattr(part, setting, None) != getattr(parts[0], setting, None):
+                return f"its {name} and its {names[0]} differ in `{setting}`"
+    return None
+
+
+def _bias(linear: Any) -> Any:
+    return linear.bias[...] if linear.use_bias else None
+
+
+def _side_by_side(attention: Attention, x: jax.Array, quantize: str | None) -> jax.Array:
+    """All heads from one matmul each way, where three would need their gradients of x added up."""
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    kernel = jnp.concatenate([linear.kernel[...] for linear in projections], 1)
+    bias = jnp.concatenate([_bias(linear) for linear in projections]) if projections[0].use_bias else None
+    return ops.linear(x, kernel, bias, quantize=quantize).reshape(*x.shape[:2], -1, attention.head_dim)
 
 
 def _turned_heads(
-    attention: Attention, x: jax.Array, rotation: Rotation, quantize: str | None
+    attention: Attention, x: jax.Array, rotation: Rotation | None, quantize: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    projections = attention.q_proj, attention.k_proj, attention.v_proj
-    adapted = parts_fallback_reason(attention, "q_proj", "k_proj", "v_proj") or _overrides(
-        attention, Attention, "heads"
-    )
+    adapted = _parts_fallback_reason(attention, "q_proj", "k_proj", "v_proj")
     # Side by side, the three kernels would no longer be split by head.
-    if shards("tensor") > 1 or adapted:
+    if shards("tensor") > 1 or adapted or _overrides(attention, Attention, "heads"):
         query, key, value = attention.heads(x)
-        return ops.rotary(query, *rotation), ops.rotary(key, *rotation), value
-    # One matmul each way, where three would need their gradients of x added up.
-    kernels = [linear.kernel[...] for linear in projections]
-    fused = ops.linear(x, jnp.concatenate(kernels, 1), quantize=quantize)
-    heads = fused.reshape(*x.shape[:2], -1, attention.head_dim)
-    return ops.rotary(heads, *rotation, key_heads=kernels[1].shape[1] // attention.head_dim)
+    else:
+        heads, key_heads = _side_by_side(attention, x, quantize), attention.k_proj.out_features
+        key_heads //= attention.head_dim
+        norms = attention.q_norm, attention.k_norm
+        if norms == (None, None) and rotation and 2 * rotation.cos.shape[-1] == attention.head_dim:
+            return ops.rotary(heads, *rotation, key_heads=key_heads)
+        *both, value = jnp.split(heads, [heads.shape[2] - 2 * key_heads, heads.shape[2] - key_heads], 2)
+        query, key = (y if norm is None else norm(y) for y, norm in zip(both, norms, strict=True))
+    return turned(query, rotation, ops.rotary), turned(key, rotation, ops.rotary), value
 
 
 def attend(
     attention: Attention,
     x: jax.Array,
-    rotation: Rotation,
+    rotation: Rotation | None,
     segment_ids: jax.Array | None,
     *,
     quantize: str | None = None,
 ) -> jax.Array:
     with _layout(out="tensor"):
-        query, key, value = _turned_heads(attention, x, rotation, quantize)
+        heads = _turned_heads(attention, x, rotation, quantize)
     with _layout():
-        attended = ops.attention(query, key, value, is_causal=True, segment_ids=segment_ids)
+        attended = ops.attention(
+            *heads,
+            scale=attention.score_scale,
+            is_causal=True,
+            local_window_size=attention.band(x.shape[1]),
+            segment_ids=segment_ids,
+            soft_cap=attention.cap,
+        )
     with _layout(**{"in": "tensor"}):
         return attention.output(attended)
 
 
 def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Array:
-    kernels = (linear.kernel[...] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     with _layout():
-        return ops.gated_mlp(x, *kernels, quantize=quantize)
+        return ops.gated_mlp(
+            x,
+            *(linear.kernel[...] for linear in (gate, up, down)),
+            gate_bias=_bias(gate),
+            up_bias=_bias(up),
+            down_bias=_bias(down),
+            activation=mlp.activation,
+            quantize=quantize,
+        )
 
 
-gated_mlp.refusal = lambda mlp: parts_fallback_reason(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
+gated_mlp.refusal = lambda mlp: _parts_fallback_reason(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
 
 
 def head_loss(
@@ -113,13 +174,16 @@ def head_loss(
             labels,
             ignore_index=IGNORED_LABEL,
             reduction=reduction,
+            soft_cap=head.cap,
             quantize=quantize,
         )
 
 
 RULES: dict[type, Callable[..., Any]] = {
     Vocabulary: embed,
+    Norm: norm,
     AddAndNorm: add_and_norm,
+    QueryKeyNorm: query_key_norm,
     Attention: attend,
     MLP: gated_mlp,
     HeadLoss: head_loss,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,10 +15,10 @@ from shunter.runtime import private_api
 from shunter.runtime.sharding.axes import op_axes
 
 if TYPE_CHECKING:
-    from shunter.layers.models.config import LlamaConfig
+    from shunter.layers.models.config import DecoderConfig
 
 
-def parameter_rules(config: LlamaConfig, mesh: Mesh | AbstractMesh) -> dict[str, PartitionSpec]:
+def parameter_rules(config: DecoderConfig, mesh: Mesh | AbstractMesh) -> dict[str, PartitionSpec]:
     def over(axis: str, size: int) -> str | None:
         return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None
 
@@ -38,6 +39,7 @@ def parameter_rules(config: LlamaConfig, mesh: Mesh | AbstractMesh) -> dict[str,
         "*/up_proj/kernel": PartitionSpec(features, hidden),
         "*/down_proj/kernel": PartitionSpec(hidden, features),
         "*/scale": PartitionSpec(),
+        **({"*/bias": PartitionSpec()} if config.qkv_bias or config.output_bias or config.mlp_bias else {}),
     }
 
 
@@ -102,6 +104,17 @@ def rows_on_mesh(table: jax.Array, tokens: jax.Array) -> jax.Array:
     axes = frozenset(jax.sharding.get_abstract_mesh().auto_axes)
     on_shards = jax.shard_map(look_up, in_specs=(of_table, of_tokens), out_specs=of_tokens, axis_names=axes)
     return on_shards(table, tokens)
+
+
+def on_each_shard_of_heads(fn: Callable[..., jax.Array], heads: jax.Array, weight: jax.Array) -> jax.Array:
+    """`fn(heads, weight)`, for a function of single heads that would otherwise have them all-gathered."""
+    if shards("tensor") == 1:
+        return fn(heads, weight)
+    of_heads = spec(heads.shape, "batch", "context", "tensor")
+    axes = frozenset(jax.sharding.get_abstract_mesh().auto_axes)
+    return jax.shard_map(fn, in_specs=(of_heads, PartitionSpec()), out_specs=of_heads, axis_names=axes)(
+        heads, weight
+    )
 
 
 def released_by[M: nnx.Module](x: jax.Array, module: M) -> tuple[jax.Array, M]:

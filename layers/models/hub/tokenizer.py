@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import library as hub_library
-from shunter.layers.models.hub.config import ModelConfig
 
 _GENERATION, _SETTINGS = "generation_config.json", "tokenizer_config.json"
 _SAMPLE = (
@@ -29,7 +28,7 @@ class _File(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HubTokenizer:
-    """What `LlamaConfig.load_tokenizer` returns.
+    """What `DecoderConfig.load_tokenizer` returns.
 
     Attributes:
         backend: The `tokenizers.Tokenizer` that `transformers` builds from all of the files.
@@ -76,7 +75,7 @@ class HubTokenizer:
         _write({name: file for name, file in self._files.items() if not (folder / name).exists()}, folder)
 
 
-def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
+def load(source: str | os.PathLike[str], config: Any) -> HubTokenizer:
     folder = hub_files.locate(source, hub_files.CONFIG + hub_files.TOKENIZER)
     files = _read(folder)
     if "tokenizer.json" not in files:
@@ -87,7 +86,7 @@ def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
     with hub_library.transformers() as library, tempfile.TemporaryDirectory() as clean:
         _write(files, Path(clean))
         try:
-            wrapper, corrections = _as_its_file_says(library, clean)
+            wrapper, corrections = _as_its_file_says(library, clean, config.family)
             backend = wrapper.backend_tokenizer
         except Exception as error:
             raise ValueError(
@@ -113,13 +112,13 @@ def load(source: str | os.PathLike[str], config: ModelConfig) -> HubTokenizer:
         )
 
 
-def _as_its_file_says(library: Any, folder: str) -> tuple[Any, dict[str, Any]]:
+def _as_its_file_says(library: Any, folder: str, family: str) -> tuple[Any, dict[str, Any]]:
     """Version 5 takes only the vocabulary from tokenizer.json, and the rest from the class that is named.
 
     Llama's class beside a byte-level vocabulary, as DeepSeek has it, then drops all white space.
     """
     options = {"trust_remote_code": False, "local_files_only": True}
-    named = library.AutoTokenizer.from_pretrained(folder, config=library.LlamaConfig(), **options)
+    named = library.AutoTokenizer.from_pretrained(folder, config=library.CONFIG_MAPPING[family](), **options)
     if type(named) is library.PreTrainedTokenizerFast:
         return named, {}
     plain = library.PreTrainedTokenizerFast.from_pretrained(folder, **options)
@@ -145,7 +144,7 @@ def _splits_alike(named: Any, plain: Any) -> bool:
         return False
 
 
-def export(source: Path, config: ModelConfig, folder: Path) -> dict[str, Any]:
+def export(source: Path, config: Any, folder: Path) -> dict[str, Any]:
     """Copies the tokenizer, so that generation stops where documents ended. Returns the config's changes."""
     files = _read(source)
     if not files:
@@ -167,7 +166,7 @@ def export(source: Path, config: ModelConfig, folder: Path) -> dict[str, Any]:
     return changes
 
 
-def _end_tokens(config: ModelConfig, wrapper: Any, generation: dict[str, Any]) -> tuple[int, ...]:
+def _end_tokens(config: Any, wrapper: Any, generation: dict[str, Any]) -> tuple[int, ...]:
     """Three files name end tokens, and tools that change one often leave the others stale."""
     configured = _listed([config.eos_token_id, *config.other_eos_token_ids])
     stops, own = _listed(generation.get("eos_token_id")), wrapper.eos_token_id

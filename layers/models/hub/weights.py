@@ -7,54 +7,73 @@ import functools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import nnx
+from jax.typing import DTypeLike
 
+from shunter.layers.models.families import FAMILIES
 from shunter.layers.models.hub import config as hub_config
 from shunter.layers.models.hub import files as hub_files
 from shunter.layers.models.hub import tokenizer as hub_tokenizer
-from shunter.layers.models.hub.config import ModelConfig
 
 _DRAFT = ".shunter-draft-"
 _FILE_BYTES = 4 * 10**9  # Also the most that saving holds in host memory, but for one larger tensor.
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 class _Weight(NamedTuple):
-    name: str  # In the checkpoint.
-    parameter: nnx.Variable
+    """A tensor of the checkpoint."""
+
+    name: str
+    parameters: dict[str, Any]  # By path. Several are stacked, along the tensor's first axis.
     transposed: bool  # torch stores a kernel as [out, in].
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the parameters, as they are stored."""
+        return [parameter.shape[:: -1 if self.transposed else 1] for parameter in self.parameters.values()]
 
-def _weights(model: nnx.Module) -> Iterator[_Weight]:
-    for path, parameter in nnx.iter_graph(model):
-        if isinstance(parameter, nnx.Param):
-            yield _named(".".join(map(str, path)), parameter)
+
+def _weights(variables: dict[str, Any], config: Any) -> list[_Weight]:
+    order = list(FAMILIES[config.family].modules)
+    weights: dict[str, list[str]] = {}
+
+    def place_in_stack(path: str) -> int:
+        return order.index(module) if (module := path.split(".")[-2]) in order else 0
+
+    for path in variables:
+        weights.setdefault(config.checkpoint_name(path), []).append(path)
+    return [
+        _Weight(
+            name, {path: variables[path] for path in sorted(paths, key=place_in_stack)}, "kernel" in paths[0]
+        )
+        for name, paths in weights.items()
+    ]
 
 
-def _named(path: str, parameter: nnx.Variable) -> _Weight:
-    owner, _, leaf = path.rpartition(".")
-    return _Weight(f"{'model.' * (owner != 'lm_head')}{owner}.weight", parameter, leaf == "kernel")
+def _dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _variables(model: nnx.Module) -> dict[str, Any]:
     """By every path that leads to one, so that a tied weight is there under each of its names."""
     found = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return {
-        jax.tree_util.keystr(path, simple=True, separator="."): variable
+        _dotted(path): variable
         for path, variable in found
         if not isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache)
     }
 
 
-def _weights_to_save(model: nnx.Module, plain: nnx.Module) -> list[_Weight]:
+def _variables_to_save(model: nnx.Module, plain: nnx.Module) -> dict[str, Any]:
     """`transformers` would drop a weight that it has no place for, and draw a missing one at random."""
     held, wanted = _variables(model), _variables(plain)
     problems = [f"it also has {path}" for path in held if path not in wanted]
@@ -65,32 +84,39 @@ def _weights_to_save(model: nnx.Module, plain: nnx.Module) -> list[_Weight]:
             problems.append(f"{path} is {list(held[path].shape)}, and not {list(like.shape)}")
     if problems:
         raise ValueError(
-            f"The model is not the Llama that its config describes: {problems[0]}. Merge added layers into "
+            f"The model is not the one that its config describes: {problems[0]}. Merge added layers into "
             "the kernels and set model.config to match, or save it with shunter.Checkpoints."
         )
-    return [_named(path, held[path]) for path in wanted]
+    return {path: held[path] for path in wanted}
 
 
-def load(model: nnx.Module, config: ModelConfig, folder: Path, *, sharded: bool) -> None:
-    """Fills an abstract model's parameters, after checking every name and shape.
+def load(like: Any, plain: nnx.Module, config: Any, folder: Path) -> Any:
+    """The values of the parameters in the tree `like`, after checking every name and shape of `plain`.
 
-    If `sharded`, each has a sharding already, and this process reads only its own shards.
+    Each gets its leaf's dtype. If the leaf has a sharding, this process reads only its own shards.
     """
-    weights = list(_weights(model))
+    weights, readers = _weights(_variables(plain), config), {}
     with contextlib.ExitStack() as stack:
-        tensors = _open(folder, stack)
+        tensors = _open(folder, FAMILIES[config.family].tensor_name, stack)
         _check(weights, tensors, folder, config.tied)
         for weight in weights:
-            shape = weight.parameter.shape
-            read = functools.partial(_read, tensors[weight.name], shape, weight.transposed)
-            if sharded:
-                value = jax.make_array_from_callback(shape, weight.parameter.get_value().sharding, read)
-            else:
-                value = jax.device_put(read((slice(None),) * len(shape)))
-            weight.parameter.set_value(value)
+            start = 0
+            for path, shape in zip(weight.parameters, weight.shapes, strict=True):
+                readers[path] = functools.partial(
+                    _read, tensors[weight.name], start, shape, weight.transposed
+                )
+                start += shape[0]
+
+        def value(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            read = functools.partial(readers[_dotted(path)], leaf.dtype)
+            if leaf.sharding is None:
+                return jax.device_put(read((slice(None),) * leaf.ndim))
+            return jax.make_array_from_callback(leaf.shape, leaf.sharding, read)
+
+        return jax.tree.map_with_path(value, like)
 
 
-def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _open(folder: Path, name_of: Callable[[str], str | None], stack: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor of the checkpoint, unread, by name."""
     tensors = {}
     for file in hub_files.weight_files(folder):
@@ -98,10 +124,9 @@ def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
             opened = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
         except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"{folder / file} is missing or damaged ({error}). Fetch it again.") from error
-        for name in opened.keys():  # noqa: SIM118 (it is not a mapping)
-            # A checkpoint of the model without its head has no prefix.
-            prefix = "" if name.startswith(("model.", "lm_head.")) else "model."
-            tensors[prefix + name] = opened.get_slice(name)
+        for stored in opened.keys():  # noqa: SIM118 (it is not a mapping)
+            if name := name_of(stored):
+                tensors[name] = opened.get_slice(stored)
     return tensors
 
 
@@ -121,7 +146,7 @@ def _check(weights: list[_Weight], tensors: dict[str, Any], folder: Path, tied: 
                 f"{folder} lacks {weight.name}, which its config.json calls for. Fetch it again."
             )
         tensor = tensors[weight.name]
-        wanted = list(weight.parameter.shape[:: -1 if weight.transposed else 1])
+        wanted = [sum(shape[0] for shape in weight.shapes), *weight.shapes[0][1:]]
         if tensor.get_shape() != wanted:
             raise ValueError(
                 f"{weight.name} in {folder} has shape {tensor.get_shape()}, and config.json calls for "
@@ -132,9 +157,7 @@ def _check(weights: list[_Weight], tensors: dict[str, Any], folder: Path, tied: 
                 f"{weight.name} in {folder} is stored as {tensor.get_dtype()}, which is not supported. "
                 "Choose a checkpoint that is not quantised."
             )
-    known = {weight.name for weight in weights}
-    # Old checkpoints store the RoPE frequencies, which follow from the config.
-    if extra := sorted(name for name in tensors.keys() - known if not name.endswith("rotary_emb.inv_freq")):
+    if extra := sorted(tensors.keys() - {weight.name for weight in weights}):
         raise ValueError(
             f"{folder} holds {extra[0]}, for which its config.json has no place. "
             "Use the config.json that came with the weights."
@@ -151,28 +174,41 @@ def _equal(first: Any, second: Any) -> bool:
     )
 
 
-def _read(tensor: Any, shape: tuple[int, ...], transposed: bool, index: Any) -> np.ndarray:
-    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
-    return np.ascontiguousarray(tensor[index[::-1]].T if transposed else tensor[index], np.float32)
+def _read(
+    tensor: Any, start: int, shape: tuple[int, ...], transposed: bool, dtype: DTypeLike, index: Any
+) -> np.ndarray:
+    """The part `index` of a parameter that is stored with `shape`, from the row `start` on."""
+    index = index[::-1] if transposed else index
+    (first, end), *rest = (part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+    values = tensor[slice(start + first, start + end), *(slice(*bounds) for bounds in rest)]
+    return np.ascontiguousarray(values.T if transposed else values, dtype)
 
 
 def save(
-    model: nnx.Module, plain: nnx.Module, config: ModelConfig, folder: Path, tokenizer: Path | None
+    model: nnx.Module,
+    plain: nnx.Module,
+    config: Any,
+    folder: Path,
+    tokenizer: Path | None,
+    dtype: DTypeLike | None,
 ) -> None:
     """`plain` is the model as its config makes it, and may be abstract."""
     if folder.exists() and (
         not folder.is_dir() or any(not path.name.startswith(_DRAFT) for path in folder.iterdir())
     ):
         raise ValueError(f"{folder} already exists, and is not an empty folder. Remove it, or name another.")
-    weights = _weights_to_save(model, plain)
-    if not all(weight.parameter.get_value().is_fully_addressable for weight in weights):
+    variables = _variables_to_save(model, plain)
+    if not all(variable.get_value().is_fully_addressable for variable in variables.values()):
         raise ValueError("The model is spread over several processes. Restore it in one, and save it there.")
-    settings = hub_config.write(config, weights[0].parameter.dtype.name)
+    if dtype is not None and jnp.dtype(dtype).name not in _FLOATS.values():
+        raise ValueError(f"dtype is {dtype!r}. Choose one of {', '.join(_FLOATS.values())}.")
+    weights = _weights(variables, config)
+    settings = hub_config.write(config, jnp.dtype(dtype or next(iter(variables.values())).dtype).name)
     with _drafted(folder.resolve()) as draft:
         if tokenizer is not None:
             settings |= hub_tokenizer.export(tokenizer, config, draft)
         _write_json(draft / "config.json", settings)
-        _write_weights(weights, draft)
+        _write_weights(weights, draft, dtype)
 
 
 @contextlib.contextmanager
@@ -193,34 +229,35 @@ def _drafted(folder: Path) -> Iterator[Path]:
             target.mkdir() if path.is_dir() else path.rename(target)
 
 
-def _write_weights(weights: list[_Weight], folder: Path) -> None:
+def _write_weights(weights: list[_Weight], folder: Path, dtype: DTypeLike | None) -> None:
     groups: list[list[_Weight]] = []
     for weight in weights:
-        if not groups or _bytes([*groups[-1], weight]) > _FILE_BYTES:
+        if not groups or _bytes([*groups[-1], weight], dtype) > _FILE_BYTES:
             groups.append([])
         groups[-1].append(weight)
     homes: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = hub_files.SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        tensors = {weight.name: _as_stored(weight) for weight in group}
+        tensors = {weight.name: _as_stored(weight, dtype) for weight in group}
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         # safetensors makes a file that only its owner can read.
         shutil.copymode(folder / "config.json", folder / file)
         homes |= dict.fromkeys(tensors, file)
     if len(groups) > 1:
-        _write_json(
-            folder / hub_files.INDEX, {"metadata": {"total_size": _bytes(weights)}, "weight_map": homes}
-        )
+        index = {"metadata": {"total_size": _bytes(weights, dtype)}, "weight_map": homes}
+        _write_json(folder / hub_files.INDEX, index)
 
 
-def _as_stored(weight: _Weight) -> np.ndarray:
-    value = weight.parameter.get_value()
+def _as_stored(weight: _Weight, dtype: DTypeLike | None) -> np.ndarray:
+    values = [parameter.get_value() for parameter in weight.parameters.values()]
     # Through a temporary: an array keeps the host copy that NumPy asks it for.
-    return np.ascontiguousarray(value.T if weight.transposed else value.copy())
+    parts = [np.ascontiguousarray(value.T if weight.transposed else value.copy(), dtype) for value in values]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _bytes(weights: list[_Weight]) -> int:
-    return sum(weight.parameter.get_value().nbytes for weight in weights)
+def _bytes(weights: list[_Weight], dtype: DTypeLike | None) -> int:
+    parameters = [parameter for weight in weights for parameter in weight.parameters.values()]
+    return sum(parameter.size * jnp.dtype(dtype or parameter.dtype).itemsize for parameter in parameters)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
