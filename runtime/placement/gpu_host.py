@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 from jax.experimental.compute_on import compute_on
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import xla_metadata_call
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
@@ -43,7 +44,12 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], compiler_options: dict[str, Any]
         out_memory_spaces=[result.memory_space for result in jaxpr.out_avals],
         compiler_options=(compiler_options or {}) | {"device_type": "DEVICE_TYPE_HOST"},
     )
-    return jax.lax.optimization_barrier(placed(body)(*args))
+    return jax.lax.optimization_barrier(_row_major(placed(body)(*_row_major(args))))
+
+
+def _row_major(arrays: Sequence[Any]) -> list[Any]:
+    """The host's program takes no other layout, and XLA may pick one beside a transpose or a convolution."""
+    return [with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim > 1 else x for x in arrays]
 
 
 def is_callback(equation: JaxprEqn) -> bool:

@@ -140,6 +140,8 @@ def test_what_aborts_compute_on_compiles_in_a_host_region(name):
     )
     assert honoured(compiled) == [("host", False), ("host", True)]
     assert not re.search("cusolver|cublas|cusparse|triton", compiled.as_text())
+    operands = " ".join(re.findall(r"= \(\((.*?)\), .*HostExecute", compiled.as_text()))
+    assert set(re.findall(r"\]\{([\d,]+)", operands)) <= {"0", "1,0", "2,1,0", "3,2,1,0"}
 
 
 @pytest.mark.parametrize("ordered", [True, False])

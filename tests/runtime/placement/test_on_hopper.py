@@ -205,6 +205,10 @@ def looped(x):
     return jax.lax.scan(lambda carry, row: (jnp.tanh(carry + row), carry * row.sum()), x[0], x)[1]
 
 
+def convolved(x):
+    return jax.lax.conv(x.reshape(1, 4, 4, 4), x.reshape(4, 4, 2, 2), (1, 1), "SAME")
+
+
 # `compute_on` alone cannot compile these. They take the decorator that places, and an 8 x 8 matrix.
 ABORTING = {
     "random": lambda place, x: place(draws)(x),
@@ -212,6 +216,8 @@ ABORTING = {
     "ragged_dot": lambda place, x: place(jax.lax.ragged_dot)(x, jnp.stack([x, x.T]), jnp.array([3, 5])),
     "a sparse matmul": lambda place, x: place(lambda x: sparse.BCSR.fromdense(x, nse=64) @ x)(x),
     "an operand as a result": lambda place, x: sum(place(lambda x: (y := jnp.sin(x), y, x, y.T))(x)),
+    "between transposes": lambda place, x: place(lambda x: jnp.sin(x.T) @ x)(x.T).T,
+    "between convolutions": lambda place, x: convolved(place(jnp.sin)(convolved(x))),
     "twice, and once in vain": lambda place, x: jnp.where(
         jnp.arange(3).sum() > 0, place(looped)(x) + place(looped)(x), place(looped)(x.T)
     ),
