@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.attention.masking import HIDDEN, Masks, Settings, dropout_keeps, visible
+from shunter.layers.ops.matmul.matrices import wide_einsum
 
 
 def attention(
@@ -35,7 +36,7 @@ def attend_rows(
     group, wide = heads // key_heads, jnp.promote_types(query.dtype, jnp.float32)
 
     grouped = query.reshape(batch, queries, key_heads, group, query.shape[-1])
-    logits = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=wide)
+    logits = wide_einsum("bqhgd,bkhd->bhgqk", grouped, key, dtype=wide)
     logits = logits.reshape(batch, heads, queries, keys) * settings.scale
     if bias is not None:
         logits += bias.astype(wide)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.ops.fp8 import reference as fp8
+from shunter.layers.ops.matmul.matrices import wide_einsum
 
 
 class Matmuls:
@@ -19,8 +20,8 @@ class Matmuls:
         self, hidden: jax.Array, d_logits: jax.Array, bound: jax.Array | None, d_table: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """The gradient of `hidden`, and `d_table` with this chunk's added. `bound` is that of `d_logits`."""
-        d_hidden = jnp.einsum("tv,vf->tf", d_logits, self.table, preferred_element_type=self.wide)
-        term = jnp.einsum("tv,tf->vf", d_logits, hidden, preferred_element_type=self.wide)
+        d_hidden = wide_einsum("tv,vf->tf", d_logits, self.table, dtype=self.wide)
+        term = wide_einsum("tv,tf->vf", d_logits, hidden, dtype=self.wide)
         return d_hidden, term if d_table is None else d_table + term
 
 

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from shunter.runtime import options
 from shunter.runtime.intercept import interceptors
+
+
+def wide_einsum(subscripts: str, *operands: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A matmul whose result is wider than its operands. XLA's CPU runtime lacks that for some layouts."""
+    if options.hardware().platform == "cpu":
+        operands = tuple(x.astype(dtype) for x in operands)
+    return jnp.einsum(subscripts, *operands, preferred_element_type=dtype)
 
 
 def in_compute_dtype(
