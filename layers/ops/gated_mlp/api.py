@@ -18,12 +18,9 @@ _RULE = "... in, in hidden, in hidden, hidden out, hidden, hidden -> ... out"
 
 
 def _gains(x: jax.ShapeDtypeStruct, gate: jax.ShapeDtypeStruct, *_: object, **unused: object) -> bool:
-    """On an H200 the kernels only tied with XLA at 3 waves of tiles, and lost at 576 features.
-
-    With so few features, a tile's matmul is over long before the last tile's epilogue.
-    """
+    """With few tiles, or tiles that are far from full, cuBLAS's smaller tiles use the GPU better."""
     rows, (features, hidden) = math.prod(x.shape[:-1]), gate.shape
-    return features >= 1024 and waves(pair_tiles(rows, hidden)) >= 4 and occupancy(rows, hidden) > 0.75
+    return features >= 512 and waves(pair_tiles(rows, hidden)) >= 3 and occupancy(rows, hidden) > 0.75
 
 
 _plain = kernel(reference.gated_mlp, rule=_RULE, split="hidden", name="gated_mlp")

@@ -26,7 +26,7 @@ CHANGES = {
     "head size 256, with `soft_cap`": lambda: {"features": 256, "soft_cap": 50.0},
     "head size 512": lambda: {"features": 512},
     "over 16384 features": lambda: {"features": 16392},
-    "under 1024 features": lambda: {"features": 512},
+    "under 512 features": lambda: {"features": 256},
     "odd feature sizes": lambda: {"features": 101},
     "FP8": lambda: {"quantize": "fp8"},
     "FP8, odd feature sizes": lambda: {"quantize": "fp8", "features": 101},
