@@ -14,7 +14,7 @@ from benchmarks.harness import race
 
 def describe() -> dict[str, Any]:
     device = jax.devices()[0]
-    machine = {"platform": device.platform, "card": device.device_kind, "jax": version("jax")}
+    machine = {"platform": device.platform, "gpu": device.device_kind, "jax": version("jax")}
     if device.platform == "cpu":
         return machine
     square = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)

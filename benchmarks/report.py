@@ -30,12 +30,12 @@ def publish(machine: dict[str, Any], by_topic: dict[str, list[dict[str, Any]]], 
     ]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps({"machine": machine, "rows": records}, indent=1) + "\n")
-    _chart([row for _, row in rows], machine["card"], folder / "results.png")
+    _chart([row for _, row in rows], machine["gpu"], folder / "results.png")
     print(f"Wrote results.json and results.png in {folder}.")
 
 
 def _table(machine: dict[str, Any], rows: list[tuple[str, Row]]) -> Table:
-    title = f"{machine['card']}, jax {machine['jax']}"
+    title = f"{machine['gpu']}, jax {machine['jax']}"
     if "flops_per_second" in machine:
         title += f": ceilings {machine['flops_per_second'] / 1e12:.0f} TFLOP/s in bf16"
         title += f" and {machine['bytes_per_second'] / 1e12:.2f} TB/s"

@@ -7,7 +7,7 @@ from benchmarks import report
 from benchmarks.__main__ import topics
 from benchmarks.harness import Row
 
-MACHINE = {"card": "a GPU", "jax": "0", "flops_per_second": 1e12, "bytes_per_second": 1e9}
+MACHINE = {"gpu": "a GPU", "jax": "0", "flops_per_second": 1e12, "bytes_per_second": 1e9}
 
 
 def test_topics_are_the_modules_with_rows():

@@ -152,7 +152,7 @@ def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Arr
         )
 
 
-gated_mlp.refusal = lambda mlp: _parts_fallback_reason(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
+gated_mlp.fallback_reason = lambda mlp: _parts_fallback_reason(mlp, "gate_proj", "up_proj", "down_proj")  # type: ignore[attr-defined]
 
 
 def head_loss(

@@ -54,7 +54,7 @@ _left_out: dict[tuple[Rule, int], _Use] = {}
 
 def fallback_reason(rule: Rule, module: Any) -> str | None:
     """Why the class's own `__call__` has to run, as far as is known without the call's inputs."""
-    own_reason = getattr(getattr(rule, "func", rule), "refusal", None)
+    own_reason = getattr(getattr(rule, "func", rule), "fallback_reason", None)
     return interceptors.reason() or (own_reason(module) if own_reason else None)
 
 

@@ -150,6 +150,6 @@ def test_a_rule_can_refuse_a_module():
     def rule(norm, x):
         raise AssertionError
 
-    rule.refusal = lambda norm: "it is too narrow"
+    rule.fallback_reason = lambda norm: "it is too narrow"
     swapped = shunter.swap(OwnNorm(), rules={OwnNorm: rule})
     assert stock_reasons(call, swapped) == shunter.swap_summary(swapped).left[0].reason == "it is too narrow"
