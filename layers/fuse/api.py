@@ -61,7 +61,7 @@ def fuse[T](
     is_flax = isinstance(fn, type | nnx.Module | linen.Module)
     if callable(fn) and not is_flax and not jax.tree_util.all_leaves([fn]):
         # A module that is a tree of its weights must stay one, so that they can be trained.
-        return jax.tree_util.Partial(_calling(transform), fn)  # type: ignore[return-value]
+        return FusedTree(fn, transform)  # type: ignore[return-value]
     fused = wrapped(fn, transform, None)
     if is_flax:
         fused_classes.add(fused if isinstance(fused, type) else type(fused))
@@ -83,6 +83,23 @@ def _calling(transform: "Fuse") -> Callable[..., Any]:
     return wrapped(call, transform, None)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FusedTree:
+    """A module that is a tree, as Equinox's are. It has the module's leaves and attributes."""
+
+    module: Any
+    transform: "Fuse" = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _calling(self.transform)(self.module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" or name.startswith("__"):  # Copying asks before the fields are set.
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Fuse:
     ops: frozenset[str]
@@ -97,6 +114,11 @@ class Fuse:
     ) -> Sequence[Any]:
         if reason := interceptors.reason():
             records.report_fallback(f"{name} is not fused: {reason}. Fuse the function that calls the model.")
+            return fn(*arrays)
+        if any(jax.export.is_symbolic_dim(size) for x in arrays for size in jax.typeof(x).shape):
+            records.report_fallback(
+                f"{name} is not fused: its shapes are symbolic. Export it at fixed shapes."
+            )
             return fn(*arrays)
         jaxpr, seals = jax.make_jaxpr(fn)(*arrays), _Seals()
         graph = Graph(jaxpr, seals)
@@ -146,8 +168,7 @@ def _advice(name: str, found: Plan, seals: _Seals) -> str:
     if seals.met_gradient:
         return (
             f"{name} takes a gradient, and fuse leaves what is already differentiated as it is. Fuse the "
-            "loss "
-            "function itself: jax.value_and_grad(shunter.fuse(loss_fn))."
+            "loss function itself: jax.value_and_grad(shunter.fuse(loss_fn))."
         )
     if found.sites:
         return ""
@@ -156,6 +177,5 @@ def _advice(name: str, found: Plan, seals: _Seals) -> str:
         return f"Nothing in {name} is fused. Of the {first.op} at {first.source}: {first.reason}"
     return (
         f"fuse found no attention, norm, RoPE, gated MLP or loss in {name}. Give it the function that runs "
-        "the whole "
-        "model and its loss. It does not look inside a custom_vjp."
+        "the whole model and its loss. It does not look inside a custom_vjp."
     )

@@ -3,20 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.matching.sites import Found, Miss, Site
+from shunter.layers.fuse.matching.sites import Found, Miss, Site, hoisted
 from shunter.layers.fuse.patterns import attention, cudnn, gated_mlp, linear, loss, norm, rotary
 from shunter.layers.fuse.sources import user_source
 from shunter.runtime import options, records
 from shunter.runtime.hardware import default_hardware
 from shunter.runtime.jaxpr.graph import Graph, Node
 from shunter.runtime.jaxpr.layouts import Operand
-from shunter.runtime.jaxpr.rewrite import Replacement
+from shunter.runtime.jaxpr.rewrite import Replacement, evaluate
 from shunter.runtime.jaxpr.terms import chain
 from shunter.runtime.kernel.op import Previewed, previewing
 
@@ -65,7 +65,7 @@ class Planned:
                 is_source
                 or not node.step
                 or node.identity.static
-                or not jnp.issubdtype(node.dtype, jnp.floating)
+                or not jnp.issubdtype(node.dtype, jnp.inexact)
             ):
                 edge[node] = None
             elif node not in interior:
@@ -73,28 +73,41 @@ class Planned:
                 waiting += node.inputs
         return list(interior), list(edge)
 
+    def _read(self, arrays: Sequence[Any], constraints: Collection[Node] = ()) -> Any:
+        read = [operand.read(x, constraints) for operand, x in zip(self.operands, arrays, strict=True)]
+        return jax.tree.unflatten(jax.tree.structure(self.site.operands), read)
+
     def compute(self, *arrays: Any, dropout: bool = True) -> Any:
-        read = [
-            operand.read(array, self.constraints)
-            for operand, array in zip(self.operands, arrays, strict=True)
-        ]
-        tree = jax.tree.unflatten(jax.tree.structure(self.site.operands), read)
-        return self.site.compute(
-            tree if dropout or not self.site.dropout else tree | {"rng": None}, self.quantize
-        )
+        with jax.numpy_dtype_promotion("standard"):
+            tree = self._read(arrays, self.constraints)
+            return self.site.compute(
+                tree if dropout or not self.site.dropout else tree | {"rng": None}, self.quantize
+            )
+
+    def from_edge(self, values: dict[Node, Any], dropout: bool = True) -> Any:
+        """The op's results from the values of `edge`, or the plain code's where the guard says so."""
+        arrays = evaluate([operand.term.node for operand in self.operands], values)
+        with_op = functools.partial(self.compute, *arrays, dropout=dropout)
+        if self.site.guard is None:
+            return with_op()
+        # The branch that is not taken must save nothing large for the gradient.
+        plain = jax.checkpoint(lambda: evaluate(self.site.outputs, values))
+        return jax.lax.cond(self.site.guard(self._read(arrays)), with_op, plain)
 
     def preview(self, *arrays: Any) -> None:
         """Calls the op as far as it takes to choose a backend."""
-        read = [operand.read(array) for operand, array in zip(self.operands, arrays, strict=True)]
-        with contextlib.suppress(Previewed):
-            self.site.compute(jax.tree.unflatten(jax.tree.structure(self.site.operands), read), self.quantize)
+        with contextlib.suppress(Previewed), jax.numpy_dtype_promotion("standard"):
+            self.site.compute(self._read(arrays), self.quantize)
 
     def replacement(self, dropout: bool = True) -> Replacement:
         assert self.anchor.step is not None
-        inputs, function = (
-            [operand.term.node for operand in self.operands],
-            functools.partial(self.compute, dropout=dropout),
-        )
+        inputs = self.edge if self.site.guard else [operand.term.node for operand in self.operands]
+
+        def function(*arrays: Any) -> Any:
+            if self.site.guard:
+                return self.from_edge(dict(zip(inputs, arrays, strict=True)), dropout)
+            return self.compute(*arrays, dropout=dropout)
+
         like = self.site.outputs[0].step or self.anchor.step
         matmuls = self.site.matmuls or [node for node in self.site.outputs if node.op == "dot_general"]
         return Replacement(self.site.outputs, inputs, function, like, matmuls, f"shunter.{self.op}")
@@ -109,6 +122,7 @@ class Plan:
 def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collection[Node] = ()) -> Plan:
     """`fixed` are nodes that must stay as they are."""
     sites, rows, taken = [], [], set[Node]()
+    early, joint = set[Node](), set[Node]()  # What sites with several outputs need early, and make.
     for op, find in PATTERNS:
         for anchor, found in find(graph) if op in ops else ():
             if anchor in taken or (
@@ -119,6 +133,12 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
                 if isinstance(found, Miss):
                     raise found
                 planned = Planned(op, anchor, found, quantize)
+                if any(0 in operand.term.node.shape for operand in planned.operands):
+                    continue
+                needs = hoisted(found.operands, found.outputs)
+                makes = set(found.outputs if len(found.outputs) > 1 else ())
+                if needs & joint or makes & early:
+                    raise Miss("it and another site each need a result of the other")
                 notes = [found.note, _check_uses(planned)]
                 _check_gain(planned)
             except Miss as miss:
@@ -135,6 +155,8 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
                 (anchor.position, records.Fusion(op, planned.source, True, " ".join(filter(None, notes))))
             )
             taken.update(planned.replaced)
+            early |= needs
+            joint |= makes
             for node in found.outputs:
                 node.op = ""
     return Plan(
@@ -170,8 +192,7 @@ def _check_uses(planned: Planned) -> str:
         if node.op == "name" and node not in site.outputs:
             raise Miss(
                 f"a value inside it has the checkpoint name {node.params['name']!r}, and the op would not "
-                "make that "
-                f"value. Drop the name, and have the policy save 'shunter.{planned.op}'"
+                f"make that value. Drop the name, and have the policy save 'shunter.{planned.op}'"
             )
     reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
     large, note = set(site.matmuls), ""

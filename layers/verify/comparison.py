@@ -88,9 +88,16 @@ def compare(
             check.fail(mismatch)
             return jnp.array(True)
         spacing, fitting = _precision(traced.jaxpr.jaxpr)
-        expected = _with_gradients(plain, parameters, varied)
-        nudged = _with_gradients(plain, _nudged(parameters, spacing), varied)
-        actual = _with_gradients(fused, parameters, varied)
+        measure = _with_gradients
+        try:
+            expected = measure(plain, parameters, varied)
+        except ValueError as error:
+            if "while_loop" not in str(error):  # JAX has no gradient of one, so there is none to compare.
+                raise
+            measure = _without_gradients
+            expected = measure(plain, parameters, varied)
+        nudged = measure(plain, _nudged(parameters, spacing), varied)
+        actual = measure(fused, parameters, varied)
     if tolerance is None:
         tolerance = _FP8_TOLERANCE if quantized else fitting
     values, gradients = zip(actual, expected, nudged, strict=True)
@@ -166,9 +173,8 @@ def _mismatch(expected: dict[str, Any], actual: dict[str, Any]) -> str | None:
 
 
 def _precision(jaxpr: jax.extend.core.Jaxpr) -> tuple[float, float]:
-    dtypes = (
-        str(getattr(x.aval, "dtype", "")) for equation in walking.equations(jaxpr) for x in equation.outvars
-    )
+    values = [*jaxpr.invars, *(x for equation in walking.equations(jaxpr) for x in equation.outvars)]
+    dtypes = (str(getattr(x.aval, "dtype", "")) for x in values)
     names = {*dtypes, _FLOAT32_MATMULS.get(jax.default_backend(), "float32")}
     return max(precision for name, precision in _PRECISIONS.items() if name in names)
 
@@ -213,6 +219,10 @@ def _with_gradients(function: Any, parameters: Any, varied: Any) -> tuple[dict[s
     floats, pull_back, results = jax.vjp(differentiable, parameters, varied, has_aux=True)
     of_parameters, of_inputs = pull_back(_cotangents(floats))
     return results, of_parameters | of_inputs
+
+
+def _without_gradients(function: Any, parameters: Any, varied: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    return function(parameters, varied), {}
 
 
 @jax.jit

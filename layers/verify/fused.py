@@ -1,5 +1,6 @@
 """`verify` for a function and its fused form: each site on the inputs that it gets, and then the whole."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,8 @@ def verify(plain: Any, fused: Any, args: Any, kwargs: Any, tolerance: float | No
 
     def compared(found: Plan) -> list[Replacement]:
         quantized.extend(site.quantize for site in found.sites)
-        return [*_no_dropout(found), *(_compared(site, checks, tolerance) for site in found.sites)]
+        sites = map(dataclasses.replace, found.sites)  # Laid out again, so that each ends at the others.
+        return [*_no_dropout(found), *(_compared(site, checks, tolerance) for site in sites)]
 
     def with_ops(found: Plan) -> list[Replacement]:
         return [*_no_dropout(found), *(site.replacement(dropout=False) for site in found.sites)]
@@ -87,12 +89,16 @@ def _no_dropout(found: Plan) -> list[Replacement]:
     ]
 
 
+def _without_nans(results: list[jax.Array]) -> list[jax.Array]:
+    """A site may give NaNs that later code masks. Those that reach the end fail the whole function."""
+    return [jnp.where(jnp.isnan(x), 0, x) for x in results]
+
+
 def _compared(site: Planned, checks: Checks, tolerance: float | None) -> Replacement:
     """Gives the plain code's results, so that one site's error does not reach the next."""
     earlier = sum(path.startswith(f"{site.op} at {site.source} ") for path in checks)
     check = Check(f"{site.op} at {site.source} (call {earlier + 1})", site.op)
     checks.finish(check)
-    operands = [operand.term.node for operand in site.operands]
     halved = [source(operand.term).node.identity for operand in site.site.halved]
     names = {
         x: f"operand {number}" for number, x in enumerate(site.sources) if not x.static and x not in halved
@@ -113,14 +119,14 @@ def _compared(site: Planned, checks: Checks, tolerance: float | None) -> Replace
             }
 
         def stock(varied: dict[str, Any], _: Any) -> Any:
-            return evaluate(site.site.outputs, values(varied))
+            return _without_nans(evaluate(site.site.outputs, values(varied)))
 
         def ours(varied: dict[str, Any], _: Any) -> Any:
-            return site.compute(*evaluate(operands, values(varied)), dropout=False)
+            return _without_nans(site.from_edge(values(varied), dropout=False))
 
         flag = comparison.compare(
             check, stock, ours, varied, (), quantized=bool(site.quantize), tolerance=tolerance
         )
-        return comparison.after(flag, stock(varied, None))
+        return comparison.after(flag, evaluate(site.site.outputs, given))
 
     return Replacement(site.site.outputs, site.edge, run, site.replacement().like)

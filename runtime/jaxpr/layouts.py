@@ -103,6 +103,6 @@ def _constrained(array: jax.Array, groups: Sequence[Axes], constraints: Collecti
             node.params["sharding"],
             [found.get(node, PartitionSpec.UNCONSTRAINED) for found in met],
         )
-        if any(node in found for found in met):
+        if isinstance(sharding, NamedSharding) and any(node in found for found in met):
             array = lax.with_sharding_constraint(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
     return array

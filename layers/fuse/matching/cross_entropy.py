@@ -97,12 +97,16 @@ class Reader:
         ], levels[-1]
 
     def _is_from_logits(self, node: Node) -> bool:
-        if node not in self._from_logits:
-            later = node.position > self.logits.position
-            self._from_logits[node] = node.identity is self.logits.identity or (
-                later and any(map(self._is_from_logits, node.inputs))
-            )
-        return self._from_logits[node]
+        known, waiting = self._from_logits, [node]
+        while waiting:  # A sum over hundreds of weights is too deep for recursion.
+            last = waiting[-1]
+            inputs = last.inputs if last.position > self.logits.position and last not in known else ()
+            if unknown := [x for x in inputs if x not in known]:
+                waiting += unknown
+            else:
+                is_logits = last.identity is self.logits.identity
+                known.setdefault(waiting.pop(), is_logits or any(known[x] for x in inputs))
+        return known[node]
 
     def _read(self, term: Term, level: int) -> list[Monomial]:
         inner = source(term)
@@ -190,11 +194,17 @@ class Reader:
         if len(by_data) != 1:
             raise Unknown
         ((dimension, term),), params = by_data.items(), gather.node.params
+        classes, found = [Axis(rows.node.shape[dimension])], []
+        monomials = self._read(rows.with_index(dimension, Index.over(classes)), level)
+        atoms = [atom for monomial in monomials for atom in monomial.atoms]
+        if not any(atom.kind == _LOGIT for atom in atoms) or any(
+            depends(atom.term) & set(leaves(classes)) for atom in atoms if atom.kind != _LOGIT
+        ):
+            raise Unknown  # It picks among tokens, and not among classes.
         fills = params["mode"].name == "FILL_OR_DROP"
         if fills and params["fill_value"] == params["fill_value"]:
             raise Miss("a label outside the vocabulary picks a fill value. Leave the fill value NaN")
-        classes, found = [Axis(rows.node.shape[dimension])], []
-        for monomial in self._read(rows.with_index(dimension, Index.over(classes)), level):
+        for monomial in monomials:
             if any(depends(x) & set(leaves(classes)) for x in _terms(monomial.weight)):
                 raise Miss("its classes have weights of their own. Weigh each token by class_weights[labels]")
             labels = Labels(term, "nan" if fills else "nearest")
@@ -308,12 +318,9 @@ def same_weights(one: Monomial, other: Monomial) -> bool:
     """Whether they differ only in their coefficients and atoms."""
     first, second = one.weight, other.weight
     factors = algebra.collected([*((p, x) for x, p in first.factors), *((-p, x) for x, p in second.factors)])
-    conditions = all(
-        any(map(c.equals, b.conditions)) for a, b in ((first, second), (second, first)) for c in a.conditions
-    )
     return (
         not factors
-        and conditions
+        and softmax.are_alike(first.conditions, second.conditions)
         and set(leaves(one.bound)) == set(leaves(other.bound))
         and bool(one.valid) == bool(other.valid)
     )

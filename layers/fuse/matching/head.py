@@ -15,6 +15,8 @@ from shunter.runtime.jaxpr.graph import Node
 from shunter.runtime.jaxpr.indices import Axes, Axis, leaves
 from shunter.runtime.jaxpr.terms import Term, depends
 
+_RULED_OUT = 100.0  # How far below the largest bias.
+
 
 @dataclasses.dataclass
 class Head:
@@ -48,6 +50,8 @@ def head_of(reader: Reader, token: Term, labels: Labels) -> Head | None:
         raise Miss("what is added to its logits differs from token to token, as an adapter's does")
     if any(depends(term) & set(leaves(classes)) for term, _ in scores.factors):
         raise Miss("its logits are multiplied by something that differs from class to class")
+    if abs(scores.scale) > 1 and scores.is_float16:
+        raise Miss("the factor on its logits could overflow float16 on the hidden states. Use bfloat16")
     if not depends(labels.term) <= set(leaves(token.axes)):
         raise Miss("it has several labels for each token")
     tokens: list[Axes] = [*token.dimensions]
@@ -77,7 +81,7 @@ class Numbers:
         self._wide = jnp.promote_types(self._dtype, jnp.float32)
         labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
         self.valid, self._nearest = (labels >= 0) & (labels < self._size), jnp.clip(labels, 0, self._size - 1)
-        self._labels = labels if head.labels.outside == "nan" else self._nearest
+        self._is_nan = ~self.valid & (head.labels.outside == "nan")
         self._op = functools.partial(
             ops.linear_cross_entropy,
             self._hidden,
@@ -90,17 +94,26 @@ class Numbers:
         )
 
     def loss(self, weights: jax.Array | None, reduction: str, **settings: Any) -> jax.Array:
-        if weights is not None and weights.ndim > self._labels.ndim:
+        if weights is not None and weights.ndim > self._nearest.ndim:
             weights = weights[0]
-        return self._op(self._labels, weights=weights, reduction=reduction, **settings)
+        # The NaN of an impossible label is added afterwards. The code that follows may yet mask it, and
+        # then its gradient must be finite.
+        nan = jnp.where(self._is_nan if weights is None else self._is_nan & (weights != 0), jnp.nan, 0)
+        loss = self._op(self._nearest, weights=weights, reduction=reduction, **settings)
+        return loss + (nan if reduction == "none" else nan.sum()).astype(loss.dtype)
 
     @functools.cached_property
     def logsumexp(self) -> jax.Array:
-        return self._op(self._nearest, reduction="none") + self._nearest_logit
+        """Any class's loss plus its logit, but one that the bias rules out would swamp the sum."""
+        classes = self._nearest
+        if self._bias is not None:
+            is_ruled_out = self._at(self._bias, classes) < self._bias.max() - _RULED_OUT
+            classes = jnp.where(is_ruled_out, self._bias.argmax(), classes)
+        return self._op(classes, reduction="none") + self._logit(classes)
 
-    @property
+    @functools.cached_property
     def picked(self) -> jax.Array:
-        return self._nearest_logit + jnp.where(self._labels == self._nearest, 0, jnp.nan)
+        return self._logit(self._nearest) + jnp.where(self._is_nan, jnp.nan, 0)
 
     @functools.cached_property
     def total(self) -> jax.Array:
@@ -111,12 +124,14 @@ class Numbers:
         total = self._times(self._table.astype(self._dtype).sum(0, self._wide))
         return total if self._bias is None else total + self._bias.sum(dtype=self._wide)
 
-    @functools.cached_property
-    def _nearest_logit(self) -> jax.Array:
+    def _at(self, array: jax.Array, classes: jax.Array) -> jax.Array:
         like_labels = jax.typeof(self._nearest).sharding
         explicit: Any = {"out_sharding": like_labels} if like_labels.mesh.explicit_axes else {}
-        logit = self._times(self._table.at[self._nearest].get(**explicit).astype(self._dtype))
-        logit = logit if self._bias is None else logit + self._bias.at[self._nearest].get(**explicit)
+        return array.at[classes].get(**explicit)
+
+    def _logit(self, classes: jax.Array) -> jax.Array:
+        logit = self._times(self._at(self._table, classes).astype(self._dtype))
+        logit = logit if self._bias is None else logit + self._at(self._bias, classes)
         return logit if self._cap is None else self._cap * jnp.tanh(logit / self._cap)
 
     def _times(self, rows: jax.Array) -> jax.Array:

@@ -58,6 +58,10 @@ class Mask:
         return self.segments, [lengths for lengths, _ in self.lengths], [dense for dense, _ in self.dense]
 
     @property
+    def hides_keys(self) -> bool:
+        return bool(self.segments or self.lengths or self.dense) or (self.left, self.right) != self.counts
+
+    @property
     def may_hide_rows(self) -> bool:
         queries, keys = self.counts
         return (
@@ -80,6 +84,10 @@ class Mask:
 
     def hides_row(self, arguments: dict[str, Any]) -> jax.Array:
         """Whether each query sees no key, as an array that broadcasts to `[batch, queries, heads, 1]`."""
+        return ~self.seen(arguments).any(-1).mT[..., None]
+
+    def seen(self, arguments: dict[str, Any]) -> jax.Array:
+        """It broadcasts to `[batch, heads, queries, keys]`. XLA does not store it for a reduction."""
         queries, keys = jnp.arange(self.counts[0])[:, None], jnp.arange(self.counts[1])
         seen = ((keys >= queries - self.left) & (keys <= queries + self.right))[None, None] & arguments.get(
             "mask", True
@@ -88,7 +96,7 @@ class Mask:
             seen &= ids[:, None, :, None] == ids[:, None, None, :]
         if "key_value_seq_lengths" in arguments:
             seen &= keys < arguments["key_value_seq_lengths"][:, None, None, None]
-        return ~seen.any(-1).mT[..., None]
+        return seen
 
     def _as_comparison(self, condition: Condition) -> bool:
         term = source(condition.term, far=True)

@@ -37,6 +37,8 @@ class Site:
     # Operands of which the op reads one half, where the plain code reads two equal ones. Their gradients
     # agree only further back.
     halved: Sequence[Operand] = ()
+    # From the operands' arrays: whether the op gives the plain code's result on them. If not, that runs.
+    guard: Callable[[Any], jax.Array] | None = None
 
 
 # Each with the node that stands for it in the user's code.
@@ -83,18 +85,24 @@ def only_user(node: Node) -> Node | None:
     return node.users[0].outputs[0] if alone else None
 
 
-def are_ready(operands: Any, outputs: Sequence[Node]) -> bool:
-    """With several outputs an op runs at the first, so its operands must be free to be made by then."""
+def hoisted(operands: Any, outputs: Sequence[Node]) -> set[Node]:
+    """With several outputs an op runs at the first. These values must then be made earlier than written."""
     first, seen = min(node.position for node in outputs), set()
     waiting = [found.term.node for found in jax.tree.leaves(operands)]
     while waiting:
         node = waiting.pop()
-        if node.step and node.position >= first and node not in seen:
-            if node in outputs or node.step.bodies or has_effects(node.step):
-                return False
+        if node.position >= first and node not in seen:
             seen.add(node)
             waiting += node.inputs
-    return True
+    return seen
+
+
+def are_ready(operands: Any, outputs: Sequence[Node]) -> bool:
+    """Whether the values that must be made early are free to move."""
+    return not any(
+        node in outputs or (node.step and (node.step.bodies or has_effects(node.step)))
+        for node in hoisted(operands, outputs)
+    )
 
 
 def rounds(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """What attention and the loss share: a softmax, and the scores of a matmul that it is taken of."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from shunter.runtime.jaxpr.terms import Term, depends, source
 # A score that is set to this, or less, has no weight beside any that still has digits before its point.
 _HIDING = -9e8
 _HARMLESS = 100.0
+_FAINTEST = -1e3  # What a scale after the mask may make of its constant.
 
 
 def is_maximum(term: Term) -> bool:
@@ -32,9 +34,30 @@ def exponent_of_sum(term: Term, axes: Axes) -> Term | None:
     """`x`, if the term is the sum of `exp(x)` over `axes`."""
     inner = source(term)
     factors = algebra.summed(inner.inputs()[0] if inner.op == "abs" else inner, axes)
-    if not factors or len(factors) != 1 or (exponential := source(factors[0])).op != "exp":
+    if not factors or len(factors) != 1:
         return None
-    return exponential.inputs()[0]
+    chosen = algebra.selection(source(factors[0]))
+    if (exponential := source(chosen.term if chosen else factors[0])).op != "exp":
+        return None
+    exponent = exponential.inputs()[0]
+    return exponent if chosen is None or _leaves_out_zeros(chosen, exponent) else None
+
+
+def _leaves_out_zeros(chosen: algebra.Selection, exponent: Term) -> bool:
+    """`softmax(where=)` sums only where the exponent is not -inf, which changes nothing."""
+    masks = (algebra.selection(source(x)) for c, x in summands(exponent)[1] if c > 0)
+    return chosen.otherwise == 0 and any(
+        mask
+        and mask.otherwise == -math.inf
+        and are_alike(*(conditions_of(x.condition) for x in (mask, chosen)))
+        for mask in masks
+    )
+
+
+def are_alike(first: list[Condition], second: list[Condition]) -> bool:
+    return all(
+        any(map(one.equals, others)) for ones, others in ((first, second), (second, first)) for one in ones
+    )
 
 
 def summands(term: Term) -> tuple[float, Summands]:
@@ -77,8 +100,15 @@ class Scores:
     cap: float | None = None
     penalties: list[Penalty] = dataclasses.field(default_factory=list)
     bias_follows_mask: bool = False
+    masked_again: bool = False  # Whether the weights get the same mask, so that a fully masked row is 0.
+
+    @property
+    def is_float16(self) -> bool:
+        return any(x.node.dtype == jnp.float16 for x in self.matmul.operands)
 
     def times(self, factor: float) -> "Scores":
+        if any(factor > 0 and factor * penalty.value > _FAINTEST for penalty in self.penalties):
+            raise Miss("its scores are scaled down so far after the mask that it hides nothing")
         if factor <= 0 and (self.cap or self.penalties):
             raise Miss("its scores are negated after the mask or the cap")
         return dataclasses.replace(
@@ -100,7 +130,9 @@ class Scores:
     def add(self, coefficient: float, term: Term) -> None:
         mask = indicator(term)
         for way in mask.ways() if mask else ():
-            if way.on == 0 and hides(value := coefficient * float(way.off), term):
+            # In float64 a fully masked row keeps its scores beside any but the lowest constants.
+            swamps = term.node.dtype != jnp.float64 or coefficient * float(way.off) < -1e18
+            if way.on == 0 and swamps and hides(value := coefficient * float(way.off), term):
                 self.penalties.append(Penalty(way.conditions, value, (coefficient, term)))
                 return
         if self.cap:
@@ -151,5 +183,8 @@ def _scores(term: Term, depth: int) -> Scores | None:
     product = algebra.product(term)
     for factor, power in product.factors if not product.conditions else ():
         if power == 1 and (found := algebra.matmul(factor)):
-            return Scores(found, product.coefficient, product.without(factor).factors)
+            scores = Scores(found, product.coefficient, product.without(factor).factors)
+            if scores.factors and scores.is_float16:
+                raise Miss("the factor on its scores could overflow float16 on an operand. Use bfloat16")
+            return scores
     return None

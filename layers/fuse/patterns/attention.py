@@ -99,7 +99,7 @@ def _weighted_sum(
     for query, key in scores.matmul.either_way():
         of_query, of_key = depends(query), depends(key)
         if not of_query & set(leaves(keys)) and of_key >= set(leaves(keys)):
-            return _call(root, second, query, key, value, scores, *_dropout(rest, keys))
+            return _call(root, second, query, key, value, scores, *_dropout(rest, keys, scores))
     return None
 
 
@@ -121,7 +121,9 @@ def _less_logsumexp(exponent: Term, parts: algebra.Summands, keys: Axes) -> alge
     return None
 
 
-def _dropout(rest: algebra.Product, keys: Axes) -> tuple[algebra.Product, _Dropout | None]:
+def _dropout(
+    rest: algebra.Product, keys: Axes, scores: softmax.Scores
+) -> tuple[algebra.Product, _Dropout | None]:
     """Parts what multiplies the weights into dropout, and factors that may as well multiply the result."""
     outside = algebra.Product(rest.coefficient)
     conditions = [simple for condition in rest.conditions for simple in conditions_of(condition)]
@@ -137,11 +139,19 @@ def _dropout(rest: algebra.Product, keys: Axes) -> tuple[algebra.Product, _Dropo
             )
         conditions += ways[0].conditions
         outside.coefficient *= float(ways[0].on)
+    masks = [condition for penalty in scores.penalties for condition in penalty.conditions]
+    again = [condition for condition in conditions if any(map(condition.equals, masks))]
+    if again and softmax.are_alike(again, masks) and not any(penalty.added for penalty in scores.penalties):
+        scores.masked_again = True
+        conditions = [condition for condition in conditions if not any(map(condition.equals, masks))]
     if not conditions:
         return outside, None
     dropout = _bernoulli(conditions[0]) if len(conditions) == 1 else None
     if dropout is None:
-        raise Miss("its weights are masked after the softmax. Mask the scores before it alone")
+        raise Miss(
+            "its weights are masked after the softmax, by neither the mask of its scores nor dropout. Mask "
+            "the scores alone, and draw dropout with jax.random.bernoulli"
+        )
     return outside, dropout
 
 
@@ -151,7 +161,7 @@ def _bernoulli(condition: algebra.Condition) -> _Dropout | None:
     if step is None or not is_random(step.equation) or step.equation.params["name"] != "_bernoulli":
         return None
     key, chance = (Term.whole(node) for node in step.inputs)
-    if key.node.shape or (share := constant(chance)) is None or not 0 < share < 1:
+    if (share := constant(chance)) is None or not 0 < share < 1:
         return None
     return _Dropout(kept, key, 1 - float(share)) if condition.holds else None
 
@@ -236,7 +246,9 @@ def _call(
     on_keys = [pair for pair in within(of_keys) if not any(pair is other for other in on_queries)]
     if len(on_queries) + len(on_keys) < len(scores.factors):
         raise Miss("its scores are multiplied by something that depends on both the query and the key")
+    has_bias = bool(scores.biases)
     mask, scores.biases, leaks = _mask_and_biases(scores, layout)
+    highest = max((penalty.value for penalty in scores.penalties), default=0.0)
     broadcast = _is_broadcast(dropout, layout) if dropout else False
     operands = {
         "query": [
@@ -280,15 +292,35 @@ def _call(
             out = ops.attention(wide_q, wide_k, wide_v, **arguments, **settings)[..., : v.shape[3]]
             if leaks and "dropout_rng" not in settings:
                 out = _with_leak(scale, out, q, k, v, mask.hides_row(arguments))
+        if mask.may_hide_rows and (scores.masked_again or highest == -math.inf):
+            # The code that follows may look for the NaN.
+            out = jnp.where(mask.hides_row(arguments), 0 if scores.masked_again else jnp.nan, out)
         # Dropout's own gain was rounded to the dtype.
         gain = 1.0 if math.isclose(gain, 1, rel_tol=float(jnp.finfo(dtype).eps) / 2) else gain
         out = multiplied([out, *arrays["outside"]], [1, *(power for _, power in outside.factors)], gain)
         return [restored(out, [*of_queries, value_size], root)]
 
-    note = f"Its dropout of {dropout.rate:.3g} draws other bits than the plain code's." if dropout else ""
+    def guard(arrays: Any) -> jax.Array:
+        """A bias as low as the mask's constant, on all that a row sees, lets the masked keys count."""
+        bias, seen = scores.bias(arrays["biases"]), mask.seen(mask.arguments(arrays["mask"]))
+        assert bias is not None
+        return ((seen & (bias > highest / 2)).any(-1) | ~seen.any(-1)).all()
+
+    guarded = has_bias and mask.hides_keys and -math.inf < highest < 0
+    notes = [f"Its dropout of {dropout.rate:.3g} draws other bits than the plain code's."] if dropout else []
+    notes += ["The plain code runs for a bias that hides all the keys that the mask leaves a row."] * guarded
     long = size_of(layout.queries) * size_of(layout.keys) > _LONG
+    kept = dropout.kept.node if dropout else None
     return Site(
-        [root.node], operands, compute, matmuls[:1], long, dropout.kept.node if dropout else None, note
+        [root.node],
+        operands,
+        compute,
+        matmuls[:1],
+        long,
+        kept,
+        " ".join(notes),
+        (),
+        guard if guarded else None,
     )
 
 

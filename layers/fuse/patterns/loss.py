@@ -76,20 +76,23 @@ def _site(reader: Reader, anchors: list[Node]) -> Site | None:
             pass
         except Miss as reason:
             miss = miss or reason
-    if roots := _last_cut(later, read):
-        return _call(reader, roots)
+    for cut in _cuts(later, read):
+        try:
+            return _call(reader, [read[node] for node in cut])
+        except Miss as reason:
+            miss = miss or reason
     if miss:
         raise miss
     return None
 
 
-def _last_cut(nodes: list[Node], read: dict[Node, _Root]) -> list[_Root]:
-    """The latest values that hold a loss and through which all others come. One is better than several."""
+def _cuts(nodes: list[Node], read: dict[Node, _Root]) -> list[list[Node]]:
+    """Sets of values that hold a loss and through which all others come. Single and late ones are first."""
     wanted = set(read)
     for node in reversed(nodes):
         wanted.update(node.inputs if node in wanted else ())
     done: list[Node] = []
-    best: list[Node] = []
+    cuts = []
     for node in sorted(wanted.intersection(nodes), key=lambda node: node.position):
         done.append(node)
         cut = []
@@ -98,10 +101,10 @@ def _last_cut(nodes: list[Node], read: dict[Node, _Root]) -> list[_Root]:
             # A value that the op cannot give stays as it was, for whatever else needs it.
             if any(out in wanted for out in waiting) or (made in read and (waiting or made.is_result)):
                 cut.append(made)
-        if all(made in read for made in cut) and (len(cut) == 1 or len(best) != 1):
+        if all(made in read for made in cut):
             kinds = {atom.kind for made in cut for monomial in read[made][1] for atom in monomial.atoms}
-            best = cut if PICKED in kinds else best
-    return [read[node] for node in best]
+            cuts += [cut] * (PICKED in kinds)
+    return sorted(cuts, key=lambda cut: len(cut) == 1)[::-1]
 
 
 def _call(reader: Reader, roots: list[_Root]) -> Site | None:

@@ -179,6 +179,16 @@ def _is_residual(term: Term, root: Term) -> bool:
     )
 
 
+def _is_used_again(total: Node, root: Node) -> bool:
+    """Whether more than the norm reads the sum. If not, XLA adds it up for free in the pass before."""
+    inside, waiting = set(), [root]
+    while waiting:
+        if (node := waiting.pop()).position > total.position and node not in inside:
+            inside.add(node)
+            waiting += node.inputs
+    return total.is_result or any(out not in inside for step in total.users for out in step.outputs)
+
+
 def _call(norm: _Norm) -> Site:
     features, everything = leaves(norm.features), leaves(norm.root.axes)
     leading = [
@@ -197,7 +207,8 @@ def _call(norm: _Norm) -> Site:
         "bias": norm.bias and operand(norm.bias, features),
     }
     total = x.term
-    adds = _is_residual(total, norm.root) and are_ready(operands, [total.node, norm.root.node])
+    adds = _is_residual(total, norm.root) and _is_used_again(total.node, norm.root.node)
+    adds = adds and are_ready(operands, [total.node, norm.root.node])
     operands["x"] = [operand(part, *groups) for part in total.inputs()] if adds else [x]
 
     def compute(arrays: Any, _: str | None) -> list[jax.Array]:

@@ -46,6 +46,7 @@ class _Part(NamedTuple):
     coefficient: float
     x: Term
     table: Term
+    component: str = "real"  # Of a table of complex numbers.
 
 
 def find(graph: Graph) -> Found:
@@ -73,6 +74,8 @@ def _pairings(root: Node) -> Iterator[_Pairing]:
 
 def _products(term: Term) -> list[list[_Part]]:
     """Each way to read the term as a sum of two products of a feature and a table."""
+    if (component := source(term)).op in ("real", "imag"):
+        return _complex_products(component)
     offset, parts = algebra.summands(term, depth=1)
     products = [(coefficient, source(part)) for coefficient, part in parts]
     if offset or len(parts) != 2 or any(product.op != "mul" for _, product in products):
@@ -83,6 +86,29 @@ def _products(term: Term) -> list[list[_Part]]:
         coefficient *= first_scale * second_scale
         readings.append([_Part(coefficient, first, second), _Part(coefficient, second, first)])
     return [list(order) for parts in itertools.product(*readings) for order in (parts, parts[::-1])]
+
+
+def _complex_products(component: Term) -> list[list[_Part]]:
+    """The same for a component of `(a + bi) * (cos + sin * i)`."""
+    product = source(component.inputs()[0])
+    for z, table in (product.inputs(), product.inputs()[::-1]) if product.op == "mul" else ():
+        if pair := _components(source(z)):
+            (a, b), sign = (pair, -1.0) if component.op == "real" else (pair[::-1], 1.0)
+            if _joined(*pair):
+                return [[_Part(1.0, a, table), _Part(sign, b, table, "imag")]]
+    return []
+
+
+def _components(z: Term) -> list[Term]:
+    """`a` and `b`, if the term is `complex(a, b)` or `a + 1j * b`."""
+    if z.op == "complex":
+        return z.inputs()
+    a, product = map(source, z.inputs()) if z.op == "add" else (z, z)
+    for unit, b in itertools.permutations(map(source, product.inputs())) if product.op == "mul" else ():
+        are_real = all(x.op == "convert_element_type" and x.node.inputs[0].dtype in FLOATS for x in (a, b))
+        if are_real and np.all(constants.value_of(unit.node, 1) == 1j):
+            return [a.inputs()[0], b.inputs()[0]]
+    return []
 
 
 def _site(root: Node, pairing: _Pairing) -> Site | None:
@@ -102,13 +128,13 @@ def _site(root: Node, pairing: _Pairing) -> Site | None:
             continue
         crossed = True
         turns = a_cos.coefficient == b_cos.coefficient and a_sin.coefficient == -b_sin.coefficient
+        turns &= (a_cos.component, a_sin.component) == (b_cos.component, b_sin.component)
         if turns and _equal(a_cos.table, b_cos.table) and _equal(a_sin.table, b_sin.table):
             return _call(whole, pairing, pair, *joined, a_cos, a_sin)
     if crossed:
         raise Miss(
             "the two features of a pair are not shown to turn by one angle. Make the full tables from half "
-            "ones "
-            "inside the fused function, as in concatenate([cos, cos], -1)"
+            "ones inside the fused function, as in concatenate([cos, cos], -1)"
         )
     return None
 
@@ -188,7 +214,7 @@ def _call(
         "x": operand(x, *groups),
         "tables": [operand(part.table, *leading, pairs, sparse=True) for part in (cos, sin)],
         "around": [
-            [operand(piece, *(list(i.strides) for i in piece.at)) for piece in side]
+            [operand(piece, *(list(i.strides) for i in piece.at)) for piece in side if piece.node.shape[at]]
             for side in (before, after)
         ],
     }
@@ -197,7 +223,7 @@ def _call(
 
     def compute(arrays: Any, _: str | None) -> list[jax.Array]:
         cosines, sines = (
-            multiplied([table], [1], part.coefficient)
+            multiplied([getattr(table, part.component)], [1], part.coefficient)
             for table, part in zip(arrays["tables"], (cos, sin), strict=True)
         )
         cosines, sines = (
