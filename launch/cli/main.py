@@ -14,7 +14,7 @@ from shunter.runtime.memory import pinned_pool
 
 # Each is a function with typer's annotations, in the module of that name in this folder. `--help` imports
 # all of these modules, so they import JAX, and whatever else is slow to load, inside their functions.
-_COMMANDS = ("train", "export", "plan", "launch", "tune", "doctor")
+_COMMANDS = ("train", "data", "export", "plan", "launch", "tune", "doctor")
 
 
 def _print_version(asked: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from shunter.launch.cli.flags import option, trainer_flags
 from shunter.launch.train import config_file, run_record
 from shunter.launch.train.preemption import Preemption
-from shunter.launch.train.settings import OPTIONS
+from shunter.launch.train.settings import OPTIONS, left_open
 
 
 @trainer_flags(*OPTIONS)
@@ -16,10 +16,11 @@ def train(
     config: Annotated[Path | None, option("FILE.toml", "These options as keys. Flags win over it.")] = None,
 ) -> None:
     """Train a language model, on Python's own help text unless --data is given."""
-    settings = run_record.settings_for((config_file.read(config) if config else {}) | given)
+    given = config_file.under(given, config)
+    settings = run_record.settings_for(given)
 
     with Preemption() as preemption:
         from shunter.launch.train import job
 
-        status = job.run(settings, preemption)
+        status = job.run(settings, preemption, left_open(given))
     sys.exit(status)

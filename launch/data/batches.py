@@ -4,8 +4,9 @@ A run folder stores no more than that, so which rows a step gets is part of its 
 """
 
 import hashlib
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -15,15 +16,16 @@ from shunter.launch.data.corpus import Corpus
 IGNORED = -100
 
 # Which tokens are held out. A run keeps its own: "tail" is that of runs that began in format 1.
-type Split = Literal["spread", "tail", "none"]
+# "all" is for the corpus of --eval-data.
+type Split = Literal["spread", "tail", "none", "all"]
 
-_HELD_OUT_SHARE = 20  # One token in this many.
-_MOST_HELD_OUT = 1 << 18
+HELD_OUT_SHARE = 20  # One token in this many.
+MOST_HELD_OUT = 1 << 18
 _MOST_SPANS = 64
 _SHORTEST_SPAN = 32
 
 
-def _random(*key: int) -> int:
+def hashed(*key: int) -> int:
     # A hash, since NumPy does not promise that its generators stay the same.
     text = repr(tuple(map(int, key)))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
@@ -36,7 +38,7 @@ def shuffled(index: int, count: int, *key: int) -> int:
     while True:
         left, right = index >> bits, index & mask
         for turn in range(4):
-            left, right = right, left ^ (_random(*key, turn, right) & mask)
+            left, right = right, left ^ (hashed(*key, turn, right) & mask)
         index = left << bits | right
         if index < count:
             return index
@@ -45,7 +47,9 @@ def shuffled(index: int, count: int, *key: int) -> int:
 def held_out_spans(corpus: Corpus, split: Split) -> list[tuple[int, int]]:
     """Where each span of held-out tokens starts and ends."""
     size, starts = corpus.tokens.size, corpus.starts
-    wanted = min(size // _HELD_OUT_SHARE, _MOST_HELD_OUT)
+    wanted = min(size // HELD_OUT_SHARE, MOST_HELD_OUT)
+    if split == "all":
+        return [(0, size)]
     if split == "none" or wanted < 2:
         return []
     if split == "tail":
@@ -84,20 +88,20 @@ class Batches:
         self._corpus, self._batch, self._seq, self._seed, self._pack = corpus, batch, seq, seed, pack
         spans = held_out_spans(corpus, split)
         edges = [0, *(edge for span in spans for edge in span), corpus.tokens.size]
-        self._held_out, self._training = (
-            _Joined(spans),
-            _Joined(list(zip(edges[::2], edges[1::2], strict=True))),
-        )
+        self._training_spans = list(zip(edges[::2], edges[1::2], strict=True))
+        self._held_out, self._training = _Joined(spans), _Joined(self._training_spans)
         self.held_out_tokens, self.training_tokens = self._held_out.size, self._training.size
         self.held_out_batches = math.ceil(max(self.held_out_tokens - 1, 0) / (batch * seq))
+        self.rows_in_epoch = math.ceil(self.training_tokens / seq)
+        self.steps_in_epoch = self.rows_in_epoch / batch
 
     def training(self, step: int, rows: Iterable[int]) -> dict[str, np.ndarray]:
         """Returns these rows of the batch of `step`, which counts from 1."""
-        rows_in_epoch = math.ceil(self.training_tokens / self._seq)
+        rows_in_epoch = self.rows_in_epoch
         firsts = []
         for row in rows:
             epoch, index = divmod((step - 1) * self._batch + int(row), rows_in_epoch)
-            turn = _random(self._seed, epoch) % self.training_tokens
+            turn = hashed(self._seed, epoch) % self.training_tokens
             firsts.append(turn + self._seq * shuffled(index, rows_in_epoch, self._seed, epoch))
         places = self._training.places(self._spans(firsts) % self.training_tokens)
         return rows_at(self._corpus, places, pack=self._pack)
@@ -109,6 +113,14 @@ class Batches:
         batch = rows_at(self._corpus, places, pack=self._pack)
         batch["labels"][np.diff(places) != 1] = IGNORED
         return batch
+
+    def examples(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The tokens of each document that is trained on, less what is held out, and which of them count."""
+        starts = self._corpus.starts
+        for first, end in self._training_spans:
+            inside = starts[np.searchsorted(starts, first, side="right") : np.searchsorted(starts, end)]
+            for start, stop in itertools.pairwise(itertools.chain([first], inside, [end] * (end > first))):
+                yield self._corpus.tokens[start:stop], np.arange(stop - start) > 0
 
     def _spans(self, firsts: list[int]) -> np.ndarray:
         return np.array(firsts, np.int64)[:, None] + np.arange(self._seq + 1)

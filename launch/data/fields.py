@@ -49,6 +49,10 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(word.lower().removesuffix("s") for word in words) or ("",)
 
 
+def is_named_content(name: str) -> bool:
+    return _words(name)[-1] in _CONTENT
+
+
 def ambiguity(where: str, field: str, pairs: Iterable[tuple[str, Any]]) -> str | None:
     """Why to refuse a record that has content outside `field`, which the user did not name."""
     if others := [name for name, value in pairs if _is_content(name, value, field)]:
@@ -59,7 +63,7 @@ def ambiguity(where: str, field: str, pairs: Iterable[tuple[str, Any]]) -> str |
     return None
 
 
-def may_be_content(name: str, field: str, holds_text: bool) -> bool:
+def _may_be_content(name: str, field: str, holds_text: bool) -> bool:
     """Whether the values of `name` have to be looked at, beside the text in `field`."""
     words = _words(name)
     if name == field:
@@ -70,25 +74,31 @@ def may_be_content(name: str, field: str, holds_text: bool) -> bool:
 
 
 def _is_content(name: str, value: Any, field: str) -> bool:
-    if not may_be_content(name, field, not isinstance(value, int | float)) or value in (None, "", [], (), {}):
+    if not _may_be_content(name, field, not isinstance(value, int | float)) or value in (
+        None,
+        "",
+        [],
+        (),
+        {},
+    ):
         return False
     if not is_usual(field):
         return True
     counts_or_flags = isinstance(value, bool) or (isinstance(value, int) and name.endswith("s"))
-    return (_words(name)[-1] in _CONTENT and not counts_or_flags) or _holds_prose(value)
+    return (is_named_content(name) and not counts_or_flags) or holds_prose(value)
 
 
-def _holds_prose(value: Any) -> bool:
+def holds_prose(value: Any) -> bool:
     """At any depth, but under a name of metadata."""
     if isinstance(value, dict):
-        return any(_holds_prose(each) for name, each in value.items() if _words(name)[-1] not in _METADATA)
+        return any(holds_prose(each) for name, each in value.items() if _words(name)[-1] not in _METADATA)
     if isinstance(value, list | tuple):
-        return any(map(_holds_prose, value))
+        return any(map(holds_prose, value))
     if not isinstance(value, str):
         return False
     if value.startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
-            return _holds_prose(json.loads(value))
+            return holds_prose(json.loads(value))
     if not value.isascii() and sum(letter >= "\u0e00" for letter in value[:200]) >= _LETTERS_OF_PROSE:
         return True
     # Names, places and dates are short, and in capitals or digits but for their little words.

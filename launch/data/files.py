@@ -16,7 +16,8 @@ from shunter.launch.errors import UsageError
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".npy": "npy",
 }
@@ -58,17 +59,12 @@ def kind(path: Path, head: bytes) -> str:
     for signature, what in _OTHER_FORMATS.items():
         if head.startswith(signature):
             raise UsageError(
-                f"{path} is {what}. Give text, JSON Lines, Parquet or .npy; gzip and zstd are read."
+                f"{path} is {what}. Give text, JSON, CSV, Parquet or .npy; gzip and zstd are read."
             )
-    if suffix(path) in (".csv", ".tsv"):
-        raise UsageError(
-            f"{path} is a table, and those are read only as JSON Lines or Parquet. Convert it, or "
-            "rename it to .txt to train on it as it stands."
-        )
     looks_like_json = re.match(rb'[\xef\xbb\xbf\xff\xfe]*\s*\{\s*"', head.replace(b"\0", b""))
     if looks_like_json and ".jsonl.txt" in path.name.lower():  # As Notepad and some browsers save it.
-        return "jsonl"
-    return KINDS.get(suffix(path), "jsonl" if looks_like_json else "text")
+        return "json"
+    return KINDS.get(suffix(path), "json" if looks_like_json else "text")
 
 
 def is_of_a_run(path: Path) -> bool:
@@ -157,6 +153,10 @@ def _inside(folder: Path, say: Callable[[str], None], unwanted: Callable[[Path],
         for path in (parent / name for name in names if not name.startswith(".")):
             is_data = suffix(path) in KINDS and path.name.lower().split(".")[0] not in _ABOUT_THE_FOLDER
             (taken if is_data and not unwanted(path) else left).append(path)
+    # Beside other data, a table is more often a list of the files than more of them.
+    if any(KINDS[suffix(path)] != "csv" for path in taken):
+        left += [path for path in taken if KINDS[suffix(path)] == "csv"]
+        taken = [path for path in taken if KINDS[suffix(path)] != "csv"]
     if not taken:
         raise UsageError(
             f"--data {folder} holds no {', '.join(KINDS)} file. Name other text files singly, or by a glob."

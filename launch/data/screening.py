@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shunter.launch.data import fields, files
+from shunter.launch.data import examples, fields, files
 from shunter.launch.distributed import heartbeat
 
 _HEAD = 4096  # Bytes. A server's refusal is shorter, unless it is a web page.
@@ -69,7 +69,7 @@ def not_data(paths: Sequence[Path], field: str | None) -> dict[Path, str]:
             or (misnamed and whole and kind == "text" and "\n" not in text and len(paths) > 1)
         ):
             found[path] = _failed(text)
-        elif record and kind == "jsonl" and len(paths) > 1:
+        elif record and kind == "json" and len(paths) > 1:
             notes[path] = names
         elif whole and kind == "text" and len(text.split()) <= _FEW_WORDS:
             stubs[path] = text
@@ -99,7 +99,7 @@ def _record_without_text(text: str, field: str | None) -> dict[str, Any]:
         record = json.loads(text)
     except (ValueError, RecursionError):
         return {}
-    if not isinstance(record, dict) or any(map(fields.is_usual, record)):
+    if not isinstance(record, dict) or any(fields.is_usual(name) or name in examples.USED for name in record):
         return {}
     return {} if field and field.lower() in (name.strip().lower() for name in record) else record
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shunter.launch.data.boundaries import Boundaries
+from shunter.launch.data.chat import Encoder
 from shunter.launch.data.documents import Document
 from shunter.launch.errors import UsageError
 
@@ -30,10 +31,10 @@ class _Piece(NamedTuple):
 class Tokenizer:
     """Text as UTF-8 bytes, or as the tokens of `model`, which is from `DecoderConfig.load_tokenizer`."""
 
-    def __init__(self, vocab_size: int, model: Any = None) -> None:
-        self.vocab_size = vocab_size
+    def __init__(self, vocab_size: int, model: Any = None, train_on: str = "assistant") -> None:
+        self.vocab_size, self._train_on = vocab_size, train_on
         self.empty_documents = 0
-        self.identity: list[Any] = [vocab_size]  # It changes whenever the tokens could.
+        self.identity: list[Any] = [vocab_size, train_on]  # It changes whenever the tokens could.
         self._model = model
         self._library: Any = None
         self._end_token: int | None = None
@@ -51,6 +52,9 @@ class Tokenizer:
         self._library, self._end_token = library, end_token
         probe = self._library.encode("a")
         self._opening = probe.ids[: len(list(itertools.takewhile(lambda s: s is None, probe.sequence_ids)))]
+
+    def of_examples(self) -> Encoder:
+        return Encoder(self._model, self._opening, self.vocab_size, self._train_on)
 
     def encode(self, documents: Iterable[Document]) -> Iterator[tuple[np.ndarray, bool]]:
         """Yields runs of tokens, each with whether it starts a document."""

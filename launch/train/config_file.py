@@ -14,6 +14,17 @@ from shunter.runtime.sharding.axes import MESH_AXES
 LARGEST_FILE = 16 << 20  # Bytes: enough to list a hundred thousand data files.
 
 
+def under(flags: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    """The flags, and what the file at `path` adds to them."""
+    given = read(path) if path else {}
+    for each in (given, flags):
+        if {"epochs", "steps"} <= {*each}:
+            raise UsageError("--epochs and --steps both say how long to train. Give one of them.")
+    if {"epochs", "steps"} & {*flags}:
+        given = {name: value for name, value in given.items() if name not in ("epochs", "steps")}
+    return given | flags
+
+
 def read(path: Path) -> dict[str, Any]:
     """Returns arguments for `Settings`."""
     values: dict[str, Any] = {}

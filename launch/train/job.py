@@ -13,7 +13,7 @@ import shunter
 from shunter.launch.console import Console
 from shunter.launch.distributed import gpus, ranks
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import base_weights, compiled_programs, memory, run_folder, run_record
+from shunter.launch.train import base_weights, compiled_programs, memory, preview, run_folder, run_record
 from shunter.launch.train.health import Health
 from shunter.launch.train.loop import Loop
 from shunter.launch.train.model_source import ModelSource
@@ -27,7 +27,7 @@ from shunter.launch.train.settings import Settings
 from shunter.launch.train.step import Step
 
 
-def run(settings: Settings, preemption: Preemption) -> int:
+def run(settings: Settings, preemption: Preemption, open_settings: frozenset[str] = frozenset()) -> int:
     """Sets up a process of its own, and trains in it. Returns the exit status."""
     _set_defaults()
     shunter.init(settings=dataclasses.asdict(settings))
@@ -35,15 +35,16 @@ def run(settings: Settings, preemption: Preemption) -> int:
     if "optimizer" in settings.offload:
         # XLA reads the limit once, when it is first asked for devices. The moments are two of float32.
         gpus.make_room_to_pin(8 * source.config.parameter_count / 2**30)
-    return train(Recipe.resolve(settings, source=source), preemption)
+    return train(Recipe.resolve(settings, source=source, open_settings=open_settings), preemption)
 
 
 def train(recipe: Recipe, preemption: Preemption) -> int:
     """Trains, or resumes, and returns the exit status. Every rank calls it."""
-    settings, console = recipe.settings, Console(silent=jax.process_index() > 0)
+    console = Console(silent=jax.process_index() > 0)
+    data = RunData.load(recipe, console)
+    recipe, settings = data.recipe, data.recipe.settings
     recorder = Recorder(settings, console)
     step = Step(recipe, report=recorder.record)
-    data = RunData.load(recipe, console)
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(run_folder.opened(recipe, data))
@@ -63,13 +64,15 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
         frozen = step.first_weights(step.abstract_frozen)
         vocab_size = recipe.source.config.vocab_size
         health = Health(vocab_size, ranks.on_first(lambda: Health.of_run(folder.path, vocab_size).first_loss))
-        loop = Loop(step, compiled, frozen, data.batches, recorder, saves, preemption, console, health)
+        loop = Loop(step, compiled, frozen, data, recorder, saves, preemption, console, health)
         record = folder.record
         if ranks.on_first(checkpoints.steps):
             record["weights"] = base_weights.check(record.get("weights"), step, frozen, folder.path)
         done, state = saves.resume(step.abstract_state, loop.is_sound)
         if done >= settings.steps:
-            console.say(f"{folder.path} is already at step {done}. Give a larger --steps to train on.")
+            console.say(
+                f"{folder.path} is already at step {done}. Give more --steps or --epochs to train on."
+            )
             return 0
 
         # Up to here, a run that has trained is as it was.
@@ -98,19 +101,15 @@ def _set_defaults() -> None:
 
 
 def _introduce(recipe: Recipe, data: RunData, folder: RunFolder, console: Console) -> None:
-    settings, mesh, batches = recipe.settings, recipe.mesh, data.batches
+    settings, mesh = recipe.settings, recipe.mesh
     axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     console.say(
         f"model: {settings.model}, {recipe.source.config.parameter_count:,} parameters, "
         f"{settings.precision}, on {mesh.size} x {mesh.devices.flat[0].device_kind}"
         + (f" ({axes})" if axes else "")
     )
-    epochs = settings.steps * settings.batch * settings.seq / batches.training_tokens
-    console.say(
-        f"run: {settings.steps} steps of {settings.batch} x {settings.seq} tokens, {epochs:.3g} epochs, "
-        f"with {batches.held_out_tokens:,} tokens held out; in {folder.path}"
-    )
-    if settings.eval_every != 0 and not batches.held_out_tokens:
+    console.say(f"{preview.schedule(data)}, at --lr {settings.lr:g}; in {folder.path}")
+    if settings.eval_every != 0 and not data.held_out.held_out_tokens:
         console.say(
             "run: there is no held-out loss, since it began with --eval-every 0 or its corpus is tiny"
         )

@@ -13,12 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import shunter
 from shunter.launch.console import Console
-from shunter.launch.data.batches import Batches
 from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.launch.train.health import SYMPTOMS, Fault, Health
 from shunter.launch.train.preemption import Preemption
 from shunter.launch.train.recorder import Recorder
+from shunter.launch.train.run_data import RunData
 from shunter.launch.train.saves import Saves
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.state import State, Weights
@@ -34,7 +34,7 @@ class Loop:
     step: Step
     compiled: jax.stages.Compiled
     frozen: Weights
-    batches: Batches
+    data: RunData
     recorder: Recorder
     saves: Saves
     preemption: Preemption
@@ -55,12 +55,16 @@ class Loop:
         # Compiled by a first use. No rank passes this until all have their state.
         int(agree(0))
         jax.block_until_ready(state)
+        holds_out = self.data.held_out.held_out_batches > 0 and settings.eval_every != 0
+        if holds_out and not done and self.step.recipe.source.pretrained:
+            self.recorder.first_held_out_loss = held_out = self._held_out_loss(state, done)
+            self.console.say(f"before step 1: held-out loss {held_out:.4f}")
         self.preemption.defer()
         self.recorder.start_clock()
 
         while done < settings.steps and not stop:
             done += 1
-            if evaluates := settings.evaluates_after(done) and self.batches.held_out_batches > 0:
+            if evaluates := holds_out and settings.evaluates_after(done, self.data.batches.steps_in_epoch):
                 self.recorder.hold(done)
             batch, agreed = self._batch(done), agree(self.preemption.signal)
             state, metrics = self.compiled(
@@ -133,7 +137,7 @@ class Loop:
         return 128 + stop
 
     def _batch(self, number: int) -> Batch:
-        return self.step.shard(self.batches.training(number, self.step.own_rows))
+        return self.step.shard(self.data.batches.training(number, self.step.own_rows))
 
     def _flush_metrics(self) -> None:
         if not self._settings.stock:
@@ -167,12 +171,12 @@ class Loop:
 
     def _held_out_loss(self, state: State, done: int) -> float:
         total, count = 0.0, 0
-        for index in range(self.batches.held_out_batches):
-            batch = self.step.shard(self.batches.held_out(index, self.step.own_rows))
+        for index in range(self.data.held_out.held_out_batches):
+            batch = self.step.shard(self.data.held_out.held_out(index, self.step.own_rows))
             with self.step.scope():
                 loss, tokens = jax.device_get(self.step.evaluate(state["params"], self.frozen, batch))
             total, count = total + float(loss), count + int(tokens)
-            shunter.progress(done)
+            shunter.progress(done) if done else heartbeat.preparing()
         return total / max(count, 1)
 
     def _save(self, state: State, done: int) -> None:

@@ -18,15 +18,21 @@ from shunter.runtime.sharding.axes import BATCH_AXES
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What is trained, how and where. Nothing is left to choose: `settings.precision` is never None."""
+    """What is trained, how and where. `settings.precision` is never None."""
 
     settings: Settings
     source: ModelSource
     mesh: Mesh
+    open_settings: frozenset[str] = frozenset()  # These wait for the data: see `defaults`.
 
     @classmethod
     def resolve(
-        cls, settings: Settings, *, source: ModelSource | None = None, devices: Sequence[Any] | None = None
+        cls,
+        settings: Settings,
+        *,
+        source: ModelSource | None = None,
+        devices: Sequence[Any] | None = None,
+        open_settings: frozenset[str] = frozenset(),
     ) -> Self:
         """Raises `UsageError` for settings that do not fit the model or the devices.
 
@@ -42,7 +48,7 @@ class Recipe:
         if settings.implementation:
             require_known("--implementation", settings.implementation, shunter.ops.__all__)
         precision = settings.precision or ("f32" if mesh.devices.flat[0].platform == "cpu" else "bf16")
-        return cls(dataclasses.replace(settings, precision=precision), source, mesh)
+        return cls(dataclasses.replace(settings, precision=precision), source, mesh, open_settings)
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -24,6 +24,7 @@ class Recorder:
         self._held: set[int] = set()
         self._failure: Exception | None = None
         self.last_row: dict[str, Any] = {}
+        self.first_held_out_loss: float | None = None
 
     @contextlib.contextmanager
     def writing(self, folder: Path, done: int) -> Iterator[None]:
@@ -74,6 +75,8 @@ class Recorder:
             "learning_rate": self._settings.learning_rate(step),
         }
         self._since = now
+        if step == 1 and self.first_held_out_loss is not None:
+            row["first_held_out_loss"] = self.first_held_out_loss
         if not metrics["applied"]:
             row["skipped"] = True
             self._console.say(

@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from shunter.launch.console import Console
-from shunter.launch.data import corpus, format_1
+from shunter.launch.data import chat, corpus, format_1, records
 from shunter.launch.data.batches import Batches, Split
+from shunter.launch.data.packing import ExampleBatches
 from shunter.launch.data.tokenizer import Tokenizer
 from shunter.launch.distributed import ranks
-from shunter.launch.errors import UsageError
-from shunter.launch.train import run_record
+from shunter.launch.errors import UsageError, as_usage_errors
+from shunter.launch.train import defaults, run_record
 from shunter.launch.train.recipe import Recipe
+from shunter.launch.train.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
 class RunData:
+    recipe: Recipe  # With the settings that depend on the data.
     corpus: corpus.Corpus
     split: Split
-    batches: Batches
+    batches: Batches | ExampleBatches
+    held_out: Batches | ExampleBatches  # The same, or those of --eval-data.
     tokenizer: Any  # The model's, or None for bytes.
     corrects: str | None = None  # The digest of other tokens that the stored run made of this same data.
 
@@ -29,36 +33,34 @@ class RunData:
         settings, source = recipe.settings, recipe.source
         folder = Path(settings.out or "").expanduser()
         stored = ranks.on_first(lambda: run_record.of_trained_run(folder)) if settings.out else None
-        tokenizer = source.tokenizer()
-        encoder = functools.partial(Tokenizer, source.config.vocab_size, tokenizer)
-        text = corpus.load(
-            settings.data,
-            encoder(),
-            settings.text_field,
-            console,
-            resuming=stored is not None,
-        )
-        if len(set(digests := ranks.gather(text.digest))) > 1:
+        tokenizer = _with_template(source.tokenizer(), settings, folder, stored)
+        encoder = functools.partial(Tokenizer, source.config.vocab_size, tokenizer, settings.train_on)
+        text_only = stored is not None and not stored["corpus"].get("examples")
+        load = functools.partial(corpus.load, field=settings.text_field, console=console, text_only=text_only)
+        corpora = [load(settings.data, encoder(), resuming=stored is not None)]
+        if settings.eval_data:
+            corpora.append(load(settings.eval_data, encoder(), label="held-out data"))
+        if len(set(digests := ranks.gather("".join(each.digest for each in corpora)))) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             raise UsageError(f"Ranks 0 and {other} read different data. Give every machine the same files.")
-        split: Split = "none" if settings.eval_every == 0 else "spread"
+
+        split: Split = "none" if settings.eval_every == 0 or settings.eval_data else "spread"
         if stored is not None:
             split = stored["corpus"].get("held_out", "tail")
-        batches = Batches(
-            text, batch=settings.batch, seq=settings.seq, seed=settings.seed, pack=settings.pack, split=split
-        )
-        data = cls(text, split, batches, tokenizer)
+        settings = defaults.fitted(recipe, corpora, stored)
+        batches = _batches(corpora[0], settings, split)
+        held_out = _batches(corpora[1], settings, "all") if settings.eval_data else batches
+        recipe = dataclasses.replace(recipe, settings=settings.with_epochs_of(batches.steps_in_epoch))
+        data = cls(recipe, text := corpora[0], split, batches, held_out, tokenizer)
         if stored is None or (old := stored["corpus"])["sha256"] == text.digest:
             return data
 
         if "text_sha256" in old:
             read = text
-            if old["text_sha256"] != text.text_digest:  # It may have trained on what is now left out.
+            if text_only and old["text_sha256"] != text.text_digest:  # It may have had what is now left out.
                 read = corpus.unscreened(settings.data, encoder(), settings.text_field) or text
-            same = [old["text_sha256"], old["tokenizer_sha256"]] == [
-                read.text_digest,
-                data.record["tokenizer_sha256"],
-            ]
+            same = old["text_sha256"] == read.text_digest
+            same &= old["tokenizer_sha256"] == data.record["tokenizer_sha256"]
         else:
             field = stored["settings"]["text_field"]
             # On every rank, so that all show signs of life. Naming another field makes it other data.
@@ -68,14 +70,59 @@ class RunData:
             )
         return dataclasses.replace(data, corrects=old["sha256"] if same else None)
 
+    @functools.cached_property
+    def kept_tokenizer(self) -> Any:
+        """What the run keeps for its export. Generation has to stop at the token that ends an answer."""
+        if not self.corpus.has_chats:
+            return self.tokenizer
+        return self.tokenizer.stopping_at(chat.Template.of(self.tokenizer).turn_ends[:1])
+
     @property
     def record(self) -> dict[str, Any]:
         """The `corpus` of run.json."""
         return {
             "tokens": self.corpus.tokens.size,
             "documents": self.corpus.starts.size,
+            "examples": self.corpus.has_examples,
             "sha256": self.corpus.digest,
             "text_sha256": self.corpus.text_digest,
             "tokenizer_sha256": self.tokenizer and self.tokenizer.digest,
             "held_out": self.split,
         }
+
+
+def _batches(data: corpus.Corpus, settings: Settings, split: Split) -> Batches | ExampleBatches:
+    if data.has_examples and (longest := int(data.lengths.max())) > settings.seq:
+        raise UsageError(
+            f"{int((data.lengths > settings.seq).sum()):,} examples are longer than --seq {settings.seq}, "
+            f"and none is cut. The longest has {longest:,} tokens ({data.longest}). Shorten or remove them, "
+            "or start a run without --seq."
+        )
+    kind = ExampleBatches if data.has_examples else Batches
+    return kind(
+        data, batch=settings.batch, seq=settings.seq, seed=settings.seed, pack=settings.pack, split=split
+    )
+
+
+def _with_template(tokenizer: Any, settings: Settings, folder: Path, stored: dict[str, Any] | None) -> Any:
+    if not settings.chat_template:
+        return tokenizer
+    if tokenizer is None:
+        raise UsageError(f"--chat-template needs a model with a tokenizer, and {settings.model} reads bytes.")
+    path = Path(settings.chat_template).expanduser()
+    if stored and stored["settings"].get("chat_template") == settings.chat_template and not path.exists():
+        path = folder / "tokenizer" / "chat_template.jinja"
+    try:
+        with path.open("rb") as file:
+            template = "".join(part for _, part in records.text(path, file, by_line=False))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read --chat-template {path}: {error.strerror}. Name a Jinja file."
+        ) from None
+    if "messages" not in template or path.suffix.lower() == ".json":
+        raise UsageError(
+            f"--chat-template {path} is no chat template. Name a Jinja file that reads `messages`."
+        )
+    with as_usage_errors():
+        chat.Template.of(tokenizer := tokenizer.with_template(template))
+    return tokenizer

@@ -125,9 +125,9 @@ def begin(folder: Path, recipe: Recipe, data: RunData) -> tuple[dict[str, Any], 
         "format": run_record.FORMAT,
         "model": {"name": recipe.source.name, "config": dataclasses.asdict(recipe.source.config)},
         "corpus": data.record,
-        "settings": dataclasses.asdict(recipe.settings),
+        "settings": dataclasses.asdict(data.recipe.settings),
         "directory": os.getcwd(),
-        "tokenizer": data.tokenizer.names if data.tokenizer else [],
+        "tokenizer": data.kept_tokenizer.names if data.tokenizer else [],
     }
     record = json.loads(json.dumps(record))  # Tuples become lists, as in the record that it is compared with.
     if (folder / run_record.NAME).exists():
@@ -147,7 +147,7 @@ def commit(folder: Path, record: dict[str, Any], data: RunData) -> None:
     """Writes the record, and the tokenizer's files that the folder lacks."""
     run_record.write(folder, record)
     if data.tokenizer:
-        data.tokenizer.save(folder / "tokenizer")
+        data.kept_tokenizer.save(folder / "tokenizer")
 
 
 def _remove_copies(folder: Path, names: Sequence[str]) -> None:

@@ -66,6 +66,11 @@ def settings_for(given: dict[str, Any]) -> Settings:
         return Settings.for_model(**given)  # It cannot be resumed, and not every rank need see its folder.
     try:
         kept["data"] = tuple(_from_here(pattern, record.get("directory")) for pattern in kept["data"])
+        kept["eval_data"] = tuple(
+            _from_here(each, record.get("directory")) for each in kept.get("eval_data", ())
+        )
+        if "steps" in given:
+            kept["epochs"] = None
         if os.path.isabs(record["model"]["name"]):
             kept["model"] = record["model"]["name"]
         return Settings.for_model(**kept | given)

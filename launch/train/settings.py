@@ -51,15 +51,28 @@ class Settings:
     data: tuple[str, ...] = _option(
         (),
         paths(),
-        "Text, JSON Lines, Parquet or .npy: a file, a folder or a glob. May be repeated.",
+        "Text, JSON, CSV, Parquet or .npy: a file, a folder or a glob. May be repeated.",
         "content",
     )
     text_field: str | None = _option(
         None, text("NAME"), "The field that holds the text, if unusual.", "content"
     )
-    steps: int = _option(200, integer(least=1), "Optimizer steps in the whole run.")
+    train_on: str = _option(
+        "assistant",
+        text("assistant|all", ("assistant", "all")),
+        "Which tokens of an example count; by default its answers.",
+        "fixed",
+    )
+    chat_template: str | None = _option(
+        None, text("FILE"), "A Jinja chat template, in place of the model's.", "content"
+    )
+    eval_data: tuple[str, ...] = _option(
+        (), paths(), "Data for the held-out loss, in place of a part of --data. May be repeated."
+    )
+    epochs: float | None = _option(None, number(), "Passes over the data; by default 3 for a checkpoint.")
+    steps: int = _option(200, integer(least=1), "Optimizer steps in the whole run, in place of --epochs.")
     batch: int = _option(16, integer(least=1), "Sequences in a step, over all devices.", "fixed")
-    seq: int = _option(128, integer(least=1), "Tokens in a sequence.", "fixed")
+    seq: int = _option(128, integer(least=1), "Tokens in a sequence; for examples, what they need.", "fixed")
     accumulate: int = _option(
         1, integer(least=1), "Gradient accumulation: run each batch in N parts, to save memory.", "reset"
     )
@@ -91,7 +104,7 @@ class Settings:
     save_every: int = _option(500, integer(least=0), "Steps between checkpoints; {}. 0 saves nothing.")
     keep: int = _option(3, integer(least=1), "Checkpoints to keep; by default {}.")
     eval_every: int | None = _option(
-        None, integer(least=0), "Steps between held-out losses; by default only the last. 0 is never."
+        None, integer(least=0), "Steps between held-out losses; by default an epoch. 0 is never."
     )
 
     @classmethod
@@ -101,13 +114,15 @@ class Settings:
         elif model in LARGE_PRESETS or model.lower().endswith(".json"):  # From random weights.
             defaults = {"steps": 1000, "batch": 8, "seq": 2048, "lr": 3e-4}
         else:
-            defaults = {"batch": 8, "seq": 256, "lr": 1e-4}
+            defaults = {"batch": 8, "seq": 256, "lr": 1e-4} | ({} if "steps" in given else {"epochs": 3})
         return cls(model=model, **(defaults | given))
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None:
                 OPTIONS[name].kind.read(value, flag(name))
+        if self.epochs == 0:
+            raise UsageError("--epochs is 0. Give a number above 0.")
         if self.batch % self.accumulate:
             raise UsageError(
                 f"--batch {self.batch} does not divide into --accumulate {self.accumulate} parts. "
@@ -119,9 +134,15 @@ class Settings:
                 f"--stock uses none of shunter's kernels, and {clash} needs them. Drop one of the two."
             )
 
-    def evaluates_after(self, step: int) -> bool:
-        every = self.steps if self.eval_every is None else self.eval_every
-        return every > 0 and (step == self.steps or step % every == 0)
+    def with_epochs_of(self, steps_in_epoch: float) -> "Settings":
+        """With the `steps` that `epochs` asks for."""
+        if self.epochs is None:
+            return self
+        return dataclasses.replace(self, steps=math.ceil(min(self.epochs * steps_in_epoch, 2**31)))
+
+    def evaluates_after(self, step: int, steps_in_epoch: float) -> bool:
+        every = steps_in_epoch if self.eval_every is None else self.eval_every
+        return every > 0 and (step == self.steps or step // every > (step - 1) // every)
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up, then a cosine down to a tenth of `lr` at the last step. Steps count from 1."""
@@ -138,3 +159,8 @@ OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def left_open(given: Mapping[str, Any]) -> frozenset[str]:
+    """The settings that are not `given`, and whose defaults depend on the model's size or on the data."""
+    return frozenset({"seq", "lr"} - {*given})

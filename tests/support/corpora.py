@@ -1,6 +1,8 @@
 """What the tests of the data pipeline share."""
 
+import csv
 import dataclasses
+import io
 import json
 import random
 from pydoc_data.topics import topics
@@ -16,6 +18,7 @@ from shunter.launch.data.tokenizer import Tokenizer
 
 START, END, TURN, PAD = 0, 1, 400, 401
 CHATML = "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}<|end|>{{ '\\n' }}{% endfor %}"
+CHAT = CHATML + "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 
 # Line separators that are no line ends, a character outside the basic plane, and what JSON must escape.
 _WORDS = [
@@ -42,6 +45,13 @@ def random_text(seed, words):
 
 def json_lines(documents, field="text"):
     return "".join(json.dumps({field: document}, ensure_ascii=False) + "\n" for document in documents)
+
+
+def table(rows, delimiter=","):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
 def load(*paths, tokenizer=None, field=None, **options):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import hashlib
 import json
 import math
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,13 +64,41 @@ class HubTokenizer:
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         """A conversation as text, through `apply_chat_template`."""
-        with hub_library.transformers():
+        with self.renderer() as render:
+            return render(messages, **options)
+
+    @contextlib.contextmanager
+    def renderer(self) -> Iterator[Callable[..., str]]:
+        """Gives a `render` that is far quicker to call many times."""
+
+        def render(messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+            # Some models have a template of their own for tools.
+            options = {"chat_template": None if options.get("tools") else self.template} | options
             try:
-                return self._wrapper.apply_chat_template(
-                    messages, tokenize=False, **{"chat_template": self.template} | options
-                )
+                return self._wrapper.apply_chat_template(messages, tokenize=False, **options)
             except Exception as error:
                 raise ValueError(f"The model's chat template fails ({hub_library.cause(error)}).") from None
+
+        with hub_library.transformers():
+            yield render
+
+    def with_template(self, template: str) -> HubTokenizer:
+        """With `template` in place of all its chat templates, in its files too."""
+        files = {name: file for name, file in self._files.items() if "chat_template" not in name}
+        files["chat_template.jinja"] = files["tokenizer.json"]._replace(content=template.encode())
+        if "chat_template" in json.loads(_settings(files).content):
+            files[_SETTINGS] = _edited(files[_SETTINGS], chat_template=template)
+        wrapper = copy.copy(self._wrapper)
+        wrapper.chat_template = template
+        return dataclasses.replace(self, template=template, _wrapper=wrapper, _files=files)
+
+    def stopping_at(self, tokens: Sequence[int]) -> HubTokenizer:
+        """With files that make generation stop at `tokens` too."""
+        if (ends := tuple(dict.fromkeys((*self.end_tokens, *tokens)))) == self.end_tokens:
+            return self
+        generation = self._files.get(_GENERATION, self._files["tokenizer.json"]._replace(content=b"{}"))
+        files = self._files | {_GENERATION: _edited(generation, eos_token_id=list(ends))}
+        return dataclasses.replace(self, end_tokens=ends, _files=files)
 
     def save(self, folder: Path) -> None:
         """Copies into `folder` those of the files that it lacks."""

@@ -11,9 +11,9 @@ import sys
 import numpy as np
 import pytest
 
-from shunter.launch.data import documents as reading
+from shunter.launch.data import records as reading
 from shunter.launch.errors import UsageError
-from tests.support.corpora import json_lines, load, random_text, texts
+from tests.support.corpora import json_lines, load, random_text, table, texts
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs pyarrow")
 pytest.importorskip("pyarrow.parquet", reason="needs pyarrow with Parquet")
@@ -55,6 +55,15 @@ def saved(tmp_path):
         ("a.jsonl.txt", json_lines(DOCUMENTS).encode(), DOCUMENTS),
         ("a.log", "Écrit à la main".encode("utf-16-le"), ["Écrit à la main"]),
         ("spaced.jl", b'\n{ "text": "a b" }', ["a b"]),
+        ("a.json", json.dumps([{"text": text} for text in DOCUMENTS], indent=1).encode(), DOCUMENTS),
+        ("texts.json", json.dumps(DOCUMENTS).encode(), DOCUMENTS),
+        ("a.csv", table([{"id": 1, "text": text} for text in DOCUMENTS]).encode(), DOCUMENTS),
+        (
+            "b.csv",
+            ("sep=;\n" + table([{"text": text, "": ""} for text in DOCUMENTS], ";")).encode(),
+            DOCUMENTS,
+        ),
+        ("a.tsv", table([{"text": text} for text in DOCUMENTS], "\t").encode("utf-16"), DOCUMENTS),
         ("a.parquet", parquet(id=range(5), text=DOCUMENTS), DOCUMENTS),
         ("a.npy", npy(np.array([[104, 105], [121, 111]], ">i4")), ["hi", "yo"]),
     ],
@@ -81,6 +90,8 @@ def test_however_it_was_saved_a_file_gives_the_same_tokens(saved, monkeypatch, s
         for text in documents
     ]
     assert texts(as_saved("a.jsonl", choose(["\n", "\n\n", " \n\ufeff"]).join(rows))) == documents
+    assert texts(as_saved("a.json", "[\n" + " ,\n".join(rows) + "]")) == documents
+    assert texts(as_saved("a.csv", table([{"id": 1, "text": text} for text in documents]))) == documents
     assert texts(as_saved("a.txt", documents[0])) == documents[:1]
 
 
@@ -97,8 +108,9 @@ def test_compressed_files_joined_with_cat_are_read_whole(saved, compress):
         ("a.txt.zst", zstandard.compress(DOCUMENTS[0].encode())),
         ("a.parquet", parquet(text=DOCUMENTS)),
         ("a.npy", npy(np.arange(200))),
+        ("a.json", json.dumps(DOCUMENTS).encode()),
     ],
-    ids=["gzip", "zstd", "parquet", "npy"],
+    ids=["gzip", "zstd", "parquet", "npy", "array"],
 )
 def test_a_truncated_file_is_never_taken_for_a_shorter_one(saved, name, content):
     for length in random.Random(0).sample(range(1, len(content)), 20):
@@ -128,11 +140,13 @@ REFUSED = {
     "zero": ("a.txt", b"one\ntwo\0", "line 2: it holds a zero byte"),
     "cut UTF-16": ("a.txt", "text".encode("utf-16")[:-1], "truncated or damaged"),
     "broken line": ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: it is not JSON .* column 10"),
-    "array": ("a.json", '[{"text": "a"}]', "line 1: .* jq"),
+    "two arrays of JSON": ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: .* has more after it"),
+    "broken item": ("a.json", '[\n{"text": "a"},\n{"text": b}]', "line 3, item 2: it is not JSON"),
+    "list of lists": ("a.json", "[[1]]", "item 1: it must be an object"),
     "missing": ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: the field 'text' is missing.*'txt'"),
     "twice": ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: the field 'text' is there twice"),
     "ambiguous": ("a.jsonl", '{"q": "a", "a": "b"}', "line 1: cannot tell .* 'q', 'a'.* --text-field"),
-    "chat": ("a.jsonl", '{"id": "7", "messages": [{"content": "a"}]}', "cannot tell which field"),
+    "chat": ("a.jsonl", '{"id": "7", "notes": [{"content": "a"}]}', "cannot tell which field"),
     "late text": ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: .* in 'text'"),
     "null at first": (
         "a.jsonl",
@@ -150,7 +164,9 @@ REFUSED = {
     "two arrays": ("a.npy", npy(np.arange(4)) * 2, "more than one array"),
     "bad zstd": ("a.txt.zst", b"\x28\xb5\x2f\xfd" + b"\xff" * 40, "truncated or damaged"),
     "zip": ("a.txt", b"PK\x03\x04....", "a zip archive"),
-    "csv": ("a.CSV", "text\na\n", "is a table"),
+    "no header": ("a.CSV", "one\ntwo\n", "line 2: cannot tell which field"),
+    "no quotes": ("a.csv", 'text\n"a\nb"\nc, d\n', "line 4: it has 2 cells"),
+    "open quote": ("a.csv", 'text\na\n"b\n', "line 3: it is not CSV"),
     "lfs": ("a.parquet", "version https://git-lfs.example/spec/v1\n", "Git LFS pointer"),
 }
 
@@ -308,11 +324,11 @@ def test_empty_documents_are_counted(saved, capsys):
 
 
 def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(saved, capsys):
-    for name in ("b.txt", "a.md", "deep/c.txt", ".hidden/d.txt", "README.md", "picture.png"):
+    for name in ("b.txt", "a.md", "deep/c.txt", ".hidden/d.txt", "README.md", "picture.png", "x.csv"):
         folder = saved(name, name).parents[name.count("/")]
     (folder / "deep" / "up").symlink_to(folder)
     assert texts(folder) == ["a.md", "b.txt", "deep/c.txt"]
-    assert "as not data: README.md, picture.png" in capsys.readouterr().out
+    assert "as not data: README.md, picture.png, x.csv" in capsys.readouterr().out
 
 
 def test_globs_keep_the_order_named_and_read_a_file_once(saved, capsys, monkeypatch):

@@ -46,7 +46,7 @@ def test_a_mistake_gets_one_line_with_the_cause_and_the_fix(tmp_path, monkeypatc
 
 def test_flags_win_over_the_config(tmp_path, monkeypatch):
     chosen = []
-    monkeypatch.setattr(job, "run", lambda settings, _: chosen.append(settings))
+    monkeypatch.setattr(job, "run", lambda settings, *_: chosen.append(settings))
     (tmp_path / "run.toml").write_text("model = 'llama-1b'\nsteps = 5\nbatch = 2\nremat = true")
     with pytest.raises(SystemExit):
         cli.main(["train", "--config", str(tmp_path / "run.toml"), "--steps", "7", "--no-remat"])

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -128,6 +129,18 @@ def test_a_later_run_takes_other_tokens_only_of_the_same_text_and_tokenizer(tmp_
     use = tokenizer.Tokenizer._use
     monkeypatch.setattr(tokenizer.Tokenizer, "_use", lambda self, library, _: use(self, library, TURN))
     assert "corrected tokens" in start()[1]
+
+
+def test_a_stored_run_keeps_to_its_text_where_a_new_one_finds_examples(tmp_path, start):
+    model_folder(tmp_path / "model")
+    (tmp_path / "data/a.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b", "text": TEXTS[0]}))
+    record, _ = start(text_field="text")
+    del record["corpus"]["examples"]
+    run_record.write(tmp_path / "run", record | {"settings": record["settings"] | {"text_field": None}})
+    assert start()[0]["corpus"] == record["corpus"] | {"examples": False}
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "run").mkdir()
+    assert start()[0]["corpus"]["examples"]
 
 
 @pytest.mark.parametrize(("first", "then", "split"), [(0, 5, "none"), (None, 0, "spread")])
