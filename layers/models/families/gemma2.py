@@ -44,4 +44,5 @@ class Gemma2(Family):
         written = super().write(config) | windows.write(config)
         # `transformers` builds a window's mask even where no layer has one.
         written["sliding_window"] = written["sliding_window"] or config.max_length
-        return written | {"query_pre_attn_scalar": round(config.attention_scale**-2)}
+        scalar = round(config.attention_scale**-2) if config.attention_scale else config.head_dim
+        return written | {"query_pre_attn_scalar": scalar}

@@ -54,3 +54,36 @@ def read(folder, settings):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
     return DecoderConfig.from_pretrained(folder)
+
+
+def _sized(model_type, vocab, features, hidden, heads, kv_heads, head_dim, **special):
+    names = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+    sizes = dict(zip(names.split(), (vocab, features, hidden, heads, kv_heads, head_dim), strict=True))
+    return {"model_type": model_type, "num_hidden_layers": 2} | sizes | special
+
+
+def _longrope(pairs):
+    scaling = {"type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [8.0] * pairs}
+    return {"rope_scaling": scaling, "max_position_embeddings": 131072}
+
+
+# The widths of published models, with two layers: one of each kind, where there are two kinds.
+PUBLISHED = {
+    "Llama 3.2 1B, with biases": _sized("llama", 128256, 2048, 8192, 32, 8, 64, **_SPECIAL["llama"]),
+    "Mistral 7B": _sized("mistral", 32000, 4096, 14336, 32, 8, 128, sliding_window=4096),
+    "Qwen2.5 0.5B": _sized("qwen2", 151936, 896, 4864, 14, 2, 64),
+    "Qwen2.5 7B": _sized("qwen2", 152064, 3584, 18944, 28, 4, 128),
+    "Qwen3 1.7B": _sized("qwen3", 151936, 2048, 6144, 16, 8, 128, tie_word_embeddings=True),
+    "Gemma 2 2B": _sized("gemma2", 256000, 2304, 9216, 8, 4, 256),
+    "Gemma 3 1B": _sized(
+        "gemma3_text", 262144, 1152, 6912, 4, 1, 256, sliding_window=512, sliding_window_pattern=2
+    ),
+    "Gemma 3 27B": _sized(
+        "gemma3_text", 262208, 5376, 21504, 32, 16, 128, sliding_window=1024, sliding_window_pattern=2
+    ),
+    "Phi-3.5 mini": _sized("phi3", 32064, 3072, 8192, 32, 32, 96, **_longrope(48)),
+    "Phi-4 mini": _sized("phi3", 200064, 3072, 8192, 24, 8, 128, partial_rotary_factor=0.75, **_longrope(48)),
+    "OLMo 2 7B": _sized("olmo2", 100352, 4096, 11008, 32, 32, 128),
+    "SmolLM3 3B": _sized("smollm3", 128256, 2048, 11008, 16, 4, 128, no_rope_layer_interval=2),
+    "Granite 3.3 2B": _sized("granite", 49159, 2048, 8192, 32, 8, 64, **_SPECIAL["granite"]),
+}
