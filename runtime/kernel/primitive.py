@@ -205,7 +205,10 @@ class _Mapped(KernelPrimitive):
                     *(x if entry is None else entry for x, entry in zip(args, entries, strict=True))
                 )
 
-            return jax.lax.map(one, [x if b else None for x, b in zip(args, self._batched, strict=True)])
+            mapped = [x if b else None for x, b in zip(args, self._batched, strict=True)]
+            if len(jax.tree.leaves(mapped)[0]) == 1:  # XLA would undo the loop, and drop the call's record.
+                return [x[None] for x in one(jax.tree.map(lambda x: x[0], mapped))]
+            return jax.lax.map(one, mapped)
 
         return loop
 

@@ -126,7 +126,7 @@ def test_cudnns_attention_moves_to_our_kernel_with_its_mask_as_arguments():
 @needs_gpu_compiler
 def test_for_eight_gpus_it_adds_no_collective_besides_those_of_the_loss():
     config, mesh = (
-        dataclasses.replace(shunter.LlamaConfig.preset("llama-1b"), layers=2),
+        dataclasses.replace(shunter.LlamaConfig.preset("llama-1b"), layers=1),
         shunter.mesh(fsdp=4, tensor=2),
     )
     model = nnx.eval_shape(lambda: shunter.Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
@@ -146,7 +146,7 @@ def test_for_eight_gpus_it_adds_no_collective_besides_those_of_the_loss():
         return report, moved
 
     (_, plain), (report, fused) = traffic(loss), traffic(shunter.fuse(loss, skip="linear_cross_entropy"))
-    assert len(report.fusions) == 13 and all(row.fused for row in report.fusions if row.op != "rotary")
+    assert len(report.fusions) == 7 and all(row.fused for row in report.fusions if row.op != "rotary")
     assert {kernel.op for kernel in report.kernels if kernel.is_ours} >= {
         "rms_norm",
         "attention",

@@ -138,3 +138,13 @@ class TestHopper:
         environment = {name: value for name, value in os.environ.items() if name not in unset}
         done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
         assert done.stdout == "('float32[2]',) [0.]\n", done.stderr
+
+
+@pytest.mark.slow
+@needs_gpu_compiler
+def test_a_kernel_is_listed_under_a_vmap_of_which_each_device_has_one_entry():
+    mesh = jax.make_mesh((8,), ("stage",), axis_types=(AxisType.Auto,))
+    x = jax.ShapeDtypeStruct((8, 1, 256, 1, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, P("stage")))
+    with jax.set_mesh(mesh):
+        report = shunter.explain(jax.vmap(lambda x: shunter.ops.attention(x, x, x)), x, target="h100x8")
+    assert report.summary() == "attention=mosaic_gpu"
