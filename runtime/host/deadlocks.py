@@ -4,8 +4,8 @@ A thread that waits inside XLA cannot be interrupted. So JAX's reads and launche
 start, on a callback's thread alone. Nothing here limits how long a callback takes.
 """
 
+import contextvars
 import dataclasses
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +15,7 @@ from shunter.runtime.private_api import side_device
 
 PATIENCE_SECONDS = 20.0
 
-
-class _Thread(threading.local):
-    given_up_on: Callable[[], Any] | None = None
-
-
-_thread = _Thread()
+_given_up_on = contextvars.ContextVar[Callable[[], Any]]("given_up_on", default=lambda: None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +33,13 @@ class Caller:
         if _is_settled(array) or not self._may_hold(array.devices()):
             return
         # NumPy swallows the first error and tries another way, which must not take as long again.
-        again = _thread.given_up_on is not None and _thread.given_up_on() is array
+        again = _given_up_on.get()() is array
         deadline = time.monotonic() + (0 if again else PATIENCE_SECONDS)
         while not _is_settled(array):
             if not self.is_waiting():
                 deadline = time.monotonic() + PATIENCE_SECONDS
             elif time.monotonic() >= deadline:
-                _thread.given_up_on = weakref.ref(array)
+                _given_up_on.set(weakref.ref(array))
                 raise RuntimeError(
                     "A callback uses a JAX array that is still not computed, perhaps by a step that is "
                     "waiting for the callback. Pass the array to the callback as an argument."

@@ -1,9 +1,8 @@
-"""The devices of the program that is being lowered, and the two ways to reach each of them."""
+"""The devices of the program that is being lowered, and how to reach each of them."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +12,12 @@ from jax.sharding import AbstractMesh, AxisType
 from shunter.runtime import private_api
 from shunter.runtime.host import handler, library
 from shunter.runtime.host.site import Arrays
-from shunter.runtime.sharding import partitioning
 from shunter.runtime.sharding.layout import Spec, to_partition_spec
 
 
 class Devices:
     def __init__(self, ctx: mlir.LoweringRuleContext) -> None:
-        self._ctx = ctx
+        self.ctx = ctx
         self.platform = handler.platform_of(ctx)
         context: Any = ctx.module_context.axis_context
         mesh: Any
@@ -64,8 +62,9 @@ class Devices:
 
     def lower(self, function: Callable[..., Arrays], operands: Any) -> Any:
         """Lowers `function`, whose arrays have no sharding and no varying axes in their types."""
-        ctx = self._ctx
-        with self._untyped() as sharding:
+        ctx, mesh = self.ctx, self.mesh if self.split else jax.sharding.get_abstract_mesh()
+        with private_api.varying_axes_unchecked(), jax.sharding.use_abstract_mesh(mesh):
+            sharding = jax.NamedSharding(mesh, jax.P())
             avals: Any = ctx.avals_in
             plain = [jax.core.ShapedArray(aval.shape, aval.dtype, sharding=sharding) for aval in avals]
             inner = dataclasses.replace(ctx, avals_in=plain)
@@ -73,12 +72,6 @@ class Devices:
         assert inner.tokens_out is not None
         ctx.set_tokens_out(inner.tokens_out)
         return results
-
-    @contextlib.contextmanager
-    def _untyped(self) -> Iterator[jax.NamedSharding]:
-        mesh = self.mesh if self.split else jax.sharding.get_abstract_mesh()
-        with private_api.varying_axes_unchecked(), jax.sharding.use_abstract_mesh(mesh):
-            yield jax.NamedSharding(mesh, jax.P())
 
     def on_each(
         self, function: Callable[..., Arrays], inputs: Sequence[Spec], outputs: Sequence[Spec]
@@ -92,10 +85,6 @@ class Devices:
             axis_names=frozenset(self.open),
             check_vma=False,
         )
-
-    def as_the_compiler_splits(self, partition: partitioning.Partition) -> Callable[..., Arrays]:
-        inputs, outputs = ([dims.shape for dims in side] for side in (partition.inputs, partition.outputs))
-        return partitioning.partitioned(self._ctx, self.platform, partition, inputs, outputs)
 
     def order(self, effect: Any, *tickets: jax.Array) -> jax.Array:
         step = self.on_each(lambda *tickets: [handler.order(effect, *tickets)], [()] * len(tickets), [()])

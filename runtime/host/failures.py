@@ -5,6 +5,7 @@ gives the callback's own exception in place of a `JaxRuntimeError` with that num
 """
 
 import collections
+import contextvars
 import dataclasses
 import itertools
 import re
@@ -17,6 +18,7 @@ from typing import Any
 import jax
 
 from shunter.runtime import private_api
+from shunter.runtime.intercept.context import holding
 from shunter.runtime.private_api.patches import exceptions
 
 _NUMBER = re.compile(r"\[shunter failure (\d+)\]")
@@ -30,11 +32,7 @@ class _Failure:
     delivered: bool = False
 
 
-class _Thread(threading.local):
-    waiting = False
-
-
-_thread = _Thread()
+_flushing = contextvars.ContextVar("flushing", default=False)
 _numbers = itertools.count()
 _recent: collections.OrderedDict[int, _Failure] = collections.OrderedDict()
 _deferred: list[BaseException] = []
@@ -60,7 +58,7 @@ def _original(argument: Any) -> BaseException | None:
     if match := isinstance(argument, str) and _NUMBER.search(argument):
         # Otherwise the failed token would fail every later program with ordered effects.
         private_api.forget_effect_order()
-        if not _thread.waiting and (found := _recent.get(int(match[1]))):
+        if not _flushing.get() and (found := _recent.get(int(match[1]))):
             return _delivered(found)
     return None
 
@@ -76,16 +74,13 @@ def _delivered(found: _Failure) -> BaseException:
 
 def wait_for(tokens: Sequence[Any]) -> None:
     """Waits for programs, then defers each exception that no caller has had."""
-    _thread.waiting = True
-    try:
+    with holding(_flushing, True):
         for token in tokens:
             try:
                 token.block_until_ready()
             except jax.errors.JaxRuntimeError as error:
                 if not _NUMBER.search(str(error)):
                     defer(error)
-    finally:
-        _thread.waiting = False
     for failure in list(_recent.values()):
         if not failure.delivered:
             defer(_delivered(failure))

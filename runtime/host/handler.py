@@ -84,10 +84,10 @@ def _avals(shapes: Sequence[values.Shape]) -> list[Any]:
 
 
 def _custom_call(
-    ctx: mlir.LoweringRuleContext, target: str, operands: Any, effect: Any, pinned: bool, **attributes: Any
+    ctx: mlir.LoweringRuleContext, target: str, operands: Any, effect: Any, kept: bool, **attributes: Any
 ) -> Any:
     library.load()
-    emit = jax.ffi.ffi_lowering(target, has_side_effect=pinned or effect is not None)
+    emit = jax.ffi.ffi_lowering(target, has_side_effect=kept or effect is not None)
     if effect is not ORDERED:
         return emit(ctx, *operands, **attributes)
     (token,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
@@ -110,7 +110,7 @@ def _lower(
     if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         _lowered_for_shards.append(registration)
     target = "shunter_tap" if site.is_tap else "shunter_call"
-    return _custom_call(ctx, target, wires, site.effect, site.pinned, id=np.int64(registration.id))
+    return _custom_call(ctx, target, wires, site.effect, site.has_side_effect, id=np.int64(registration.id))
 
 
 def _lower_to_jax_callback(
@@ -126,7 +126,7 @@ def _lower_to_jax_callback(
         return plain([np.array(wire).view(dtype) for wire, dtype in zip(wires, dtypes, strict=True)])
 
     def callback(*arrays: jax.Array) -> Arrays:
-        if site.effect is None and not site.pinned:
+        if site.effect is None and not site.has_side_effect:
             return jax.pure_callback(function, list(results), *arrays)
         return io_callback(function, list(results), *arrays, ordered=site.effect is ORDERED)
 

@@ -23,7 +23,7 @@ from shunter.runtime.host.site import Arrays, Place, Site, effect_p, pure_p
 from shunter.runtime.private_api import patches
 from shunter.runtime.private_api.host_effects import ORDERED
 from shunter.runtime.sharding.layout import InputSharding, Spec, named_spec, to_spec
-from shunter.runtime.sharding.partitioning import Partition, ShardProgram
+from shunter.runtime.sharding.partitioning import Partition, ShardProgram, partitioned
 from shunter.runtime.sharding.rules import Dims
 
 _TICKET = Dims((), handler.TICKET)
@@ -63,10 +63,8 @@ def _program(site: Site, devices: Devices, input_sharding: InputSharding, note: 
 
     After the site's own operands the function may take a ticket, and then returns one last.
     """
-    operands, results = (
-        input_sharding.dims[: input_sharding.operands],
-        site.result_dims(input_sharding.dims[: input_sharding.operands]),
-    )
+    operands = input_sharding.dims[: input_sharding.operands]
+    results = site.result_dims(operands)
     if site.deciding is not None:
         whole = tuple(((),) * len(spec) for spec in input_sharding.specs[site.deciding :])
         input_sharding = dataclasses.replace(
@@ -80,7 +78,7 @@ def _program(site: Site, devices: Devices, input_sharding: InputSharding, note: 
     )
     inputs = list(input_sharding.specs[: len(operands)] if site.per_shard else map(layout.spec, operands))
     used = tuple(dict.fromkeys(itertools.chain(*itertools.chain(*inputs), layout.used())))
-    repeats = site.rule is not None and site.effect is None and not site.pinned
+    repeats = site.rule is not None and site.effect is None and not site.has_side_effect
     idle = (
         () if repeats else tuple(axis for axis, size in input_sharding.mesh if size > 1 and axis not in used)
     )
@@ -128,7 +126,7 @@ def _as_the_compiler_splits(
 ) -> Arrays:
     """`custom_partitioning` takes no effects. So tickets tie a site with one to steps around it."""
     tickets = () if site.effect is None else (_TICKET,)
-    inner = dataclasses.replace(site, effect=None, pinned=bool(tickets))
+    inner = dataclasses.replace(site, effect=None, has_side_effect=bool(tickets))
 
     def plan(_: str, input_sharding: InputSharding) -> ShardProgram:
         program = _program(inner, devices, dataclasses.replace(input_sharding, operands=len(operands)))
@@ -136,9 +134,8 @@ def _as_the_compiler_splits(
         return ShardProgram([*program.input_specs, *whole], [*program.output_specs, *whole], program.function)
 
     outputs = site.result_dims(operands) + tickets
-    function = devices.as_the_compiler_splits(
-        Partition(operands + tickets, outputs, site.splittable, plan, lambda: None)
-    )
+    partition = Partition(operands + tickets, outputs, site.splittable, plan, lambda: None)
+    function = partitioned(devices.ctx, devices.platform, partition)
     if site.effect is None:
         return function(*arrays)
     *results, ticket = function(*arrays, devices.order(site.effect))

@@ -73,7 +73,7 @@ class Site(abc.ABC):
     # For each first dimension that is run entry by entry, whether it is unrolled.
     loops: tuple[bool, ...] = ()
     on_device: bool = False
-    pinned: bool = False  # It has an effect that an enclosing equation answers for, and XLA must keep it.
+    has_side_effect: bool = False  # An enclosing equation has its effect, and XLA must keep the call.
     deciding: int | None = None  # If only so many first operands have a say in how a rule splits the call.
     last_is_optional: bool = False  # Where nothing reads the last result, the function is not asked for it.
 

@@ -319,9 +319,7 @@ def _lower(
     elif not partitioned or kernel_primitive.partition is None:
         function = kernel_primitive.code(platform)
     elif partitioning.has_shards_to_decide(ctx):
-        function = partitioning.partitioned(
-            inner, platform, kernel_primitive.partition, kernel_primitive.inputs, kernel_primitive.outputs
-        )
+        function = partitioning.partitioned(inner, platform, kernel_primitive.partition)
     else:
         function = functools.partial(_local_p.bind, kernel_primitive=kernel_primitive)
     with untracked(kernel_primitive):

@@ -118,17 +118,11 @@ def has_shards_to_decide(ctx: mlir.LoweringRuleContext) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
-def partitioned(
-    ctx: mlir.LoweringRuleContext,
-    platform: str,
-    partition: Partition,
-    inputs: Sequence[Shape],
-    outputs: Sequence[Shape],
-) -> Function:
+def partitioned(ctx: mlir.LoweringRuleContext, platform: str, partition: Partition) -> Function:
     """A function of global arrays that the compiler replaces with the plan for their shards."""
     callbacks = _CallbackSlots(ctx, partition.sample_jaxpr())
     decided = records.empty_scope()
-    keys, output_keys = _keys(inputs), _keys(outputs)
+    keys, output_keys = _keys(partition.inputs), _keys(partition.outputs)
     devices = np.array(ctx.module_context.axis_context.device_assignment)  # type: ignore[union-attr]
 
     def raw(arrays: Sequence[jax.Array], which: dict[int, Any]) -> list[jax.Array]:
@@ -143,7 +137,7 @@ def partitioned(
         dims = partition.inputs + partition.outputs
         mesh, specs = _decode(mesh, devices, [shape.sharding for shape in (*input_shapes, *output_shapes)])
         specs = [to_spec(spec, len(d.names))[: len(d.names)] for spec, d in zip(specs, dims, strict=True)]
-        input_sharding = InputSharding(dims, tuple(specs), tuple(mesh.shape.items()), len(inputs))
+        input_sharding = InputSharding(dims, tuple(specs), tuple(mesh.shape.items()), len(partition.inputs))
         program = partition.plan(platform, input_sharding)
         decided.records.extend(filter(None, [program.record]))
 
@@ -158,8 +152,9 @@ def partitioned(
 
     def call(*args: jax.Array) -> Sequence[jax.Array]:
         # This body gives the shapes of the results and never runs.
+        shapes = [dims.shape for dims in partition.outputs]
         shell = custom_partitioning(
-            lambda *_: raw([jax.lax.empty(s.shape, s.dtype) for s in outputs], output_keys)
+            lambda *_: raw([jax.lax.empty(s.shape, s.dtype) for s in shapes], output_keys)
         )
         shell.def_partition(
             on_shards,
@@ -175,9 +170,10 @@ def partitioned(
     return call
 
 
-def _keys(shapes: Sequence[Shape]) -> dict[int, Any]:
+def _keys(arrays: Sequence[Dims]) -> dict[int, Any]:
     """The dtypes of those that are PRNG keys. The partitioner sees their raw data, with more dimensions."""
-    return {i: s.dtype for i, s in enumerate(shapes) if jax.dtypes.issubdtype(s.dtype, jax.dtypes.prng_key)}
+    dtypes = enumerate(dims.shape.dtype for dims in arrays)
+    return {i: dtype for i, dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)}
 
 
 def _shardy_rule(partition: Partition, types: Sequence[Any]) -> SdyShardingRule:
