@@ -76,6 +76,8 @@ def test_the_pages_that_the_source_names_exist():
 def test_the_reference_lists_every_public_name():
     modules = {name: getattr(shunter, name) for name in ("ops", "nnx", "linen", "host")}
     public = {name for name in shunter.__all__ if name not in modules}
-    public |= {f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__}
+    public |= {
+        f"{prefix}.{name}" for prefix, module in modules.items() for name in dir(module) if name[0] != "_"
+    }
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference/api.md").read_text("utf-8"), re.MULTILINE)
     assert {name for row in rows for name in re.findall(r"`([\w.]+)", row)} == public

@@ -46,7 +46,8 @@ class Recipe:
             source.config.sharding_rules(mesh)  # It refuses a mesh that cannot split the model.
         _require_even_shards(settings, mesh)
         if settings.implementation:
-            require_known("--implementation", settings.implementation, shunter.ops.__all__)
+            ops = [name for name in dir(shunter.ops) if not name.startswith("_")]
+            require_known("--implementation", settings.implementation, ops)
         precision = settings.precision or ("f32" if mesh.devices.flat[0].platform == "cpu" else "bf16")
         return cls(dataclasses.replace(settings, precision=precision), source, mesh, open_settings)
 

@@ -67,14 +67,3 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], step: Callable[[JaxprEqn, Values
     for equation in jaxpr.eqns:
         step(equation, values)
     return [read(values, atom) for atom in jaxpr.outvars]
-
-
-def contains(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> bool:
-    """Whether any equation is `wanted`, at any depth."""
-    return any(equation_contains(equation, wanted) for equation in jaxpr.eqns)
-
-
-def equation_contains(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
-    # A scatter's way of combining two numbers is part of the op, and no code of its own.
-    inner = jax.extend.core.jaxprs_in_params(equation.params | {"update_jaxpr": None})
-    return wanted(equation) or any(contains(jaxpr, wanted) for jaxpr in inner)

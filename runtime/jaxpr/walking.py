@@ -18,6 +18,17 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(body)
 
 
+def contains(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether any equation is `wanted`, at any depth."""
+    return any(equation_contains(equation, wanted) for equation in jaxpr.eqns)
+
+
+def equation_contains(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
+    # A scatter's way of combining two numbers is part of the op, and no code of its own.
+    inner = jaxprs_in_params(equation.params | {"update_jaxpr": None})
+    return wanted(equation) or any(contains(jaxpr, wanted) for jaxpr in inner)
+
+
 def map_bodies(change: Callable[[Jaxpr], Jaxpr], params: Mapping[str, Any]) -> dict[str, Any]:
     """An equation's parameters, with `change(body)` in place of each body."""
 

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.jaxpr import interpreter, walking
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf exp
@@ -58,7 +58,7 @@ def _inline(equation: JaxprEqn, values: interpreter.Values) -> None:
     operands = interpreter.operands(values, equation)
     if name in ("jit", "custom_jvp_call"):
         results = interpreter.evaluate(params[interpreter.CALLS[name]], operands, _inline)
-    elif name == "cond" and not equation.effects and not interpreter.equation_contains(equation, _is_costly):
+    elif name == "cond" and not equation.effects and not walking.equation_contains(equation, _is_costly):
         index, *operands = operands
         branches = [interpreter.evaluate(branch, operands, _inline) for branch in params["branches"]]
         results = [jax.lax.select_n(index, *cases) for cases in zip(*branches, strict=True)]

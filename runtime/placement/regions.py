@@ -68,7 +68,7 @@ def _why_absent(where: str, platform: str) -> str | None:
 
 def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placement: Placement) -> Any:
     where, absent = placement.where, _why_absent(placement.where, platform)
-    if where == "sparsecore" and not absent and not interpreter.contains(call_jaxpr, sparse_cores.takes):
+    if where == "sparsecore" and not absent and not walking.contains(call_jaxpr, sparse_cores.takes):
         absent = sparse_cores.NOTHING_TO_TAKE
     if absent:
         message = f"{placement.name} runs inline and not on {where}: {absent}."
@@ -76,7 +76,7 @@ def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: core.Jaxpr, placemen
 
     is_inline = absent or platform == "cpu" or (where == "device" and placement.compiler_options is None)
     outside = _is_region if is_inline else functools.partial(_stays_outside, where, platform)
-    if interpreter.contains(call_jaxpr, outside):
+    if walking.contains(call_jaxpr, outside):
         return mlir.lower_fun(functools.partial(_in_pieces, placement, outside, call_jaxpr))(ctx, *args)
 
     if where == "host" and platform != "cpu":
@@ -151,7 +151,7 @@ def _in_pieces(
     users = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
     last_use = {value: at for at, atoms in enumerate(users) for value in interpreter.variables(atoms)}
 
-    end, is_apart = 0, functools.partial(interpreter.equation_contains, wanted=outside)
+    end, is_apart = 0, functools.partial(walking.equation_contains, wanted=outside)
     for apart, group in itertools.groupby(jaxpr.eqns, is_apart):
         stretch = list(group)
         end += len(stretch)

@@ -16,7 +16,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.lax import GatherScatterMode
 
 from shunter.runtime import options
-from shunter.runtime.jaxpr import interpreter
+from shunter.runtime.hardware import CHIPS
+from shunter.runtime.jaxpr import interpreter, walking
 
 _WIDEST_SCATTER = 128  # Wider rows overflow a SparseCore's memory, and the program does not compile.
 _SUMS = ("psum", "psum_invariant")
@@ -35,13 +36,13 @@ def takes(equation: JaxprEqn) -> bool:
         return math.prod(shapes[1][:-1]) > 1 and math.prod(shapes[2][d] for d in window) <= _WIDEST_SCATTER
     if name in _ALL_GATHERS:
         with interpreter.context_of(equation):
-            if options.hardware().kind in ("TPU v5", "TPU v5p"):
+            if options.hardware().kind.removesuffix("p") == CHIPS["v5p"].kind:
                 return False
     return name in (*_SUMS, *_ALL_GATHERS, "reduce_scatter") and all(math.prod(shape) > 1 for shape in shapes)
 
 
 def lacks_work(equation: JaxprEqn) -> bool:
-    return not interpreter.equation_contains(equation, takes)
+    return not walking.equation_contains(equation, takes)
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Any], compiler_options: Mapping[str, Any] | None) -> list[Any]:

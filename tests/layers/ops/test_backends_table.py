@@ -106,4 +106,4 @@ def test_a_row(op, change, listed, monkeypatch):
 
 
 def test_every_op_has_rows():
-    assert {op for op, *_ in ROWS} == set(ops.__all__)
+    assert {op for op, *_ in ROWS} == {name for name in dir(ops) if not name.startswith("_")}
