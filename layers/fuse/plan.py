@@ -221,7 +221,7 @@ def _is_only_for(node: Node, replaced: Collection[Node]) -> bool:
 
 
 def _check_gain(planned: Planned) -> None:
-    """On an accelerator, raises unless a kernel would serve, or the op saves memory without one."""
+    """On an accelerator, raises unless a kernel would serve, or the op gains without one."""
     assert planned.anchor.step is not None
     avals = [operand.term.node.aval for operand in planned.operands]
     with planned.anchor.step.equation.ctx.manager:
@@ -234,7 +234,7 @@ def _check_gain(planned: Planned) -> None:
                 raise Miss(
                     f"its operands cannot take the op's layout as they are sharded: {error}".rstrip(".")
                 ) from error
-    if hardware.platform == "cpu" or planned.site.saves_memory:
+    if hardware.platform == "cpu" or planned.site.always_gains:
         return
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with previewing() as choices, options.changed(target=hardware), no_mesh:

@@ -31,7 +31,7 @@ class Site:
     ]  # The outputs, from their arrays and `quantize`.
     # The matmuls whose large results the op never stores. If they are needed anyway, it gains nothing.
     matmuls: Sequence[Node] = ()
-    saves_memory: bool = False  # Also where only XLA serves the op.
+    always_gains: bool = False  # Whether it saves memory or time even where only XLA serves the op.
     dropout: Node | None = None  # Which weights the plain code keeps.
     note: str = ""
     # Operands of which the op reads one half, where the plain code reads two equal ones. Their gradients

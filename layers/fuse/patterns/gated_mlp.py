@@ -177,4 +177,4 @@ def _call(
         result = result if math.isclose(multiple, 1, rel_tol=1e-7) else result * multiple
         return [restored(result, [*tokens, out], root)]
 
-    return Site([root.node], operands, compute, matmuls[:2], saves_memory=True)
+    return Site([root.node], operands, compute, matmuls[:2], always_gains=True)

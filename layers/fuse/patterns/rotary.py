@@ -238,4 +238,4 @@ def _call(
             turned = jnp.concatenate([*left, turned, *right], at)
         return [typed_as(turned, out)]
 
-    return Site([out], operands, compute, halved=operands["tables"])
+    return Site([out], operands, compute, always_gains=True, halved=operands["tables"])

@@ -11,7 +11,8 @@ from shunter.layers.ops.rotary import reference
 from shunter.runtime.kernel import kernel
 
 _op = kernel(reference.rotary, rule="... heads dim, ... pairs, ... pairs -> ... heads dim", split="heads")
-_op.register("cutlass", "shunter.layers.ops.rotary.cutlass", platform="cuda", capability="9.0")
+# XLA's one fusion is faster, unless the same pass also cuts a fused projection apart.
+_op.register("cutlass", "shunter.layers.ops.rotary.cutlass", platform="cuda", capability="9.0", priority=0)
 
 _qkv = kernel(
     reference.rotary_qkv,

@@ -146,7 +146,7 @@ def test_for_eight_gpus_it_adds_no_collective_besides_those_of_the_loss():
         return report, moved
 
     (_, plain), (report, fused) = traffic(loss), traffic(shunter.fuse(loss, skip="linear_cross_entropy"))
-    assert len(report.fusions) == 7 and all(row.fused for row in report.fusions if row.op != "rotary")
+    assert len(report.fusions) == 7 and all(row.fused for row in report.fusions)
     assert {kernel.op for kernel in report.kernels if kernel.is_ours} >= {
         "rms_norm",
         "attention",

@@ -13,6 +13,6 @@ pytestmark = pytest.mark.gpu
 def test_rotary():
     def rotary(x):
         angles = jnp.full((len(x), 32), 0.7)
-        return ops.rotary(x.reshape(-1, 32, 64), angles, -angles).reshape(x.shape)
+        return ops.rotary(x.reshape(-1, 32, 64), angles, -angles, implementation="cutlass").reshape(x.shape)
 
     assert_padding_changes_no_bit(rotary)
