@@ -41,6 +41,7 @@ def _start(path):
     isolate()
     os.environ.update(TPU_SKIP_MDS_QUERY="1", JAX_PLATFORMS="cpu", TPU_LIBRARY_PATH=str(path))
     os.environ.update(TPU_LOG_DIR="disabled", JAX_NUM_CPU_DEVICES="4")
+    os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="0", XLA_FLAGS="")  # It compiles as it does for users.
 
 
 def process(initializer=None, *args):
