@@ -51,6 +51,18 @@ def start_and_compile_quickly():
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 
+@pytest.fixture
+def children_optimize(monkeypatch):
+    """For a test whose child processes compute enough that running costs more than compiling."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since the tests of real processes mostly wait."""
+    return (yield) + 1
+
+
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if config.getoption("--gpu"):

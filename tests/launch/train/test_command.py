@@ -59,7 +59,7 @@ def shunter_train(folder, *flags, **environment):
 
 
 @pytest.mark.slow
-def test_the_default_run_learns_as_stock_does(tmp_path):
+def test_the_default_run_learns_as_stock_does(tmp_path, children_optimize):
     printed = shunter_train(tmp_path).out
     assert re.search(r"^kernels: .*attention.*xla", printed, re.MULTILINE)
     shunter_train(tmp_path, "--stock", "--out", "stock")

@@ -73,7 +73,7 @@ def test_smollm2_gives_their_logits(transformers):
         np.testing.assert_allclose(our_logits(form, tokens), expected, atol=1e-3, rtol=0)
 
 
-def test_twenty_steps_of_fine_tuning_lower_smollm2s_loss(tmp_path):
+def test_twenty_steps_of_fine_tuning_lower_smollm2s_loss(tmp_path, children_optimize):
     words = ["yard", "wagon", "siding", "signal", "points", "engine"]
     draw = np.random.default_rng(0)
     lines = (f"The {a} is behind the {b}, beside the {c}." for a, b, c in draw.choice(words, (500, 3)))
