@@ -44,6 +44,7 @@ def start_and_compile_quickly():
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     # XLA's older code generator for CPUs takes half the time. A version that has lost it ignores the option.
     prepend("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters")
+    prepend("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")  # Each part sets up LLVM again.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
