@@ -27,6 +27,10 @@ _TRIALS: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = {
     "layer_norm": (ops.layer_norm, [_TOKENS, (_WIDTH,)]),
     "rotary": (functools.partial(ops.rotary, cos=np.cos(_ANGLES), sin=np.sin(_ANGLES)), [_HEADS]),
     "gated_mlp": (ops.gated_mlp, [_TOKENS, *[(_WIDTH, _WIDTH)] * 3]),
+    "grouped_matmul": (
+        functools.partial(ops.grouped_matmul, group_sizes=np.array([56, 200])),
+        [(_ROWS, _WIDTH), (2, _WIDTH, _WIDTH)],
+    ),
     "linear_cross_entropy": (
         functools.partial(ops.linear_cross_entropy, labels=_LABELS),
         [_TOKENS, (2048, _WIDTH)],

@@ -43,7 +43,7 @@ def fuse[T](
     Args:
         fn: A function of arrays, trees and Flax modules; or an NNX, Linen or Equinox module.
         only: The ops to look for: "attention", "rms_norm", "layer_norm", "rotary", "gated_mlp",
-            "linear_cross_entropy" and "linear". By default all.
+            "linear_cross_entropy", "grouped_matmul" and "linear". By default all.
         skip: Ops to leave out.
         quantize: "fp8" runs the gated MLPs, the head and every other large matmul with a weight in FP8.
 

@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from shunter.layers.fuse.matching.sites import Found, Miss, Site, hoisted
-from shunter.layers.fuse.patterns import attention, cudnn, gated_mlp, linear, loss, norm, rotary
+from shunter.layers.fuse.patterns import (
+    attention,
+    cudnn,
+    gated_mlp,
+    grouped_matmul,
+    linear,
+    loss,
+    norm,
+    rotary,
+)
 from shunter.layers.fuse.sources import user_source
 from shunter.runtime import options, records
 from shunter.runtime.hardware import default_hardware
@@ -29,6 +38,7 @@ PATTERNS: list[tuple[str, Callable[[Graph], Found]]] = [
     ("attention", cudnn.find),
     ("gated_mlp", gated_mlp.find),
     ("linear_cross_entropy", loss.find),
+    ("grouped_matmul", grouped_matmul.find),
     ("linear", linear.find),
 ]
 OPS = tuple(dict.fromkeys(op for op, _ in PATTERNS))

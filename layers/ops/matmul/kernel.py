@@ -12,7 +12,7 @@
 #           along the contraction. TMA fills what overhangs with zeros, and the epilogue masks it.
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -56,8 +56,11 @@ class Epilogue:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Walk:
-    """The order of the tiles of a pair of blocks. A band of rows stays in L2 while the columns pass."""
+class Walk:
+    """The order of the tiles of a pair of blocks. A band of rows stays in L2 while the columns pass.
+
+    A subclass may take each tile's operands and length from `table`, an array on the device.
+    """
 
     row_tiles: int
     column_tiles: int
@@ -88,6 +91,14 @@ class _Walk:
         column += band % 2 * (self.column_tiles - 1 - 2 * column)
         return row * PAIR + cute.arch.block_idx()[0] % PAIR, column, split
 
+    def span(self, table: Any, split: Int32) -> tuple[Any, Any]:
+        """The first step of a tile's contraction, and how many steps each split has."""
+        return split * self.steps, self.steps
+
+    def operands(self, table: Any, split: Int32, matrices: Sequence[cute.Tensor]) -> Sequence[cute.Tensor]:
+        """A tile's left and right operands, each `[rows or columns, k]`."""
+        return matrices
+
 
 def _slot(step: Int32) -> tuple[Int32, Int32]:
     """The stage of the ring that a step uses, and the parity of its lap."""
@@ -104,9 +115,22 @@ def _partition(copier: Any, stages: cute.Tensor, sharers: int) -> tuple[Any, Any
     )
 
 
+def _viewed(term: Any, walk: Walk, table: Any, split: Int32) -> tuple[Any, ...]:
+    atoms, matrices = zip(*term, strict=True)
+    return tuple(zip(atoms, walk.operands(table, split, matrices), strict=True))
+
+
+def _steps(walk: Walk, table: Any, turn: Any) -> Any:
+    """Of this block's tile number `turn`."""
+    if table is None:
+        return walk.steps
+    tile = cute.arch.block_idx()[0] // PAIR + turn * walk.pairs
+    return walk.span(table, walk.place(tile)[2])[1]
+
+
 @cute.jit
 def _load_term(
-    term: Any, ring: Any, row: Int32, column: Int32, start: Int32, count: Constexpr, step: Int32
+    term: Any, ring: Any, row: Int32, column: Int32, start: Int32, count: Any, step: Int32
 ) -> Int32:
     left, rights = term[0], term[1:]
     lefts, panels, full, empty = ring
@@ -130,12 +154,15 @@ def _load_term(
 
 
 @cute.jit
-def _load(terms: Any, ring: Any, walk: Constexpr) -> None:
+def _load(terms: Any, table: Any, ring: Any, walk: Constexpr) -> None:
     step, empty = Int32(0), ring[-1]
     for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
         row, column, split = walk.place(tile)
+        start, steps = walk.span(table, split)
         for i in cutlass.range_constexpr(walk.terms):
-            step = _load_term(terms[i], ring, row, column, split * walk.steps, walk.splits * walk.steps, step)
+            step = _load_term(
+                _viewed(terms[i], walk, table, split), ring, row, column, start, walk.splits * steps, step
+            )
     # The other block signals this one's barriers, so this one must outlive its last signal.
     for _ in cutlass.range(_STAGES, unroll=1):
         stage, lap = _slot(step)
@@ -179,6 +206,7 @@ def _multiply(
     rights: Any,
     half: Int32,
     barriers: Any,
+    table: Any,
     walk: Constexpr,
     paired: Constexpr,
     dtype: Constexpr,
@@ -195,15 +223,17 @@ def _multiply(
     target = half + (thread // 32 * 16 + thread % 16) * HALF_ROW_BYTES + thread % 32 // 16 * 16
 
     step, tiles = Int32(0), (walk.tiles - 1 - cute.arch.block_idx()[0] // PAIR) // walk.pairs + 1
-    for _ in cutlass.range(tiles * (walk.terms * walk.splits), unroll=1):
-        for k in cutlass.range(walk.steps, unroll=1):
+    first_steps = _steps(walk, table, 0)
+    for turn in cutlass.range(tiles * (walk.terms * walk.splits), unroll=1):
+        steps = _steps(walk, table, turn)
+        for k in cutlass.range(steps, unroll=1):
             stage, lap = _slot(step)
             cute.arch.mbarrier_wait(full + stage, lap)
             _multiply_stage(mma, total, left[None, None, None, stage], right[None, None, None, stage], k > 0)
             warpgroup.wait_group(1)
             if k > 0:
                 _release(empty, step - 1)
-            if (k == walk.steps // 2) & (step >= walk.steps):
+            if (k == steps // 2) & (step >= first_steps):
                 _hand_over(kept, 1, target, filled, drained)
             step += 1
         warpgroup.wait_group(0)
@@ -238,7 +268,14 @@ def _finish(
 
 @cute.jit
 def _run(
-    terms: Any, tensors: Any, mma: Any, layouts: Any, walk: Constexpr, epilogue: Constexpr, dtype: Constexpr
+    terms: Any,
+    table: Any,
+    tensors: Any,
+    mma: Any,
+    layouts: Any,
+    walk: Constexpr,
+    epilogue: Constexpr,
+    dtype: Constexpr,
 ) -> None:
     left_layout, right_layout, panel_layout = layouts
     memory = SmemAllocator()
@@ -262,19 +299,22 @@ def _run(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp < 8:
         cute.arch.setmaxregister_increase(_MULTIPLY_REGISTERS)
-        _multiply(mma, lefts, stages, half, (full, empty, filled, drained), walk, len(terms[0]) == 3, dtype)
+        _multiply(
+            mma, lefts, stages, half, (full, empty, filled, drained), table, walk, len(terms[0]) == 3, dtype
+        )
     else:
         cute.arch.setmaxregister_decrease(_OTHER_REGISTERS)
         if warp < 8 + EPILOGUE_WARPS:
             _finish(epilogue, tensors, half, filled, drained, walk, PANEL // len(terms[0][1:]))
         else:
-            _load(terms, (lefts, panels, full, empty), walk)
+            _load(terms, table, (lefts, panels, full, empty), walk)
 
 
 @cute.kernel
 def _kernel(
     attempt: Int32,
     terms: Any,
+    table: Any,
     tensors: Any,
     mma: cute.TiledMma,
     layouts: Any,
@@ -284,7 +324,7 @@ def _kernel(
 ) -> None:
     wanted, prepared = epilogue.begin(tensors, attempt)
     if wanted:
-        _run(terms, prepared, mma, layouts, walk, epilogue, dtype)
+        _run(terms, table, prepared, mma, layouts, walk, epilogue, dtype)
 
 
 @cute.jit
@@ -313,11 +353,12 @@ def launch(
     dtype: Any,
     schedule: Schedule,
     attempts: int = 1,
+    grouped: tuple[Callable[[Walk], Walk], cute.Tensor] | None = None,
 ) -> None:
     """Each term is a left operand, `[rows, k]`, then one or two right ones, `[columns, k]`. Terms are alike.
 
     The epilogue gets `tensors`, and each split of each term's matmul rounded to `dtype`. The kernel is
-    launched `attempts` times.
+    launched `attempts` times. `grouped` is what makes another walk of the usual one, and its table.
     """
     left, *rights = terms[0]
     left_type, right_type = left.element_type, rights[0].element_type
@@ -341,7 +382,7 @@ def launch(
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
     copies, splits = (schedule.splits, 1) if schedule.apart else (1, schedule.splits)
     steps = -(-left.shape[1] // (depth * schedule.splits))
-    walk = _Walk(
+    walk = Walk(
         row_tiles,
         column_tiles,
         min(schedule.band, row_tiles),
@@ -351,6 +392,7 @@ def launch(
         steps,
         schedule.processors,
     )
+    walk, table = (grouped[0](walk), grouped[1]) if grouped else (walk, None)
 
     def copiers(left: cute.Tensor, *rights: cute.Tensor) -> tuple[Any, ...]:
         panels = [cpasync.make_tiled_tma_atom(shared, x, panel_layout, (PANEL, depth), PAIR) for x in rights]
@@ -360,6 +402,7 @@ def launch(
 
     operands = (
         tuple(copiers(*term) for term in terms),
+        table,
         tensors,
         mma,
         (left_layout, right_layout, panel_layout),

@@ -24,7 +24,7 @@ from shunter.layers.ops.matmul.kernel import (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Store(Epilogue):
+class Store(Epilogue):
     schedule: Schedule
     adds: bool  # Whether the result starts with something to add to.
     rows: int
@@ -82,7 +82,7 @@ def matmul(stream: Any, *tensors: Any, schedule: Schedule) -> None:
     scales = tuple([term[2:] for term in terms if term[2] is not None])
     # Before it is scaled, a sum of FP8 matmuls needs the range of bfloat16.
     handed = BFloat16 if scales else tensors[0].element_type
-    epilogue = _Store(
+    epilogue = Store(
         schedule, tensors[-2] is not None, tensors[0].shape[0], len(terms) * schedule.splits, handed
     )
     matmul_kernel.launch(

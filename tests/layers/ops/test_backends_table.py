@@ -76,6 +76,8 @@ def call(op, dtype="bfloat16", length=1024, features=None, **keywords):
         "gated_mlp": (weight,) * 3,
         "linear_cross_entropy": (weight, jnp.ones(x.shape[:-1], int)),
     }
+    if op == "grouped_matmul":
+        x, others[op] = x.reshape(-1, features), (jnp.stack([weight, weight]), jnp.ones(2, int))
     getattr(ops, op)(x, *others.get(op, (weight[0],)), **keywords)
 
 

@@ -1,0 +1,33 @@
+"""`grouped_matmul` in plain JAX, as one batched matmul over tiles of rows.
+
+A tile is as tall as the mean group, so there are about two tiles for each group whatever their sizes. That
+bounds the work by twice the rows, and the memory by twice the operands.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from shunter.layers.ops.grouped_matmul import groups
+
+
+def grouped_matmul(
+    x: jax.Array, kernels: jax.Array, rows: jax.Array, starts: jax.Array, ends: jax.Array
+) -> jax.Array:
+    height = -(-len(x) // len(kernels))
+    tiles = groups.tiles(*groups.local_bounds(rows, starts, ends), len(x), height)
+    members = tiles.start[:, None] + jnp.arange(height)
+    # A place that no row fills has an index past the end. It reads as 0, and its result is dropped.
+    members = jnp.where((members < tiles.end[:, None]) & (tiles.group[:, None] >= 0), members, len(x))
+    # Widened for the gradient, which adds up the tiles of a group.
+    wide = kernels.astype(jnp.promote_types(kernels.dtype, jnp.float32))
+    its_kernels = wide[jnp.maximum(tiles.group, 0)].astype(kernels.dtype)
+    products = x.at[members].get(mode="fill", fill_value=0) @ its_kernels
+    return jnp.zeros((len(x), kernels.shape[2]), x.dtype).at[members].add(products, mode="drop")
+
+
+def ragged_dot(
+    x: jax.Array, kernels: jax.Array, rows: jax.Array, starts: jax.Array, ends: jax.Array
+) -> jax.Array:
+    """JAX's own, whose first group begins at the first row."""
+    starts, ends = groups.local_bounds(rows, starts, ends)
+    return jnp.roll(jax.lax.ragged_dot(jnp.roll(x, -starts[0], 0), kernels, ends - starts), starts[0], 0)
