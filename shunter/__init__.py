@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from shunter.layers.models.decoder import Decoder as Decoder
     from shunter.layers.models.decoder import Llama as Llama
     from shunter.layers.models.decoder import load_model as load_model
+    from shunter.layers.modules.lora import lora as lora
     from shunter.layers.swap.api import swap as swap
     from shunter.layers.swap.summary import swap_summary as swap_summary
     from shunter.layers.verify.api import verify as verify

@@ -8,7 +8,7 @@ from shunter.launch.errors import as_usage_errors
 from shunter.launch.train.settings import Settings
 
 
-@trainer_flags("model", "batch", "seq", "accumulate", "pack", "mesh", "precision")
+@trainer_flags("model", "batch", "seq", "accumulate", "pack", "mesh", "precision", "lora", "lora_targets")
 def tune(given: dict[str, Any]) -> None:
     """Time each kernel of a training step, so that train with the same flags uses the fastest."""
     settings = Settings.for_model(**given)

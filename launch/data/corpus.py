@@ -202,7 +202,8 @@ def _build(
         if screen == "refuse" or not taken:
             raise UsageError(f"{path} {cause}")
     contents: Iterator[Any] = _contents(taken, reader) if paths else ([topic] for topic in _python_topics())
-    contents = _alike(first := next(contents, []), contents)
+    first: Any = next(contents, [])
+    contents = _alike(first, contents)
     dtype, of_text = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<"), hashlib.sha256()
     encoder, longest = tokenizer.of_examples(), (0, "")
 

@@ -12,35 +12,46 @@ from shunter.launch.data.cache import digest
 from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError, as_usage_errors
 from shunter.launch.train.model_source import ModelSource
-from shunter.launch.train.state import State, Weights, name_of
+from shunter.launch.train.state import State
 from shunter.launch.train.step import Step
 
 type Fingerprint = dict[str, str]  # The `weights` of run.json: a stamp of the files, and a checksum.
 
 
-def first_state(step: Step, frozen: Weights) -> tuple[State, Fingerprint | None]:
+class Checksums(dict[str, jax.Array]):
+    """Of the values as they were loaded, so they are the same on any mesh and however those were saved."""
+
+    def see(self, name: str, values: jax.Array) -> None:
+        self[name] = _checksum(values)
+
+    @property
+    def digest(self) -> str:
+        return digest({name: int(self[name]) for name in sorted(self)})
+
+
+def first_state(step: Step, of_frozen: Checksums) -> tuple[State, Fingerprint | None]:
     """The state of a new run, and what to record of its weights unless they follow from the seed."""
     if not step.recipe.source.pretrained:
         return step.first_state(), None
-    stamp = _stamp(step.recipe.source)
-    state = step.first_state()
-    return state, {"stamp": stamp, "checksum": _checksum_of_all(state["params"], frozen)}
+    stamp, checksums = _stamp(step.recipe.source), Checksums(of_frozen)
+    return step.first_state(checksums.see), {"stamp": stamp, "checksum": checksums.digest}
 
 
-def check(recorded: Fingerprint | None, step: Step, frozen: Weights, folder: Path) -> Fingerprint | None:
+def check(recorded: Fingerprint | None, step: Step, of_frozen: Checksums, folder: Path) -> Fingerprint | None:
     """Refuses weights that differ from the `recorded` ones, and returns what to record from now on."""
-    source, found = step.recipe.source, None
+    source, found, checksums = step.recipe.source, None, Checksums(of_frozen)
     if source.pretrained:
-        if (now := _stamp(source)) == (recorded or {}).get("stamp"):
+        # Under LoRA all of them have been read already, so they are compared whatever the stamp says.
+        if (now := _stamp(source)) == (recorded or {}).get("stamp") and not step.recipe.settings.lora:
             return recorded
         try:
-            params = step.first_weights(step.abstract_state["params"])
+            are_there = bool(step.first_weights(step.abstract_state["params"], checksums.see))
         except UsageError:
-            params = {}
+            are_there = False
         # The checkpoint has the weights that are trained, so their first values may have been deleted.
-        if not all(ranks.gather(bool(params))):
+        if not all(ranks.gather(are_there)):
             return recorded
-        found = {"stamp": now, "checksum": _checksum_of_all(params, frozen)}
+        found = {"stamp": now, "checksum": checksums.digest}
     if recorded and recorded["checksum"] != (found or {}).get("checksum"):
         raise UsageError(
             f"{folder} holds another run: it began with other weights than {source.name} has now. "
@@ -58,12 +69,6 @@ def _stamp(source: ModelSource) -> str:
         with as_usage_errors():
             own = shunter.Decoder.locate(source.name).name  # The hub's folders are named by their commit.
     return digest(sorted(set(ranks.gather(digest(own)))))
-
-
-def _checksum_of_all(params: Weights, frozen: Weights) -> str:
-    """Of the values as they were loaded, so it is the same on any mesh and however they were saved."""
-    leaves = [*jax.tree.leaves_with_path(params), *jax.tree.leaves_with_path(frozen)]
-    return digest(dict(sorted((name_of(path), int(_checksum(values))) for path, values in leaves)))
 
 
 @jax.jit

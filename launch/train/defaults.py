@@ -14,6 +14,7 @@ from shunter.launch.train.settings import Settings
 # The rates in common use fall with a model's width: 1e-4 at 576 features, and 1e-5 to 2e-5 at 4096.
 _RATE_TIMES_FEATURES = 0.064
 _HIGHEST_RATE = 1e-4
+_FOR_LORA = 10
 
 
 def fitted(recipe: Recipe, corpora: Sequence[Corpus], stored: dict[str, Any] | None) -> Settings:
@@ -25,7 +26,7 @@ def fitted(recipe: Recipe, corpora: Sequence[Corpus], stored: dict[str, Any] | N
         )
     if "lr" in recipe.open_settings and recipe.source.pretrained:
         rate = min(float(f"{_RATE_TIMES_FEATURES / config.features:.0e}"), _HIGHEST_RATE)
-        settings = dataclasses.replace(settings, lr=rate)
+        settings = dataclasses.replace(settings, lr=rate * (_FOR_LORA if settings.lora else 1))
     examples = [corpus for corpus in corpora if corpus.has_examples]
     if "seq" in recipe.open_settings and examples:
         worst = max(examples, key=lambda corpus: corpus.lengths.max())

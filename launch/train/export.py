@@ -2,22 +2,40 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from flax import nnx
 
 import shunter
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import run_record
+from shunter.launch.train import adapter_export, run_record
 from shunter.launch.train.health import Health
 from shunter.launch.train.metrics import rows_of
 from shunter.runtime import storage
 
 
-def export_run(run: Path, out: Path, step: int | None = None, dtype: str | None = None) -> int:
-    """Returns the step that was written. It changes nothing in `run`."""
+def export_run(
+    run: Path,
+    out: Path,
+    step: int | None = None,
+    dtype: str | None = None,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
+) -> int:
+    """Returns the step that was written. It changes nothing in `run`.
+
+    Args:
+        adapter: Write a LoRA run's adapters for PEFT, and do not merge them.
+        base: Where that run's model is now.
+    """
     record = run_record.read(run)
     config = shunter.DecoderConfig(**record["model"]["config"])
-    like = {"params": nnx.eval_shape(lambda: shunter.Decoder(config, rngs=nnx.Rngs(0)))}
+    model = nnx.eval_shape(lambda: shunter.Decoder(config, rngs=nnx.Rngs(0)))
+    lora = adapter_export.Run(record, model, base) if record["settings"].get("lora") else None
+    if (adapter or base) and not lora:
+        raise UsageError(f"--adapter and --base are for runs with --lora, and {run} is none. Leave them out.")
+    like: dict[str, Any] = {"params": lora.like if lora else model}
     try:
         checkpoints = shunter.Checkpoints(run / "checkpoints")
         doubted = _first_in_doubt(run, record.get("known_good", 0), config.vocab_size)
@@ -26,13 +44,19 @@ def export_run(run: Path, out: Path, step: int | None = None, dtype: str | None 
         if not step:
             raise UsageError(f"{run} has no checkpoint. Let the run save one: --save-every must not be 0.")
         tokenizer = run / "tokenizer"
-        hidden = storage.bits_to_hide([*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.rglob("*")], out)
+        made_from = [*run.glob(f"checkpoints/{step:08}/**/*"), *tokenizer.rglob("*")]
+        if lora and not adapter:
+            state["params"], base_files = lora.merged(state["params"], dtype)
+            made_from += base_files
+        hidden = storage.bits_to_hide(made_from, out)
         if hidden and not out.exists():
             storage.make_folder(out, hidden)  # A default ACL overrides the umask, but not a folder's mode.
         with as_usage_errors(), storage.hiding(hidden):
-            state["params"].save_pretrained(
-                out, tokenizer=tokenizer if tokenizer.is_dir() else None, dtype=dtype
-            )
+            folder = tokenizer if tokenizer.is_dir() else None
+            if lora and adapter:
+                lora.write_for_peft(state["params"], out, folder, dtype)
+            else:
+                state["params"].save_pretrained(out, tokenizer=folder, dtype=dtype)
     except OSError as error:
         raise UsageError(f"Cannot export {run} to {out}: {error}. Mend that, and export again.") from None
     return step

@@ -32,7 +32,7 @@ def run(settings: Settings, preemption: Preemption, open_settings: frozenset[str
     _set_defaults()
     shunter.init(settings=dataclasses.asdict(settings))
     source = ModelSource.find(settings.model)
-    if "optimizer" in settings.offload:
+    if "optimizer" in settings.offload and not settings.lora:
         # XLA reads the limit once, when it is first asked for devices. The moments are two of float32.
         gpus.make_room_to_pin(8 * source.config.parameter_count / 2**30)
     return train(Recipe.resolve(settings, source=source, open_settings=open_settings), preemption)
@@ -48,7 +48,7 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(run_folder.opened(recipe, data))
-        _introduce(recipe, data, folder, console)
+        _introduce(step, data, folder, console)
         checkpoints = stack.enter_context(shunter.Checkpoints(folder.path / "checkpoints", keep=None))
         saves = Saves(folder, settings, checkpoints)
 
@@ -61,13 +61,14 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
         stack.enter_context(memory.naming_exhaustion(step, needs))
 
         # Frozen weights come from the model at every start, and the state from a checkpoint if there is one.
-        frozen = step.first_weights(step.abstract_frozen)
+        checksums = base_weights.Checksums()
+        frozen = step.first_weights(step.abstract_frozen, checksums.see)
         vocab_size = recipe.source.config.vocab_size
         health = Health(vocab_size, ranks.on_first(lambda: Health.of_run(folder.path, vocab_size).first_loss))
         loop = Loop(step, compiled, frozen, data, recorder, saves, preemption, console, health)
         record = folder.record
         if ranks.on_first(checkpoints.steps):
-            record["weights"] = base_weights.check(record.get("weights"), step, frozen, folder.path)
+            record["weights"] = base_weights.check(record.get("weights"), step, checksums, folder.path)
         done, state = saves.resume(step.abstract_state, loop.is_sound)
         if done >= settings.steps:
             console.say(
@@ -82,7 +83,7 @@ def train(recipe: Recipe, preemption: Preemption) -> int:
         else:
             if ranks.on_first(lambda: run_record.has_steps(folder.path)):
                 console.say(f"starting again from step 1: {folder.path} ended before its first checkpoint")
-            state, record["weights"] = base_weights.first_state(step, frozen)
+            state, record["weights"] = base_weights.first_state(step, checksums)
         ranks.on_first(lambda: run_folder.commit(folder.path, record | {"known_good": done}, data))
         if jax.process_index() == 0:
             stack.enter_context(recorder.writing(folder.path, done))
@@ -100,14 +101,17 @@ def _set_defaults() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
-def _introduce(recipe: Recipe, data: RunData, folder: RunFolder, console: Console) -> None:
-    settings, mesh = recipe.settings, recipe.mesh
+def _introduce(step: Step, data: RunData, folder: RunFolder, console: Console) -> None:
+    recipe, settings, mesh = step.recipe, step.recipe.settings, step.recipe.mesh
     axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     console.say(
         f"model: {settings.model}, {recipe.source.config.parameter_count:,} parameters, "
         f"{settings.precision}, on {mesh.size} x {mesh.devices.flat[0].device_kind}"
         + (f" ({axes})" if axes else "")
     )
+    if settings.lora:
+        trained = sum(leaf.size for leaf in jax.tree.leaves(step.abstract_state["params"]))
+        console.say(f"lora: rank {settings.lora}, with {trained:,} parameters to train")
     console.say(f"{preview.schedule(data)}, at --lr {settings.lr:g}; in {folder.path}")
     if settings.eval_every != 0 and not data.held_out.held_out_tokens:
         console.say(

@@ -80,7 +80,7 @@ def naming_exhaustion(step: Step, needs: Needs | None) -> Iterator[None]:
 def advice(step: Step, needs: Needs | None, limit: float) -> str:
     """The flags that cost least speed and fit, by a rough estimate."""
     settings, config, sizes = step.recipe.settings, step.recipe.source.config, step.recipe.mesh.shape
-    weights = bytes_per_device(step.abstract_state["params"])
+    weights, frozen = map(bytes_per_device, (step.abstract_state["params"], step.abstract_frozen))
     rows = settings.batch // math.prod(sizes[axis] for axis in BATCH_AXES)
     tokens = rows // settings.accumulate * settings.seq // sizes["context"]
     width = step.recipe.dtype.itemsize
@@ -102,11 +102,14 @@ def advice(step: Step, needs: Needs | None, limit: float) -> str:
                 if offload and "optimizer" not in settings.offload:
                     flags.append("--offload " + ",".join(("optimizer", *settings.offload)))
                 estimate = (
-                    weights * (2 if offload else 4) + head // 2 + live * settings.accumulate / accumulate
+                    frozen
+                    + weights * (2 if offload else 4)
+                    + head // 2
+                    + live * settings.accumulate / accumulate
                 )
                 if flags and estimate <= limit * _MARGIN:
                     return f"Add {' '.join(flags)}, for an estimated {shown(estimate)}."
     return (
-        f"The weights and their gradients alone take {shown(2 * weights)} on each. Spread them over more "
-        "devices with --mesh fsdp=N, or lower --seq; `shunter plan` finds what fits."
+        f"The weights and their gradients alone take {shown(frozen + 2 * weights)} on each. Spread them "
+        "over more devices with --mesh fsdp=N, or lower --seq; `shunter plan` finds what fits."
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -77,17 +78,27 @@ class ModelSource:
         found = path.iterdir() if path.is_dir() else [path, path.with_name("tokenizer.json")]
         return sorted(path for path in found if path.is_file())
 
-    def first_weights(self, like: Weights, seed: int) -> Weights:
-        """Loads or draws the weights in `like`, shard by shard. They are the same on every mesh."""
+    def first_weights(
+        self, like: Weights, seed: int, convert: Callable[[str, jax.Array], Any] = lambda _, array: array
+    ) -> Weights:
+        """Loads or draws the weights in `like`, shard by shard. They are the same on every mesh.
+
+        `convert` gets each one's name and array at once, and returns what to keep of it.
+        """
         if self.pretrained and like:
             with as_usage_errors():
-                return shunter.Decoder.read_weights(self.name, like)
+                return shunter.Decoder.read_weights(self.name, like, convert)
 
         def draw(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            key = np.array([seed, zlib.crc32(name_of(path).encode())], np.uint32)
-            return _draw(key, leaf.shape, leaf.sharding, *self.config.first_values(name_of(path)))
+            name = name_of(path)
+            return convert(name, drawn(name, leaf, seed, *self.config.first_values(name)))
 
         return jax.tree.map_with_path(draw, like)
+
+
+def drawn(name: str, like: jax.ShapeDtypeStruct, seed: int, mean: float, spread: float) -> jax.Array:
+    key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
+    return _draw(key, like.shape, like.sharding, mean, spread)
 
 
 # One small program for each shape. The constructor under `jit` would compile each parameter's anew.

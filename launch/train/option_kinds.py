@@ -66,13 +66,14 @@ def paths() -> Kind:
     return Kind("PATH", list[str], read)
 
 
-def some_of(choices: Sequence[str]) -> Kind:
+def names(metavar: str, choices: Sequence[str] | None = None) -> Kind:
     def read(value: Any, where: str) -> tuple[str, ...]:
-        names = _strings(_split(value) if isinstance(value, str) else value, where)
-        require_known(where, names, choices)
-        return names
+        found = _strings(_split(value) if isinstance(value, str) else value, where)
+        if choices:
+            require_known(where, found, choices)
+        return found
 
-    return Kind(",".join(choices), str, read)
+    return Kind(metavar, str, read)
 
 
 def table(metavar: str, of: type, example: Mapping[str, Any], keys: Sequence[str] | None = None) -> Kind:

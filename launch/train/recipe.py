@@ -24,6 +24,7 @@ class Recipe:
     source: ModelSource
     mesh: Mesh
     open_settings: frozenset[str] = frozenset()  # These wait for the data: see `defaults`.
+    has_examples: bool = False  # Then many tokens do not count, and the head skips them.
 
     @classmethod
     def resolve(

@@ -50,7 +50,8 @@ class RunData:
         settings = defaults.fitted(recipe, corpora, stored)
         batches = _batches(corpora[0], settings, split)
         held_out = _batches(corpora[1], settings, "all") if settings.eval_data else batches
-        recipe = dataclasses.replace(recipe, settings=settings.with_epochs_of(batches.steps_in_epoch))
+        settings = settings.with_epochs_of(batches.steps_in_epoch)
+        recipe = dataclasses.replace(recipe, settings=settings, has_examples=corpora[0].has_examples)
         data = cls(recipe, text := corpora[0], split, batches, held_out, tokenizer)
         if stored is None or (old := stored["corpus"])["sha256"] == text.digest:
             return data

@@ -19,7 +19,7 @@ from shunter.launch.train.metrics import rows_of
 from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.run_data import RunData
-from shunter.launch.train.settings import OPTIONS, OnResume, flag
+from shunter.launch.train.settings import OPTIONS, OnResume, Settings, flag
 from shunter.runtime import storage
 
 _LOCK_SECONDS = 2.0  # A job that was just killed may still hold the lock.
@@ -217,5 +217,7 @@ def _compare(
 
 def _changed_flags(old: dict[str, Any], new: dict[str, Any], on_resume: OnResume) -> list[str]:
     names = [name for name, option in OPTIONS.items() if option.on_resume == on_resume]
-    changes = _changes(old["settings"], new["settings"], names)
+    # A run from before an option was there had its default.
+    defaults = json.loads(json.dumps(dataclasses.asdict(Settings())))
+    changes = _changes(defaults | old["settings"], new["settings"], names)
     return [f"{flag(name)} {change}" for name, change in changes.items()]

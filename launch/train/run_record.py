@@ -10,7 +10,7 @@ from shunter.launch.errors import UsageError
 from shunter.launch.train.settings import OPTIONS, Settings
 from shunter.runtime import storage
 
-FORMAT = 2
+FORMAT = 3
 NAME = "run.json"
 
 
@@ -69,6 +69,7 @@ def settings_for(given: dict[str, Any]) -> Settings:
         kept["eval_data"] = tuple(
             _from_here(each, record.get("directory")) for each in kept.get("eval_data", ())
         )
+        kept["lora_targets"] = tuple(kept.get("lora_targets", ()))
         if "steps" in given:
             kept["epochs"] = None
         if os.path.isabs(record["model"]["name"]):

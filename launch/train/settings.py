@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from shunter.launch.errors import UsageError
-from shunter.launch.train.option_kinds import Kind, integer, number, paths, some_of, switch, table, text
+from shunter.launch.train.option_kinds import Kind, integer, names, number, paths, switch, table, text
 from shunter.runtime.sharding.axes import MESH_AXES
 
 OFFLOADS = ("optimizer", "activations")
@@ -19,7 +19,7 @@ LARGE_PRESETS = ("llama-1b", "llama-3b", "llama-8b", "qwen3-0.6b", "qwen3-1.7b",
 
 # What becomes of an option when a run resumes. All but "reset" keep the run's value if they are left out.
 #   free:     it may change, and the change is printed.
-#   fixed:    it decides which rows a step gets, so a change is refused.
+#   fixed:    it decides which rows a step gets or what is trained, so a change is refused.
 #   content:  it may change, if what it names has the same content.
 #   reset:    it only says how a step is computed, or where, and so belongs to one start.
 type OnResume = Literal["free", "fixed", "content", "reset"]
@@ -78,6 +78,11 @@ class Settings:
     )
     pack: bool = _option(True, switch(), "--no-pack takes a row for one document.", "fixed")
     seed: int = _option(0, integer(least=0), "Decides the first weights and the order of rows.", "fixed")
+    lora: int = _option(0, integer(least=0), "Train only LoRA adapters of this rank.", "fixed")
+    lora_alpha: float | None = _option(None, number(), "By default twice the rank.", "fixed")
+    lora_targets: tuple[str, ...] = _option(
+        (), names("GLOB,..."), "Such as q_proj,v_proj; by default every projection.", "fixed"
+    )
     lr: float = _option(1e-3, number(), "The peak learning rate.")
     warmup: int | None = _option(None, integer(least=0), "Warm-up steps; by default a tenth, up to 2000.")
     weight_decay: float = _option(0.1, number(), "AdamW's, on matrices; by default {}.")
@@ -91,7 +96,9 @@ class Settings:
     precision: str | None = _option(
         None, text("f32|bf16|fp8", ("f32", "bf16", "fp8")), "By default bf16, or f32 on a CPU."
     )
-    offload: tuple[str, ...] = _option((), some_of(OFFLOADS), "What to keep in host memory.", "reset")
+    offload: tuple[str, ...] = _option(
+        (), names(",".join(OFFLOADS), OFFLOADS), "What to keep in host memory.", "reset"
+    )
     remat: bool = _option(False, switch(), "Recompute each block, to save memory.", "reset")
     stock: bool = _option(False, switch(), "Train the same model in plain Flax.", "reset")
     implementation: Mapping[str, str] = _option(
@@ -121,6 +128,8 @@ class Settings:
         for name, value in vars(self).items():
             if value is not None:
                 OPTIONS[name].kind.read(value, flag(name))
+        if not self.lora and (self.lora_targets or self.lora_alpha is not None):
+            raise UsageError("--lora-alpha and --lora-targets need a rank. Give one, such as --lora 16.")
         if self.epochs == 0:
             raise UsageError("--epochs is 0. Give a number above 0.")
         if self.batch % self.accumulate:

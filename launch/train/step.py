@@ -16,7 +16,7 @@ import shunter
 from shunter.launch.data.batches import IGNORED, rows_at
 from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import as_usage_errors
-from shunter.launch.train import optimizer, overlap
+from shunter.launch.train import adapters, optimizer, overlap
 from shunter.launch.train.accumulation import accumulating
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.state import State, Weights, split
@@ -38,7 +38,8 @@ class Step:
         self.recipe, self._report = recipe, report
         self._settings, self._mesh = recipe.settings, recipe.mesh
         model = _abstract_model(recipe)
-        self._graph, params, self.abstract_frozen = split(model, recipe.source.trainable)
+        trainable = nnx.LoRAParam if self._settings.lora else recipe.source.trainable
+        self._graph, params, self.abstract_frozen = split(model, trainable)
         count = self._abstract((), jnp.int32)
         moments = optimizer.abstract_state(self._settings, params, count)
         self.abstract_state = State(step=count, params=params, optimizer=moments)
@@ -132,12 +133,17 @@ class Step:
     def _abstract(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, PartitionSpec(*axes)))
 
-    def first_weights(self, like: Weights) -> Weights:
-        """The values that a run begins with, for `abstract_frozen` or the `params` of `abstract_state`."""
-        return self.recipe.source.first_weights(like, self._settings.seed)
+    def first_weights(
+        self, like: Weights, see: Callable[[str, jax.Array], None] = lambda *_: None
+    ) -> Weights:
+        """The values that a run begins with, for `abstract_frozen` or the `params` of `abstract_state`.
 
-    def first_state(self) -> State:
-        params = self.first_weights(self.abstract_state["params"])
+        `see` gets the name and the values of each of the model's own, before any is rounded.
+        """
+        return adapters.first_weights(self.recipe.source, like, self._settings.seed, see)
+
+    def first_state(self, see: Callable[[str, jax.Array], None] = lambda *_: None) -> State:
+        params = self.first_weights(self.abstract_state["params"], see)
         step, count = shunter.shard_batch((np.int32(0), np.int32(0)), self._mesh)
         return State(step=step, params=params, optimizer=optimizer.first_state(self._settings, params, count))
 
@@ -169,11 +175,16 @@ def _abstract_model(recipe: Recipe) -> Any:
     """The model as the step runs it: sharded, on fused kernels, and recomputed if asked. It has no values."""
     settings, config = recipe.settings, recipe.source.config
     model = nnx.eval_shape(lambda: shunter.Decoder(config, dtype=recipe.dtype, rngs=nnx.Rngs(0)))
+    rules = config.sharding_rules(recipe.mesh)
+    if settings.lora:
+        model, rules = adapters.added(model, settings), rules | adapters.SHARDING_RULES
     with as_usage_errors():
-        model = shunter.shard(model, recipe.mesh, rules=config.sharding_rules(recipe.mesh))
+        model = shunter.shard(model, recipe.mesh, rules=rules)
     if not settings.stock:
         quantize = "fp8" if settings.precision == "fp8" else None
-        model = shunter.swap(model, rules=shunter.Decoder.swap_rules(), quantize=quantize)
+        model = shunter.swap(
+            model, rules=model.swap_rules(skip_ignored=recipe.has_examples), quantize=quantize
+        )
     if (offloaded := "activations" in settings.offload) or settings.remat:
         model.wrap_blocks(lambda block: shunter.remat(block, offload=offloaded))
     return model

@@ -85,11 +85,14 @@ class Decoder(nnx.Module):
         self.add_between_blocks = True
 
     @staticmethod
-    def swap_rules() -> dict[type, Callable[..., Any]]:
-        """The `rules` with which `shunter.swap` puts this model on fused kernels."""
-        from shunter.layers.models.fused import RULES  # The plain model must not need the ops.
+    def swap_rules(*, skip_ignored: bool = False) -> dict[type, Callable[..., Any]]:
+        """The `rules` with which `shunter.swap` puts this model on fused kernels.
 
-        return dict(RULES)
+        `skip_ignored` is for the loss, as in `ops.linear_cross_entropy`.
+        """
+        from shunter.layers.models import fused  # The plain model must not need the ops.
+
+        return fused.RULES | ({HeadLoss: fused.skipping_head_loss} if skip_ignored else {})
 
     @staticmethod
     def locate(source: str | os.PathLike[str], *, weights: bool = False) -> Path:
@@ -117,16 +120,20 @@ class Decoder(nnx.Module):
         return model
 
     @staticmethod
-    def read_weights(source: str | os.PathLike[str], like: Any) -> Any:
+    def read_weights(
+        source: str | os.PathLike[str], like: Any, convert: Callable[[str, jax.Array], Any] | None = None
+    ) -> Any:
         """Reads some of a checkpoint's parameters, one at a time, and no others.
 
         Args:
             source: As for `shunter.load_model`.
             like: A `jax.ShapeDtypeStruct` for each, in dicts that nest as the modules do. The result has
                 their dtypes and shardings.
+            convert: Gets each one's dotted name and array as soon as it is read, and returns what to keep.
         """
         config = DecoderConfig.from_pretrained(source)
-        return hub_weights.load(like, _abstract(config), config, hub_files.locate(source, hub_files.WEIGHTS))
+        folder = hub_files.locate(source, hub_files.WEIGHTS)
+        return hub_weights.load(like, _abstract(config), config, folder, convert or (lambda _, array: array))
 
     def save_pretrained(
         self,

@@ -23,6 +23,7 @@ from shunter.layers.models.parts import (
     Vocabulary,
 )
 from shunter.layers.models.rope import Rotation, turned
+from shunter.layers.modules import lora
 from shunter.layers.modules.linear import fallback_reason
 from shunter.layers.modules.nnx import Linear
 from shunter.runtime.intercept.calls import original_class
@@ -92,9 +93,12 @@ def _bias(linear: Any) -> Any:
 def _side_by_side(attention: Attention, x: jax.Array, quantize: str | None) -> jax.Array:
     """All heads from one matmul each way, where three would need their gradients of x added up."""
     projections = attention.q_proj, attention.k_proj, attention.v_proj
-    kernel = jnp.concatenate([linear.kernel[...] for linear in projections], 1)
+    kernel = jnp.concatenate(list(map(lora.kernel_of, projections)), 1)
     bias = jnp.concatenate([_bias(linear) for linear in projections]) if projections[0].use_bias else None
-    return ops.linear(x, kernel, bias, quantize=quantize).reshape(*x.shape[:2], -1, attention.head_dim)
+    y = ops.linear(x, kernel, bias, quantize=quantize)
+    return lora.plus_adapter(y, x, lora.factors_side_by_side(projections)).reshape(
+        *x.shape[:2], -1, attention.head_dim
+    )
 
 
 def _turned_heads(
@@ -143,10 +147,11 @@ def gated_mlp(mlp: MLP, x: jax.Array, *, quantize: str | None = None) -> jax.Arr
     with _layout():
         return ops.gated_mlp(
             x,
-            *(linear.kernel[...] for linear in (gate, up, down)),
+            *map(lora.kernel_of, (gate, up, down)),
             gate_bias=_bias(gate),
             up_bias=_bias(up),
             down_bias=_bias(down),
+            adapters=list(map(lora.factors_of, (gate, up, down))),
             activation=mlp.activation,
             quantize=quantize,
         )
@@ -163,6 +168,7 @@ def head_loss(
     reduction: str,
     *,
     quantize: str | None = None,
+    skip_ignored: bool = False,
 ) -> Any:
     if _overrides(head, Vocabulary, "table", "logits"):
         with stock_path("linear_cross_entropy", "the head has a `table` or `logits` of its own"):
@@ -175,9 +181,12 @@ def head_loss(
             ignore_index=IGNORED_LABEL,
             reduction=reduction,
             soft_cap=head.cap,
+            skip_ignored=skip_ignored,
             quantize=quantize,
         )
 
+
+skipping_head_loss = functools.partial(head_loss, skip_ignored=True)
 
 RULES: dict[type, Callable[..., Any]] = {
     Vocabulary: embed,

@@ -11,7 +11,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from shunter import ops
-from shunter.layers.modules import attention, linear, norm
+from shunter.layers.modules import attention, linear, lora, norm
 from shunter.layers.ops.gated_mlp.reference import product
 from shunter.runtime.intercept import interceptors
 from shunter.runtime.intercept.calls import original_class
@@ -132,7 +132,8 @@ class GatedMLP(nnx.Module):
     """`(activation(x @ gate) * (x @ up)) @ down`, on `ops.gated_mlp`.
 
     Its parameters are those of three `Linear` layers with no bias, named `gate`, `up` and `down`. If one
-    is replaced by another kind, such as a `LoRALinear`, the three are called in turn, with no fusion.
+    is replaced by another kind, such as a `LoRALinear`, the three are called in turn, with no fusion. The
+    adapters of `shunter.lora` are fused.
 
     Args:
         out_features: By default, `in_features`.
@@ -178,9 +179,12 @@ class GatedMLP(nnx.Module):
         if reason := interceptors.reason() or mlp_fallback_reason(self):
             with stock_path("gated_mlp", reason):
                 return self.down(product(self.gate(x), self.up(x), self.activation))
-        kernels = [layer.kernel[...] for layer in (self.gate, self.up, self.down)]
+        layers = self.gate, self.up, self.down
+        kernels, adapters = list(map(lora.kernel_of, layers)), list(map(lora.factors_of, layers))
         x = jnp.asarray(x, dtypes.canonicalize_dtype(x, *kernels, dtype=self.dtype))
-        return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)
+        return ops.gated_mlp(
+            x, *kernels, adapters=adapters, activation=self.activation, quantize=self.quantize
+        )
 
 
 def mlp_fallback_reason(mlp: Any) -> str | None:

@@ -36,6 +36,10 @@ def overridden(cls: type, call: Override, *, wraps: bool = False) -> type:
     return _nnx_subclass(base, tuple(sorted((*calls, (call, wraps)), key=lambda entry: entry[1])))
 
 
+def has_override(cls: type, call: Override) -> bool:
+    return any(each is call for each, _ in _OVERRIDES.get(cls, (cls, ()))[1])
+
+
 def original_class(cls: type) -> type:
     """The class that `overridden` started from, or `cls` itself."""
     return _OVERRIDES.get(cls, (cls, ()))[0]

@@ -27,6 +27,13 @@ def write_sums(path, count=300):
     return str(path)
 
 
+def write_pairs(path, count=300):
+    """The same sums as prompts and completions."""
+    pairs = ({"prompt": f"{n} and {n % 17} make", "completion": f" {n + n % 17}."} for n in range(count))
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return str(path)
+
+
 def write_small_model(folder):
     shunter.Llama(SMALL.config, rngs=nnx.Rngs(0)).save_pretrained(folder)
     return str(folder)

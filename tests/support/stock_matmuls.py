@@ -72,6 +72,31 @@ def gated_mlp(x, gate, up, down, activation="silu", dot=dot, gate_bias=None, up_
     return dense(gated * dense(x, up, up_bias, dot), down, down_bias, dot)
 
 
+def adapter_factors(gate, down, dtype=jnp.float32, ranks=(4, 3, 5)):
+    """`a` and `b` for each of the three weights in turn."""
+    shapes = [
+        s
+        for (m, n), r in zip((gate.shape, gate.shape, down.shape), ranks, strict=True)
+        for s in ((m, r), (r, n))
+    ]
+    return widened(normal(20 + i, shape, dtype, shape[0] ** -0.5) for i, shape in enumerate(shapes))
+
+
+def with_adapters(op):
+    """`ops.gated_mlp` with the six factors as its last operands."""
+    return lambda *args, **settings: op(*args[:4], adapters=[args[4:6], args[6:8], args[8:]], **settings)
+
+
+def adapted_mlp(x, *operands, dot=dot):
+    def layer(x, index):
+        a, b = (factor.astype(x.dtype) for factor in operands[3 + 2 * index : 5 + 2 * index])
+        return (
+            dot(x, operands[index]) + dot(x @ a, b) if index < 2 else dot(x, operands[index]) + dot(x, a) @ b
+        )
+
+    return layer(jax.nn.silu(layer(x, 0)) * layer(x, 1), 2)
+
+
 def losses(hidden, table, labels, dot=dot, z_loss=0.0, bias=None):
     logits = dense(hidden, table.T, bias, dot).astype(jnp.float32)
     each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))

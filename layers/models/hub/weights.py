@@ -90,7 +90,9 @@ def _variables_to_save(model: nnx.Module, plain: nnx.Module) -> dict[str, Any]:
     return {path: held[path] for path in wanted}
 
 
-def load(like: Any, plain: nnx.Module, config: Any, folder: Path) -> Any:
+def load(
+    like: Any, plain: nnx.Module, config: Any, folder: Path, convert: Callable[[str, jax.Array], Any]
+) -> Any:
     """The values of the parameters in the tree `like`, after checking every name and shape of `plain`.
 
     Each gets its leaf's dtype. If the leaf has a sharding, this process reads only its own shards.
@@ -113,7 +115,7 @@ def load(like: Any, plain: nnx.Module, config: Any, folder: Path) -> Any:
                 return jax.device_put(read((slice(None),) * leaf.ndim))
             return jax.make_array_from_callback(leaf.shape, leaf.sharding, read)
 
-        return jax.tree.map_with_path(value, like)
+        return jax.tree.map_with_path(lambda path, leaf: convert(_dotted(path), value(path, leaf)), like)
 
 
 def _open(folder: Path, name_of: Callable[[str], str | None], stack: contextlib.ExitStack) -> dict[str, Any]:

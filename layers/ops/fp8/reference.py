@@ -93,7 +93,7 @@ class Arithmetic(NamedTuple):
 ARITHMETIC = Arithmetic(quantize, matmul, 1)
 
 
-def straight_through(rounded: Callable[..., jax.Array], exact: Callable[..., jax.Array]) -> Any:
+def straight_through(rounded: Callable[..., Any], exact: Callable[..., Any]) -> Any:
     """`rounded`, with the forward derivative of `exact`. Both take arrays, then static keywords."""
 
     def call(*operands: jax.Array, **static: Any) -> jax.Array:

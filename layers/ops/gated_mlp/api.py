@@ -2,12 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.fp8 import reference as fp8
+from shunter.layers.ops.gated_mlp import adapters as adapted
 from shunter.layers.ops.gated_mlp import fp8_reference, reference
 from shunter.layers.ops.gated_mlp.reference import ACTIVATIONS, Activation
 from shunter.layers.ops.matmul.matrices import check_bias, check_quantize, in_compute_dtype, plus_bias
@@ -38,6 +41,23 @@ _fp8 = kernel(_rounded, rule=_RULE, split="hidden", name="gated_mlp")
 _fp8.register("xla", _rounded, vjp=(fp8_reference.forward, fp8_reference.backward), expects=fp8.EXPECTED)
 _fp8.register("cutlass", "shunter.layers.ops.gated_mlp.fp8_cutlass", platform="cuda", capability="9.0")
 
+_adapted = kernel(adapted.reference, rule=adapted.RULE, split="hidden", name="gated_mlp")
+_adapted.register(
+    "cutlass",
+    "shunter.layers.ops.gated_mlp.adapters_cutlass",
+    platform="cuda",
+    capability="9.0",
+    priority=_gains,
+)
+
+_passes = adapted.InFP8(fp8_reference.forward, fp8_reference.pull_back, fp8.matmul)
+_adapted_rounded = fp8.straight_through(_passes.result, adapted.reference)
+_adapted_fp8 = kernel(_adapted_rounded, rule=adapted.RULE, split="hidden", name="gated_mlp")
+_adapted_fp8.register("xla", _adapted_rounded, vjp=(_passes.forward, _passes.backward), expects=fp8.EXPECTED)
+_adapted_fp8.register(
+    "cutlass", "shunter.layers.ops.gated_mlp.adapters_fp8_cutlass", platform="cuda", capability="9.0"
+)
+
 
 def gated_mlp(
     x: ArrayLike,
@@ -48,6 +68,7 @@ def gated_mlp(
     gate_bias: ArrayLike | None = None,
     up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
+    adapters: Sequence[tuple[ArrayLike, ArrayLike] | None] = (None, None, None),
     activation: Activation = "silu",
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
@@ -66,6 +87,8 @@ def gated_mlp(
         gate_bias: `[hidden]`, or None.
         up_bias: `[hidden]`, or None.
         down_bias: `[out]`, or None.
+        adapters: For each of `gate`, `up` and `down`, None or LoRA's factors `(a, b)`. The weight then acts
+            as if `a @ b` were added to it.
         activation: `"silu"`, `"gelu"` (JAX's default, the tanh form), `"gelu_exact"` or `"relu"`, or an
             elementwise function. Functions other than those three of `jax.nn` have no fused kernel.
         quantize: `"fp8"` runs every matmul of both passes in FP8.
@@ -103,8 +126,35 @@ def gated_mlp(
         # A module. Ops keep a trace for each activation, which would hold its parameters as they first were.
         activation = functools.partial(activation)
     biases = (None if bias is None else jnp.asarray(bias).astype(x.dtype) for bias in (gate_bias, up_bias))
-    op = _fp8 if quantize else _plain
+    static: dict[str, Any] = {"activation": activation, "implementation": implementation}
+    if any(factors is not None for factors in adapters):
+        op = functools.partial(_adapted_fp8 if quantize else _adapted, x, gate, up, down, *biases, **static)
+        y = _with_adapters(op, x, (gate, up, down), adapters)
+    else:
+        y = (_fp8 if quantize else _plain)(x, gate, up, down, *biases, **static)
     # The last bias stays outside the op, or each shard of `hidden` would add it.
-    return plus_bias(
-        op(x, gate, up, down, *biases, activation=activation, implementation=implementation), down_bias
+    return plus_bias(y, down_bias)
+
+
+def _with_adapters(op: Any, x: jax.Array, weights: Sequence[jax.Array], adapters: Sequence[Any]) -> jax.Array:
+    """The matmuls that do not touch the wide intermediates stay outside the op."""
+    if len(adapters) != len(weights):
+        raise ValueError(
+            f"gated_mlp got {len(adapters)} adapters. Pass one, or None, for each of its weights."
+        )
+    factors = []
+    for weight, given in zip(weights, adapters, strict=True):
+        zeros = jnp.zeros((len(weight), 1)), jnp.zeros((1, weight.shape[1]))
+        a, b = (jnp.asarray(each).astype(x.dtype) for each in (zeros if given is None else given))
+        if not (a.ndim == b.ndim == 2 and a.shape[1] == len(b) and (len(a), b.shape[1]) == weight.shape):
+            raise ValueError(
+                f"gated_mlp got an adapter of {a.shape} and {b.shape} for a weight of {weight.shape}. "
+                "Pass it as [in, rank] and [rank, out]."
+            )
+        factors.append((a, b))
+    (gate_a, gate_b), (up_a, up_b), (down_a, down_b) = factors
+    low = x @ jnp.concatenate([gate_a, up_a], 1)
+    y, down_low = op(
+        low, jnp.pad(gate_b, ((0, len(up_b)), (0, 0))), jnp.pad(up_b, ((len(gate_b), 0), (0, 0))), down_a
     )
+    return y + down_low @ down_b

@@ -28,38 +28,37 @@ def supports(*shards: jax.ShapeDtypeStruct, activation: Activation) -> str | Non
     return cute_call.unsupported(*shards)
 
 
-def _as_rows(x: jax.Array) -> jax.Array:
+def at_least_two_rows(x: jax.Array) -> jax.Array:
     """The DSL drops a dimension of size 1 from a TMA descriptor, and the copy then faults."""
     return as_rows(x, 2 if x.size == x.shape[-1] else 1)
 
 
-def _forward(
+def gated_product(
     x: jax.Array,
     gate: jax.Array,
     up: jax.Array,
-    down: jax.Array,
     *biases: jax.Array | None,
     activation: str,
     tiling: int,
     save: bool,
-) -> tuple[jax.Array, Any]:
-    rows = _as_rows(x)
-    hidden = jax.ShapeDtypeStruct((len(rows), len(down)), x.dtype)
-    *saved, product = cute_call.call(
+) -> Any:
+    """The two projections, if they are to be saved, and their gated product, each as rows."""
+    rows = at_least_two_rows(x)
+    hidden = jax.ShapeDtypeStruct((len(rows), gate.shape[1]), x.dtype)
+    return cute_call.call(
         fused_kernel.forward,
         (hidden, hidden, hidden) if save else (None, None, hidden),
         *(rows, gate, up, *(None if bias is None else bias[None] for bias in biases)),
         activation=activation,
         schedule=Schedule(tiling),
     )
-    y = shaped_like(product @ down, x)
-    return y, save and (x, gate, up, down, *biases, *(shaped_like(s, x) for s in saved))
 
 
-def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[Any, ...]:
-    x, gate, up, down, *biases, gated, raised = saved
-    rows, dy, gated, raised = map(_as_rows, (x, cotangent, gated, raised))
-    d_gated, d_raised, product = cute_call.call(
+def pull_back_product(
+    dy: jax.Array, down: jax.Array, gated: jax.Array, raised: jax.Array, *, activation: str, tiling: int
+) -> Any:
+    """The gradients of the two projections, and their gated product again."""
+    return cute_call.call(
         fused_kernel.backward,
         [jax.ShapeDtypeStruct(gated.shape, gated.dtype)] * 3,
         *(dy, down, gated, raised),
@@ -67,10 +66,25 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
         activation=activation,
         schedule=Schedule(tiling),
     )
-    if occupancy(*rows.shape) > 0.9:  # XLA adds the two terms up in a pass of its own.
-        dx = matmul(Term(d_gated, gate), Term(d_raised, up), dtype=x.dtype)
-    else:
-        dx = d_gated @ gate.T + d_raised @ up.T
+
+
+def input_gradient(d_gated: jax.Array, gate: jax.Array, d_raised: jax.Array, up: jax.Array) -> jax.Array:
+    if occupancy(len(d_gated), len(gate)) > 0.9:  # XLA adds the two terms up in a pass of its own.
+        return matmul(Term(d_gated, gate), Term(d_raised, up), dtype=d_gated.dtype)
+    return d_gated @ gate.T + d_raised @ up.T
+
+
+def _forward(*operands: Any, save: bool, **static: Any) -> tuple[jax.Array, Any]:
+    x, gate, up, down, *biases = operands
+    *saved, product = gated_product(x, gate, up, *biases, save=save, **static)
+    return shaped_like(product @ down, x), save and (*operands, *(shaped_like(s, x) for s in saved))
+
+
+def _backward(saved: Any, cotangent: jax.Array, **static: Any) -> tuple[Any, ...]:
+    x, gate, up, down, *biases, gated, raised = saved
+    rows, dy, gated, raised = map(at_least_two_rows, (x, cotangent, gated, raised))
+    d_gated, d_raised, product = pull_back_product(dy, down, gated, raised, **static)
+    dx = input_gradient(d_gated, gate, d_raised, up)
     d_biases = (None if b is None else d.sum(0) for b, d in zip(biases, (d_gated, d_raised), strict=True))
     return shaped_like(dx, x), rows.T @ d_gated, rows.T @ d_raised, product.T @ dy, *d_biases
 

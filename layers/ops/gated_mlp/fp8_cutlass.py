@@ -82,8 +82,11 @@ def _forward(
     return y, ((gate, up, down), rows_t, *weights, Operand(hidden_t, scales[0]), slopes, scales[1:], steepest)
 
 
-def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int) -> tuple[Any, ...]:
-    operands, rows_t, gate, up, down, hidden_t, slopes, slope_scales, steepest = saved
+def pull_back(
+    saved: Any, cotangent: jax.Array, *, activation: str, tiling: int
+) -> tuple[jax.Array, Any, Any]:
+    """The gradient of `x`, the operands of each weight's gradient, and the biases' gradients."""
+    _, rows_t, gate, up, down, hidden_t, slopes, slope_scales, steepest = saved
     dtype, (dy, dy_t) = cotangent.dtype, cutlass.quantize(as_rows(cotangent, cutlass.ALIGNMENT), GRADIENTS)
     # By Cauchy and Schwarz, the product of the longest rows bounds the gated product's cotangent. Rounding
     # can have added a sixteenth to a slope.
@@ -99,11 +102,14 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str, tiling: int)
     scales = scale * dy.scale * down.scale * slope_scales
     d_gated, d_raised, d_gated_t, d_raised_t = (Operand(x, scales[i % 2]) for i, x in enumerate(gradients))
     terms = (rows_t, d_gated_t), (rows_t, d_raised_t), (hidden_t, dy_t)
-    return (
-        shaped_like(cutlass.matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
-        *(cutlass.matmul(term, dtype=dtype).astype(w.dtype) for term, w in zip(terms, operands, strict=True)),
-        *(None, None),
-    )
+    dx = shaped_like(cutlass.matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent)
+    return dx, terms, (None, None)
+
+
+def _backward(saved: Any, cotangent: jax.Array, **static: Any) -> tuple[Any, ...]:
+    dx, terms, d_biases = pull_back(saved, cotangent, **static)
+    pairs = zip(terms, saved[0], strict=True)
+    return dx, *(cutlass.matmul(term, dtype=dx.dtype).astype(w.dtype) for term, w in pairs), *d_biases
 
 
 def forward(*shards: Any, **static: Any) -> jax.Array:

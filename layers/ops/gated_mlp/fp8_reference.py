@@ -36,18 +36,22 @@ def forward(
     return y, (operands, biases, rows_t, *weights, gated, raised)
 
 
-def backward(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tuple[Any, ...]:
-    (operands, biases, rows_t, gate, up, down, gated, raised), dtype = saved, cotangent.dtype
+def pull_back(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tuple[jax.Array, Any, Any]:
+    """The gradient of `x`, the operands of each weight's gradient, and the biases' gradients."""
+    (_, biases, rows_t, gate, up, down, gated, raised), dtype = saved, cotangent.dtype
     dy, dy_t = quantize(as_rows(cotangent), GRADIENTS)
     d_hidden = matmul((dy, down), dtype=jnp.bfloat16)
     # Without the barrier XLA would keep the forward pass's product, rather than make it again.
     gated, raised, d_hidden = _widened(*jax.lax.optimization_barrier((gated, raised, d_hidden)))
-    hidden, pull_back = jax.vjp(lambda gated, raised: product(gated, raised, activation), gated, raised)
-    unrounded = pull_back(d_hidden)
+    hidden, of_product = jax.vjp(lambda gated, raised: product(gated, raised, activation), gated, raised)
+    unrounded = of_product(d_hidden)
     (d_gated, d_gated_t), (d_raised, d_raised_t) = (quantize(d, GRADIENTS) for d in unrounded)
     terms = (rows_t, d_gated_t), (rows_t, d_raised_t), (quantize(hidden, VALUES)[1], dy_t)
-    return (
-        shaped_like(matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent),
-        *(matmul(term, dtype=dtype).astype(w.dtype) for term, w in zip(terms, operands, strict=True)),
-        *(None if bias is None else d.sum(0) for bias, d in zip(biases, unrounded, strict=True)),
-    )
+    dx = shaped_like(matmul((d_gated, gate), (d_raised, up), dtype=dtype), cotangent)
+    return dx, terms, [None if bias is None else d.sum(0) for bias, d in zip(biases, unrounded, strict=True)]
+
+
+def backward(saved: Any, cotangent: jax.Array, *, activation: Activation) -> tuple[Any, ...]:
+    dx, terms, d_biases = pull_back(saved, cotangent, activation=activation)
+    pairs = zip(terms, saved[0], strict=True)
+    return dx, *(matmul(term, dtype=dx.dtype).astype(w.dtype) for term, w in pairs), *d_biases

@@ -48,6 +48,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
+    skip_ignored: bool = False,
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
@@ -68,6 +69,8 @@ def linear_cross_entropy(
         z_loss: Adds `z_loss * logsumexp(logits)**2` to each token's loss.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         chunk_size: Tokens in a chunk, on each device. By default its logits take at most 1 GiB.
+        skip_ignored: Moves the tokens that count to the front, and skips the chunks after them. It pays where
+            many do not count, as in chats. The TPU kernel does not skip.
         quantize: `"fp8"` runs the logits' matmul and both gradients' in FP8.
         dtype: That of the matmuls' operands and of the logits. Defaults to that of `hidden`.
         implementation: `"cutlass"`, `"mosaic_tpu"` or `"xla"`. By default the runtime chooses.
@@ -97,6 +100,7 @@ def linear_cross_entropy(
         "chunk_size": chunk_size,
         "quantize": quantize,
         "implementation": implementation,
+        **({"skip_ignored": True} if skip_ignored else {}),
     }
 
     hidden, labels, weights = _weigh(hidden, labels, weights, ignore_index, len(table), dtype)

@@ -21,6 +21,7 @@ from shunter.layers.ops.linear_cross_entropy.objective import Objective, Statist
 from shunter.layers.ops.linear_cross_entropy.vocabulary import Part
 
 _ALIGNMENT = 128  # cuBLAS is several times slower on a size like 50257, and the kernel reads whole vectors.
+_CHUNKS_TO_SKIP = 8  # At least, with `skip_ignored`. Each one more reads the table again.
 
 
 class SoftmaxPass(Protocol):
@@ -108,6 +109,7 @@ class _Shard:
         chunk_size: int | None,
         axes: dict[str, tuple[str, ...]],
         quantize: str | None = None,
+        skip_ignored: bool = False,
     ) -> None:
         self.backend, self.objective, self.part = backend, objective, Part(axes["vocab"], len(table))
         self.token_shape, self.tokens, self.columns = labels.shape, labels.size, len(table)
@@ -123,20 +125,45 @@ class _Shard:
         size = chunk_size or _default_chunk_size(
             self.tokens, len(self.table) * dtype.itemsize, backend.chunk_bytes
         )
+        self.order: jax.Array | None = None
+        if skip_ignored:
+            counts = labels.ravel() >= 0
+            self.order = jnp.argsort(~counts, stable=True)
+            size = chunk_size or min(size, _round_up(-(-self.tokens // _CHUNKS_TO_SKIP), _ALIGNMENT))
         self.chunk_size = _round_up(max(min(size, self.tokens), 1), fp8.ALIGNMENT if quantize else 1)
+        self.live_chunks = -(-counts.sum() // self.chunk_size) if skip_ignored else None
         self.hidden, self.labels = self._cut(hidden.astype(dtype)), self._cut(self.part.columns(labels))
 
     def _cut(self, array: jax.Array) -> jax.Array:
         """`[*token_shape, ...]` to `[chunks, chunk_size, ...]`. The padding is zero, and so is its weight."""
         rest = array.shape[len(self.token_shape) :]
         padding = -self.tokens % self.chunk_size if self.tokens else self.chunk_size
-        array = jnp.pad(array.reshape(self.tokens, *rest), [(0, padding)] + [(0, 0)] * len(rest))
+        array = array.reshape(self.tokens, *rest)
+        array = jnp.pad(
+            array if self.order is None else array[self.order], [(0, padding)] + [(0, 0)] * len(rest)
+        )
         return array.reshape(len(array) // self.chunk_size, self.chunk_size, *rest)
 
     def _join(self, array: jax.Array) -> jax.Array:
         rest = array.shape[2:]
-        return array.reshape(len(array) * self.chunk_size, *rest)[: self.tokens].reshape(
+        array = array.reshape(len(array) * self.chunk_size, *rest)[: self.tokens]
+        return (array if self.order is None else array[jnp.argsort(self.order)]).reshape(
             self.token_shape + rest
+        )
+
+    def _scan(self, chunk: Callable[..., Any], sums: Any, chunks: Any, first: int) -> tuple[Any, Any]:
+        """`jax.lax.scan` over the chunks from `first` on. Those that are skipped give zeros."""
+        chunks = jax.tree.map(lambda x: x[first:], chunks) if first else chunks
+        if self.live_chunks is None:
+            return jax.lax.scan(chunk, sums, chunks)
+
+        def step(index: jax.Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+            sums, results = chunk(carried[0], jax.tree.map(lambda x: x[index], chunks))
+            return sums, jax.tree.map(lambda stack, result: stack.at[index].set(result), carried[1], results)
+
+        shapes = jax.eval_shape(lambda: jax.lax.scan(chunk, sums, chunks)[1])
+        return jax.lax.fori_loop(
+            0, self.live_chunks - first, step, (sums, jax.tree.map(jnp.zeros_like, shapes))
         )
 
     def _pass(self, *operands: Any) -> tuple[Any, Any]:
@@ -182,10 +209,10 @@ class _Shard:
         return self.part.losses(self.objective, statistics)
 
     def statistics(self) -> Statistics:
-        def chunk(operands: tuple[jax.Array, jax.Array]) -> Statistics:
-            return self._chunk_statistics(self.matmuls.logits(operands[0]), operands[1])
+        def chunk(nothing: None, operands: tuple[jax.Array, jax.Array]) -> tuple[None, Statistics]:
+            return None, self._chunk_statistics(self.matmuls.logits(operands[0]), operands[1])
 
-        return jax.tree.map(self._join, jax.lax.map(chunk, (self.hidden, self.labels)))
+        return jax.tree.map(self._join, self._scan(chunk, None, (self.hidden, self.labels), 0)[1])
 
     def gradients(self, weights: jax.Array, log_sums: jax.Array | None) -> tuple[Any, ...]:
         """The unrounded gradients of `hidden`, `table` and `bias`; `Statistics` unless given `log_sums`."""
@@ -214,7 +241,7 @@ class _Shard:
         sums, first = jax.lax.optimization_barrier(chunk((None, 0), jax.tree.map(lambda x: x[0], chunks)))
         stacked = jax.tree.map(lambda x: x[None], first)
         if len(self.hidden) > 1:
-            sums, rest = jax.lax.scan(chunk, sums, jax.tree.map(lambda x: x[1:], chunks))
+            sums, rest = self._scan(chunk, sums, chunks, 1)
             stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), stacked, rest)
         d_hidden, statistics = jax.tree.map(self._join, stacked)
         return d_hidden, *jax.tree.map(lambda total: total[: self.columns], sums), statistics

@@ -11,7 +11,7 @@ import shunter
 from shunter.launch.train.model_source import ModelSource
 from shunter.layers.ops.linear_cross_entropy import exponentials
 from shunter.layers.ops.linear_cross_entropy.objective import Objective
-from tests.support.runs import column, rows, train
+from tests.support.runs import column, rows, train, write_pairs
 
 pytestmark = pytest.mark.gpu
 
@@ -50,6 +50,20 @@ def test_after_300_steps_the_held_out_loss_is_stocks(tmp_path, stock, precision,
     ours, theirs = (rows(run)[-1]["held_out_loss"] for run in (folder, stock))
     assert theirs < 2.0
     assert ours == pytest.approx(theirs, rel=tolerance)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.01), ("fp8", 0.03)])
+def test_lora_on_examples_follows_stock(tmp_path, precision, tolerance):
+    pairs = write_pairs(tmp_path / "pairs.jsonl", 20000)
+    given = ON_REAL_TEXT | {"data": (pairs,), "lora": 16, "steps": 40, "eval_every": 40}
+    kernels = OUR_KERNELS | {"gated_mlp": "cutlass", "linear_cross_entropy": "cutlass"}
+    assert train(tmp_path / "stock", stock=True, **given) == 0
+    assert train(tmp_path / "ours", precision=precision, implementation=kernels, **given) == 0
+    ours, theirs = (
+        [*column(run), rows(run)[-1]["held_out_loss"]] for run in (tmp_path / "ours", tmp_path / "stock")
+    )
+    assert theirs[-1] < theirs[0] - 0.5
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance)
 
 
 def test_an_offloaded_run_is_saved_while_it_steps_on_and_resumes_without_offload(tmp_path):

@@ -83,7 +83,7 @@ def test_a_run_of_format_1_resumes_on_its_corrected_tokens_and_on_no_others(tmp_
     record, notes = start()
     assert f"The run had {sum(map(len, old))} tokens in {len(old)} documents" in notes
     assert "goes on with the corrected tokens" in notes
-    assert (record["format"], record["corpus"]["held_out"]) == (2, "tail")
+    assert (record["format"], record["corpus"]["held_out"]) == (run_record.FORMAT, "tail")
     assert start() == (record, "")
 
 

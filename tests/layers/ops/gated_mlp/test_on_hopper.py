@@ -58,6 +58,21 @@ def test_gated_mlp_with_biases(rows, features, hidden, dtype, given):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "features", "hidden", "quantize"),
+    [
+        ((2, 2048), 2048, 6144, None),
+        ((301,), 72, 200, None),
+        ((1,), 264, 520, None),
+        ((3, 1111), 528, 2832, "fp8"),
+    ],
+)
+def test_gated_mlp_with_adapters(rows, features, hidden, quantize):
+    args = stock.mlp_operands(rows, features, hidden, BF16)
+    factors = stock.adapter_factors(*args[1::2], BF16, ranks=(16, 8, 20))
+    assert_matmuls_are_right(stock.with_adapters(ops.gated_mlp), stock.adapted_mlp, quantize, *args, *factors)
+
+
 def test_the_fp8_mlp_takes_zeros_and_outliers():
     x, gate, up, down = jax.device_get(stock.mlp_operands((1024,), 128, 512, BF16))
     op = functools.partial(ops.gated_mlp, quantize="fp8")

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shunter
+from shunter.layers.ops.linear_cross_entropy.matmuls import Matmuls
 from shunter.ops import linear_cross_entropy
 from tests.support import stock_passes as stock
 from tests.support.numerics import assert_as_accurate, assert_close, normal, relative_error, with_gradients
@@ -32,6 +33,21 @@ def test_it_equals_optax_with_a_ragged_last_chunk(reduction, settings):
     expected = with_gradients(of_floats(stock.cross_entropy, labels, **settings), *args)
     assert_close(with_gradients(ours, *args), expected, 1e-5)
     assert_close(jax.jit(ours)(*args), expected[0], 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_skipping_gives_the_same_and_walks_only_the_chunks_that_count(reduction, monkeypatch):
+    hidden, table, labels = stock.loss_inputs((3, 14), 16, 131)
+    labels = jnp.where(jnp.arange(14) % 4 == 1, abs(labels) % 131, -100)
+    walked, logits = [], Matmuls.logits
+    monkeypatch.setattr(
+        Matmuls, "logits", lambda *args: jax.debug.callback(lambda: walked.append(1)) or logits(*args)
+    )
+    ours = of_floats(linear_cross_entropy, labels, chunk_size=5, skip_ignored=True, reduction=reduction)
+    expected = with_gradients(of_floats(stock.cross_entropy, labels, reduction=reduction), hidden, table)
+    assert_close(with_gradients(ours, hidden, table), expected, 1e-5)
+    jax.effects_barrier()
+    assert len(walked) == 3 * (1 + (reduction == "none"))  # Of 9, for 12 tokens.
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
