@@ -161,6 +161,8 @@ def _call(
     tokens = [kept for axes in root.dimensions if (kept := [axis for axis in axes if axis not in of_weight])]
     matmuls = [gate.matmul.term.node, up.matmul.term.node, last.term.node]
     dtype = jnp.result_type(*(x.dtype for node in matmuls for x in node.inputs))
+    if dtype == jnp.float16 and not 0.5 <= abs(multiple) <= 2:
+        raise Miss("without the factor on its product, that could overflow float16. Use bfloat16")
     operands = {
         "x": operand(gate.x, *tokens, features),
         "gate": operand(gate.weight, features, hidden, deepest=True),

@@ -76,6 +76,11 @@ def test_a_loss_with_a_term_for_each_of_very_many_weights():
     assert counts(shunter.fuse(fn), *HEAD, [np.float32(1)] * 1200) == {"linear_cross_entropy": 1}
 
 
+def test_a_factor_that_keeps_a_product_within_float16_stays_on_it():
+    fused = shunter.fuse(lambda *args: mlp(*args, inside=lambda hidden: hidden / 1024))
+    assert "overflow float16" in reasons(fused, *(x.astype(jnp.float16) for x in MLP))
+
+
 def test_a_factor_that_would_overflow_float16_stays_on_the_logits():
     def fn(hidden, table, labels):
         return cross_entropy((hidden @ table.T).astype(jnp.float32) * 1000, labels).mean()
