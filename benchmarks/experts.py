@@ -1,5 +1,6 @@
-"""`grouped_matmul`, both passes, at the shapes of expert layers."""
+"""`experts` and `grouped_matmul`, both passes, against `torch._grouped_mm`."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -16,13 +17,30 @@ from shunter import ops
 
 # Rows, input features, output features and groups.
 _SHAPES = {"Qwen3-30B-A3B": (131072, 2048, 1536, 128), "Mixtral": (16384, 4096, 14336, 8)}
+# Tokens, features, hidden features, experts, top, and the target.
+_LAYERS = {"Qwen3-30B-A3B": (16384, 2048, 768, 128, 8, 1.35), "Mixtral": (8192, 4096, 14336, 8, 2, 1.05)}
+
+
+@dataclasses.dataclass
+class _Finished:
+    """What torch returns, in a form that the harness can wait for."""
+
+    result: Any
+
+    def block_until_ready(self) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+
+
+def _shares(groups: int, skewed: bool) -> np.ndarray:
+    """If `skewed`, a tenth of the groups have half of the rows."""
+    busy = np.arange(groups) < max(groups // 10, 1)
+    return np.where(busy, 0.5 / busy.sum(), 0.5 / (~busy).sum()) if skewed else np.full(groups, 1 / groups)
 
 
 def _sizes(rows: int, groups: int, skewed: bool) -> np.ndarray:
-    """If `skewed`, a tenth of the groups have half of the rows."""
-    busy = np.arange(groups) < max(groups // 10, 1)
-    shares = np.where(busy, 0.5 / busy.sum(), 0.5 / (~busy).sum()) if skewed else np.full(groups, 1 / groups)
-    return np.random.default_rng(0).multinomial(rows, shares).astype(np.int32)
+    return np.random.default_rng(0).multinomial(rows, _shares(groups, skewed)).astype(np.int32)
 
 
 def _torch_passes(
@@ -33,18 +51,10 @@ def _torch_passes(
     rows, weights, counts, dy = map(torch.from_dlpack, jax.block_until_ready((x, kernels, sizes, cotangent)))
     inputs, ends = (rows.requires_grad_(), weights.requires_grad_()), counts.cumsum(0).int()
 
-    class Finished:
-        block_until_ready = staticmethod(torch.cuda.synchronize)
-
-    def run() -> Finished:
-        torch.autograd.grad(torch._grouped_mm(*inputs, offs=ends), inputs, dy)
-        return Finished()
-
-    return run
+    return lambda: _Finished(torch.autograd.grad(torch._grouped_mm(*inputs, offs=ends), inputs, dy))
 
 
-def run() -> Iterator[Row]:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leaves room for torch.
+def matmul_rows() -> Iterator[Row]:
     ours, fallback = (
         contests.both_passes(functools.partial(ops.grouped_matmul, implementation=name), 2)
         for name in ("cutlass", "xla")
@@ -65,3 +75,60 @@ def run() -> Iterator[Row]:
         for peer in list(calls)[2:]:
             yield Row(label, times["ours"], times[peer], peer, flops=6.0 * rows * features * out)
         yield Row(f"{label}, skewed", times["skewed"], times["ours"], "itself with even groups")
+
+
+def _layer(x: Any, gate: Any, up: Any, down: Any, weights: Any, indices: Any) -> jax.Array:
+    return ops.experts(x, gate, up, down, indices, weights)
+
+
+def _torch_layer(arrays: Any, cotangent: jax.Array) -> Callable[[], _Finished]:
+    """Sorts, gathers, and runs the gate and up projections as one matmul."""
+    import torch
+
+    x, gate, up, down, weights, indices, dy = map(
+        torch.from_dlpack, jax.block_until_ready((*arrays, cotangent))
+    )
+    both, down = (kernels.mT.contiguous() for kernels in (torch.cat([gate, up], -1), down))
+    inputs, top = [each.requires_grad_() for each in (x, both, down, weights)], indices.shape[1]
+
+    def run() -> _Finished:
+        experts, order = indices.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(len(down), device="cuda"), right=True, out_int32=True)
+        gated, raised = torch._grouped_mm(x[order // top], both.mT, ends).chunk(2, -1)
+        results = torch._grouped_mm(torch.nn.functional.silu(gated) * raised, down.mT, ends)
+        out = (results[order.argsort()].view(len(x), top, -1) * weights[..., None]).sum(1)
+        return _Finished((out.detach(), torch.autograd.grad(out, inputs, dy)[0]))
+
+    return run
+
+
+def layer_rows() -> Iterator[Row]:
+    passes, rng = contests.both_passes(_layer, 5), np.random.default_rng(0)
+    for name, (tokens, features, hidden, experts, top, target) in _LAYERS.items():
+        wide, narrow = (experts, features, hidden), (experts, hidden, features)
+        shapes = (tokens, features), (tokens, features), (tokens, top), wide, wide, narrow
+        x, cotangent, weights, *kernels = contests.normal(jax.random.key(0, impl="rbg"), *shapes)
+        floats = x, *(each * each.shape[1] ** -0.5 for each in kernels), weights
+        even, skewed = (
+            (*floats, jnp.int32(rng.choice(experts, (tokens, top), p=_shares(experts, skew))))
+            for skew in (False, True)
+        )
+        calls = {
+            kind: functools.partial(passes, args, cotangent)
+            for kind, args in (("ours", even), ("skewed", skewed))
+        }
+        if importlib.util.find_spec("torch"):
+            peer, (out, gradients) = _torch_layer(even, cotangent), calls["ours"]()
+            check((out, gradients[0]), [jnp.from_dlpack(each) for each in peer().result], 2e-2)
+            calls["torch"] = peer  # type: ignore[assignment]
+        times, label = race(calls, milliseconds=100), f"Expert layer, {name}"
+        if "torch" in times:
+            flops = 18.0 * tokens * top * features * hidden
+            yield Row(label, times["ours"], times["torch"], "torch._grouped_mm", target=target, flops=flops)
+        yield Row(f"{label}, skewed", times["skewed"], times["ours"], "itself with even routing", target=0.85)
+
+
+def run() -> Iterator[Row]:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leaves room for torch.
+    yield from layer_rows()
+    yield from matmul_rows()

@@ -5,6 +5,7 @@ from shunter.layers.modules.nnx import GatedMLP as GatedMLP
 from shunter.layers.modules.nnx import LayerNorm as LayerNorm
 from shunter.layers.modules.nnx import Linear as Linear
 from shunter.layers.modules.nnx import LinearGeneral as LinearGeneral
+from shunter.layers.modules.nnx import MoE as MoE
 from shunter.layers.modules.nnx import MultiHeadAttention as MultiHeadAttention
 from shunter.layers.modules.nnx import RMSNorm as RMSNorm
 

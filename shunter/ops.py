@@ -1,6 +1,7 @@
 """Fused operations. Each chooses a backend, runs on its shard and has a gradient."""
 
 from shunter.layers.ops.attention.api import attention as attention
+from shunter.layers.ops.experts.api import experts as experts
 from shunter.layers.ops.gated_mlp.api import gated_mlp as gated_mlp
 from shunter.layers.ops.grouped_matmul.api import grouped_matmul as grouped_matmul
 from shunter.layers.ops.layer_norm.api import layer_norm as layer_norm

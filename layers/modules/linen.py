@@ -16,7 +16,7 @@ from flax import linen
 from flax.linen import dtypes
 
 from shunter import ops
-from shunter.layers.modules import attention, linear, norm
+from shunter.layers.modules import attention, linear, moe, norm
 from shunter.layers.ops.gated_mlp.reference import product
 from shunter.runtime.intercept import calls as module_calls
 from shunter.runtime.intercept import interceptors
@@ -175,3 +175,30 @@ class GatedMLP(linen.Module):
         kernels = [_Kernel(name=name).read(init, shape, self.param_dtype) for name, init, shape in layers]
         x = jnp.asarray(x, dtypes.canonicalize_dtype(x, *kernels, dtype=self.dtype))
         return ops.gated_mlp(x, *kernels, activation=self.activation, quantize=self.quantize)
+
+
+class MoE(linen.Module):
+    """`shunter.nnx.MoE` for Linen. It takes `features` from its input."""
+
+    hidden: int
+    experts: int
+    top: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    shared_hidden: int = 0
+    activation: str = "silu"
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+
+    @linen.compact
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None, *, return_losses: bool = False) -> Any:
+        moe.check(self.experts, self.top, self.scoring)
+        shapes = moe.kernel_shapes(jnp.shape(x)[-1], self.hidden, self.experts)
+        kernels = [self.param(name, moe.initial, shape, self.param_dtype) for name, shape in shapes.items()]
+        settings: dict[str, Any] = {
+            "activation": self.activation,
+            "dtype": self.dtype,
+            "param_dtype": self.param_dtype,
+        }
+        shared = GatedMLP(self.shared_hidden, **settings, name="shared") if self.shared_hidden else None
+        return moe.mixture(self, x, mask, kernels, shared, return_losses)

@@ -11,7 +11,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from shunter import ops
-from shunter.layers.modules import attention, linear, lora, norm
+from shunter.layers.modules import attention, linear, lora, moe, norm
 from shunter.layers.ops.gated_mlp.reference import product
 from shunter.runtime.intercept import interceptors
 from shunter.runtime.intercept.calls import original_class
@@ -185,6 +185,47 @@ class GatedMLP(nnx.Module):
         return ops.gated_mlp(
             x, *kernels, adapters=adapters, activation=self.activation, quantize=self.quantize
         )
+
+
+class MoE(nnx.Module):
+    """A router that sends each token to its `top` experts, which are gated MLPs. No token is dropped.
+
+    Call it as `layer(x, mask=None, return_losses=False)`, with `x` as `[..., length, features]`. `mask` is
+    false at padding. `return_losses` also returns the router's `balance`, `z` and `busiest`.
+
+    Args:
+        scoring: `"softmax"` over the experts, or a `"sigmoid"` for each.
+        renormalize: Whether a token's `top` weights are scaled to add up to 1.
+        shared_hidden: The hidden features of a gated MLP, `shared`, that every token also goes through.
+        dtype: The dtype of the experts. The router always works in float32.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden: int,
+        experts: int,
+        top: int,
+        *,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        shared_hidden: int = 0,
+        activation: str = "silu",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        moe.check(experts, top, scoring)
+        for name, shape in moe.kernel_shapes(features, hidden, experts).items():
+            setattr(self, name, nnx.Param(moe.initial(rngs.params(), shape, param_dtype)))
+        settings: dict[str, Any] = {"activation": activation, "dtype": dtype, "param_dtype": param_dtype}
+        self.shared = GatedMLP(features, shared_hidden, **settings, rngs=rngs) if shared_hidden else None
+        self.top, self.scoring, self.renormalize = top, scoring, renormalize
+        self.activation, self.dtype = activation, dtype
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None, *, return_losses: bool = False) -> Any:
+        kernels = [getattr(self, name)[...] for name in moe.KERNELS]
+        return moe.mixture(self, x, mask, kernels, self.shared, return_losses)
 
 
 def mlp_fallback_reason(mlp: Any) -> str | None:

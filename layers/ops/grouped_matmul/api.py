@@ -13,6 +13,7 @@ from shunter.runtime.kernel import kernel
 _RULE = "rows in, groups in out, rows, groups, groups -> rows out"
 
 _op = kernel(reference.grouped_matmul, rule=_RULE, split="rows groups in out", name="grouped_matmul")
+_op.register("xla", reference.grouped_matmul)  # On each shard, so that the tiles follow its rows.
 _op.register("cutlass", "shunter.layers.ops.grouped_matmul.cutlass", platform="cuda", capability="9.0")
 _op.register("ragged_dot", reference.ragged_dot, platform="tpu")
 
@@ -59,5 +60,6 @@ def grouped_matmul(
     # With these, a device that has some of the rows or of the groups knows which.
     rows: Any = jnp.arange(len(x), dtype=jnp.int32)
     sizes = jnp.clip(sizes.astype(jnp.int32), 0, len(x))
-    ends = jnp.cumsum(sizes)
-    return _op(x, kernels, rows, ends - sizes, ends, implementation=implementation)
+    # Unlike a cumsum, these need no collective when the groups are split.
+    starts, ends = ((sizes * jnp.tri(len(sizes), k=k, dtype=bool)).sum(1, jnp.int32) for k in (-1, 0))
+    return _op(x, kernels, rows, starts, ends, implementation=implementation)

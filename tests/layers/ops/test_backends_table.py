@@ -73,6 +73,7 @@ def call(op, dtype="bfloat16", length=1024, features=None, **keywords):
         "attention": (x, x),
         "rotary": (jnp.ones(features // 2),) * 2,
         "linear": (weight,),
+        "experts": (*[jnp.stack([weight, weight])] * 3, jnp.ones((*x.shape[:-1], 1), int), x[..., :1]),
         "gated_mlp": (weight,) * 3,
         "linear_cross_entropy": (weight, jnp.ones(x.shape[:-1], int)),
     }

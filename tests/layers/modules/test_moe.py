@@ -1,0 +1,76 @@
+"""The mixture-of-experts layers, against a loop over tokens in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+from flax import nnx
+
+import shunter
+from tests.support.numerics import assert_close, normal
+
+X = normal(0, (4, 5, 8))
+MASK = np.arange(5) < np.array([[5], [2], [0], [4]])
+
+
+def mlp(x, gate, up, down):
+    return (x @ gate * scipy.special.expit(x @ gate) * (x @ up)) @ down
+
+
+def by_hand(weights, scoring, renormalize):
+    out, rows = np.zeros(X.shape), []
+    for row, tokens in enumerate(np.float64(X)):
+        counts, importance, z = np.zeros(6), np.zeros(6), 0.0
+        for place, x in enumerate(tokens[: MASK[row].sum()]):
+            logits = x @ weights["router"]
+            scores = (scipy.special.softmax if scoring == "softmax" else scipy.special.expit)(logits)
+            best = np.argsort(logits)[-2:]
+            for expert in best:
+                share = scores[expert] / (scores[best].sum() if renormalize else 1)
+                out[row, place] += share * mlp(x, *(weights[name][expert] for name in ("gate", "up", "down")))
+            counts[best] += 0.5
+            importance += scores / scores.sum()
+            z += scipy.special.logsumexp(logits) ** 2
+        length = max(MASK[row].sum(), 1)
+        rows.append([6 * counts @ importance / length**2, z / length, counts.max() / length])
+    return out, *np.mean(rows, 0)
+
+
+@pytest.mark.parametrize(("scoring", "renormalize"), [("softmax", False), ("sigmoid", True)])
+def test_results_and_losses_leave_padding_out(scoring, renormalize):
+    layer = shunter.nnx.MoE(8, 16, 6, 2, scoring=scoring, renormalize=renormalize, rngs=nnx.Rngs(0))
+    x = np.where(MASK[..., None], X, np.nan)
+    out, losses = nnx.jit(lambda layer: layer(x, MASK, return_losses=True))(layer)
+    weights = jax.device_get(nnx.to_pure_dict(nnx.state(layer)))
+    assert_close((out, *losses), by_hand(weights, scoring, renormalize), 1e-5)
+
+
+def test_linen_has_the_same_parameters_and_the_shared_expert_is_added():
+    layer = shunter.nnx.MoE(8, 16, 6, 2, shared_hidden=12, rngs=nnx.Rngs(0))
+    weights = jax.device_get(nnx.to_pure_dict(nnx.state(layer)))
+    shared = mlp(np.float64(X), *(weights["shared"][name]["kernel"] for name in ("gate", "up", "down")))
+    twin = jax.jit(shunter.linen.MoE(16, 6, 2, shared_hidden=12).apply)({"params": weights}, X, MASK)
+    assert_close(
+        [twin, nnx.jit(type(layer).__call__)(layer, X, MASK)],
+        [by_hand(weights, "softmax", True)[0] + shared] * 2,
+        1e-5,
+    )
+
+
+def test_gradients_add_up_over_micro_batches_and_are_the_same_on_a_mesh():
+    @nnx.jit
+    @nnx.grad
+    def gradients(layer, x, mask):
+        out, losses = layer(x, mask, return_losses=True)
+        return (out**2).mean() + losses.balance + losses.z
+
+    layer = shunter.nnx.MoE(8, 16, 6, 2, rngs=nnx.Rngs(0))
+    whole, *halves = (gradients(layer, X[rows], MASK[rows]) for rows in (slice(4), slice(2), slice(2, 4)))
+    assert_close(jax.tree.map(lambda a, b: (a + b) / 2, *halves), whole, 1e-5)
+    with jax.set_mesh(mesh := shunter.mesh(data=4, tensor=2)):
+        assert_close(gradients(layer, *shunter.shard_batch((np.asarray(X), MASK), mesh)), whole, 1e-5)
+
+
+def test_a_token_cannot_choose_more_experts_than_there_are():
+    with pytest.raises(ValueError, match="from 1 to all 2 of the experts"):
+        shunter.nnx.MoE(8, 16, 2, 6, rngs=nnx.Rngs(0))
