@@ -47,7 +47,7 @@ def find(graph: Graph) -> Found:
     uses: dict[Node, list[Callable[[], Site | None]]] = {}
     for down in graph.nodes("dot_general"):
         for side, node in enumerate(down.inputs):
-            if (product := source(Term.whole(node))).op in ("mul", "select_n"):
+            if (product := source(Term.whole(node))).op in ("mul", "div", "select_n"):
                 uses.setdefault(product.node, []).append(functools.partial(_site, down, side))
     for product_node, attempts in uses.items():
         yield from first_match(product_node, attempts)
