@@ -14,6 +14,8 @@ from flax import linen, nnx
 
 from shunter.runtime import private_api
 
+_GAP = object()  # Where an array was.
+
 
 class Transform(Protocol):
     """It must be hashable, so that equal requests give equal classes."""
@@ -43,13 +45,15 @@ class Lifted:
     bound: int = 1  # The first arguments, which `static_argnums` does not count: a module, or none.
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        static, results = self._static_positions(len(args) - self.bound), []
+        static, outlines = self._static_positions(len(args) - self.bound), []
 
         def lifted(*copied_args: Any, **copied_kwargs: Any) -> Any:
             given = _ordered_like((args, kwargs), (copied_args, copied_kwargs))
             tree: Any
             before, tree = jax.tree.flatten(given, is_leaf=is_node)
-            results.append(fn(*given[0], **given[1]))
+            result = fn(*given[0], **given[1])
+            outline = jax.tree.map(lambda _: _GAP, result, is_leaf=is_node)  # It holds no tracer.
+            outlines.append(_ordered_like(result, outline))
             after, new_tree = jax.tree.flatten(given, is_leaf=is_node)
             if tree != new_tree or not all(map(operator.is_, before, after)):
                 raise ValueError(
@@ -57,7 +61,7 @@ class Lifted:
                     "would not see that. Change a copy and return it, or keep what changes in a module's "
                     "variable."
                 )
-            return self.transform.finish(results[-1])
+            return self.transform.finish(result)
 
         def on_variables(pure: Callable[..., Any], variables: Any, args: Any, kwargs: Any) -> Any:
             return _call_on_arrays(self, pure, (variables, *args), kwargs, static)
@@ -68,7 +72,7 @@ class Lifted:
             result = lifted(*args, **kwargs)
         else:
             result = private_api.call_linen_lifted(on_variables, lifted, *args, **kwargs)
-        return _ordered_like(results[-1], result)
+        return _ordered_like(outlines[-1], result)
 
     def _static_positions(self, count: int) -> set[int]:
         positions = self.transform.static_argnums
@@ -112,8 +116,12 @@ class _Arrays:
     def values(self) -> list[Any]:
         return [leaf for leaf in self.leaves if isinstance(leaf, jax.Array)]
 
+    def emptied(self) -> "_Arrays":
+        """Without its arrays, which as tracers must not outlive their trace."""
+        return _Arrays([_GAP if isinstance(x, jax.Array) else x for x in self.leaves], self.tree)
+
     def rebuilt(self, arrays: Iterator[Any]) -> Any:
-        return self.tree.unflatten([next(arrays) if isinstance(x, jax.Array) else x for x in self.leaves])
+        return self.tree.unflatten([next(arrays) if x is _GAP else x for x in self.emptied().leaves])
 
 
 def _call_on_arrays(
@@ -145,8 +153,9 @@ def _call_on_arrays(
             for path, value in nnx.to_flat_state(after)
             if path not in before or list(map(id, jax.tree.leaves(value))) != list(map(id, before[path]))
         }
-        results[:] = _Arrays(*jax.tree.flatten((result, list(changed.values())))), list(changed), final_graph
-        return results[0].values
+        outputs = _Arrays(*jax.tree.flatten((result, list(changed.values()))))
+        results[:] = outputs.emptied(), list(changed), final_graph
+        return outputs.values
 
     bare = set(map(id, jax.tree.leaves(traced, lambda x: is_node(x) or isinstance(x, Mapping))))
     activations = [id(x) in bare for x in inputs.values]

@@ -191,3 +191,8 @@ def test_verify_compares_a_site_that_feeds_a_residual_sum_in_a_while_loop():
 
 def test_verify_allows_for_the_rounding_of_a_narrow_input():
     assert shunter.verify(mlp, shunter.fuse(mlp), MLP[0].astype(jnp.bfloat16), *MLP[1:], quiet=True).ok
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        jax.make_jaxpr(shunter.fuse(norm))(QKV[0])
