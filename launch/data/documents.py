@@ -88,7 +88,11 @@ class Reader:
             if field is None:
                 # Beside a list or an object, a lone string is just its label.
                 flat = may_guess and not any(isinstance(value, list | dict) for value in record.values())
-                field = fields.choose(where, record.names, strings * flat, self._field)
+                try:
+                    field = fields.choose(where, record.names, strings * flat, self._field)
+                except UsageError as error:
+                    hint = "" if may_guess else " A table's first row must be its header."
+                    raise UsageError(f"{error}{hint}") from None
                 guessed = self._field is None and not fields.is_usual(field)
                 self.fields_used.add(field)
             elif guessed and (rivals := [name for name in strings if name != field]):

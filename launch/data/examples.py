@@ -69,9 +69,8 @@ def format_of(where: str, record: Mapping[str, Any]) -> tuple[str, ...] | None:
     ]
     # A table that joins several formats has the columns of all.
     found = next((each for known in (filled, names) for each in formats if {*each} <= {*known}), None)
-    if found and found[0] in _CHATS and not _is_empty(value := filled.get(found[0])):
-        is_list = isinstance(value, list | dict) or str(value).lstrip().startswith(("[", "{"))
-        found = found if is_list or "text" not in names else None
+    if found and found[0] in _CHATS and "text" in filled:  # It may only be a conversation's id or size.
+        found = found if str(filled.get(found[0])).lstrip().startswith(("[", "{")) else None
     if found and (media := next((name for name in _MEDIA if name in filled), None)):
         raise UsageError(
             f"{where}: it has {media!r}, and shunter trains on text alone, not on images or sound."
@@ -163,6 +162,7 @@ def _conversation(record: dict[str, Any], turns: list[Any], last: int | None = N
         number
         for number, message in enumerate(messages)
         if message.pop("weight", 1) and message["role"] == "assistant" and number >= first
+        if message["content"] or "tool_calls" in message  # An empty one would teach it to say nothing.
     ]
     return Conversation(messages, _list(record, "tools") or None, answers)
 

@@ -183,7 +183,10 @@ def of_csv(path: Path, stream: IO[bytes]) -> Records:
     usual = "\t" if ".tsv" in path.name.lower() else ","
     delimiter = max(usual + _DELIMITERS, key=first.count)
     csv.field_size_limit(LONGEST_LINE)
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in first  # Otherwise a space that starts a cell is part of its text.
+    rows = csv.reader(
+        itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     where, header = f"{path}, line {before + 1}", None
     try:
         for row in rows:

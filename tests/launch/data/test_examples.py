@@ -147,9 +147,11 @@ def test_the_answers_count_with_the_token_that_ends_them_whatever_the_template(
 def test_what_else_decides_what_counts(read, model, capsys):
     messages = turns("a", "b<|end|>c", "d", "e", "f")
     messages[3]["weight"] = 0
-    corpus = read({"messages": messages}, {"messages": turns("no answer")})
+    corpus = read(
+        {"messages": messages}, {"messages": turns("no answer")}, {"instruction": "a", "output": None}
+    )
     assert counted_texts(corpus, model) == ["b<|end|>c<|end|>"]
-    assert "1 examples are left out" in capsys.readouterr().out
+    assert "2 examples are left out" in capsys.readouterr().out
     assert read({"messages": messages}, train_on="all").counted.tolist() == [False] + [True] * (
         corpus.tokens.size - 1
     )

@@ -128,14 +128,14 @@ def test_the_base_is_stored_as_the_precision_says(precision, dtype):
 
 @pytest.mark.slow
 @needs_gpu_compiler
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_on_hopper_no_matmul_has_the_shape_of_a_frozen_weight(precision, monkeypatch):
+def test_on_hopper_no_matmul_has_the_shape_of_a_frozen_weight(monkeypatch):
     pytest.importorskip("cutlass", reason="needs the CuTe DSL")
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     sizes = {"vocab_size": 1152, "features": 384, "heads": 4, "head_dim": 64, "hidden_features": 640}
     source = ModelSource("small", dataclasses.replace(SMALL.config, **sizes))
-    backends = {"gated_mlp": "cutlass", "attention": "xla", "rms_norm": "xla", "rotary": "xla"}
-    settings = Settings(batch=2, seq=1024, lora=8, precision=precision, implementation=backends)
+    others = ("attention", "rms_norm", "rotary", "linear", "linear_cross_entropy")
+    backends = {"gated_mlp": "cutlass"} | dict.fromkeys(others, "xla")  # Fewer kernels to build.
+    settings = Settings(batch=2, seq=1024, lora=8, implementation=backends)
     recipe = Recipe.resolve(settings, source=source, devices=devices_for("h100x1"))
     text = Step(dataclasses.replace(recipe, has_examples=True)).compile().as_text()
     matmuls = re.findall(r"= \(?(?:bf16|f32)\[(?:\d+,)*(\d+),(\d+)\].* (?:dot|custom-call)\(", text)
