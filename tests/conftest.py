@@ -54,8 +54,9 @@ def start_and_compile_quickly():
 
 @pytest.fixture
 def children_optimize(monkeypatch):
-    """For a test whose child processes compute enough that running costs more than compiling."""
-    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    """Child processes compile as they do for users, which pays where they compute for long."""
+    for variable in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):
+        monkeypatch.delenv(variable, raising=False)
 
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
