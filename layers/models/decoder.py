@@ -116,7 +116,8 @@ class Decoder(nnx.Module):
         like = nnx.to_pure_dict(nnx.state(model))
         if mesh is None:
             like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-        nnx.update(model, cls.read_weights(source, like))
+        folder = hub_files.locate(source, hub_files.WEIGHTS)
+        nnx.update(model, hub_weights.load(like, model, config, folder, lambda _, array: array))
         return model
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Mistral and Ministral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window, in every layer or in those that `layer_types` names."""
 
 from typing import Any
 

@@ -1,9 +1,15 @@
-"""Each family against `transformers`, on small random models that it makes."""
+"""Each family against `transformers`, on small random models that it makes.
 
+SHUNTER_TEST_FAMILIES=all checks every family's gradients: fused and stock, packed and not, and on a mesh.
+"""
+
+import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import json
+import os
 
 import jax
 import jax.numpy as jnp
@@ -80,28 +86,26 @@ def assert_agrees(model, theirs, folder, packed):
         np.testing.assert_allclose(values, expected_gradients[name], atol=1e-5, rtol=1e-4, err_msg=name)
 
 
-def fused(model):
-    return shunter.swap(model, rules=model.swap_rules())
+# Between them, these few take every path through the rules.
+CASES = [
+    (family, "fused", "packed", "one device") for family in ("llama", "gemma2", "phi3", "olmo2", "smollm3")
+]
+CASES += [("gemma3_text", "fused", "unpacked", "mesh")]
+if os.environ.get("SHUNTER_TEST_FAMILIES") == "all":
+    forms = ("fused", "stock")
+    CASES = list(itertools.product([*SMALL, "gemma3"], forms, ("packed", "unpacked"), ["one device"]))
+    CASES += itertools.product(SMALL, forms, ["packed"], ["mesh"])
 
 
-@pytest.mark.parametrize("family", SMALL)
-def test_the_fused_model_has_their_logits_and_gradients_on_packed_rows(family, tmp_path):
-    (theirs := their_model(SMALL[family])).save_pretrained(tmp_path)
-    assert_agrees(fused(shunter.load_model(tmp_path)), theirs, tmp_path / "gradients", packed=True)
-
-
-@pytest.mark.parametrize("family", ["gemma2", "phi3"])
-def test_so_has_the_stock_model(family, tmp_path):
-    (theirs := their_model(SMALL[family])).save_pretrained(tmp_path)
-    assert_agrees(shunter.load_model(tmp_path), theirs, tmp_path / "gradients", packed=True)
-
-
-@pytest.mark.parametrize("family", ["gemma3_text", "olmo2"])
-def test_so_has_the_fused_model_on_a_mesh(family, tmp_path):
-    (theirs := their_model(SMALL[family])).save_pretrained(tmp_path)
-    with jax.set_mesh(mesh := shunter.mesh(fsdp=2, tensor=2, context=2)):
-        model = fused(shunter.load_model(tmp_path, mesh=mesh))
-        assert_agrees(model, theirs, tmp_path / "gradients", packed=False)
+@pytest.mark.parametrize(("family", "form", "rows", "where"), CASES)
+def test_the_logits_and_the_gradients_are_theirs(family, form, rows, where, tmp_path):
+    (theirs := their_model(SMALL.get(family, WITH_IMAGES))).save_pretrained(tmp_path)
+    mesh = shunter.mesh(fsdp=2, tensor=2, context=2) if where == "mesh" else None
+    model = shunter.load_model(tmp_path, mesh=mesh)
+    if form == "fused":
+        model = shunter.swap(model, rules=model.swap_rules())
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        assert_agrees(model, theirs, tmp_path / "gradients", packed=rows == "packed")
 
 
 @pytest.mark.parametrize("family", [*SMALL, "gemma3"])
@@ -183,7 +187,9 @@ def test_every_field_of_their_config_is_followed_or_refused_by_name(family, tmp_
     base, known, mattered = SMALL[family], {}, set()
     config = transformers.AutoConfig.for_model(**copy.deepcopy(base))
     before = follows(base, tmp_path, known)
-    for name in (field.name for field in dataclasses.fields(config)):
+    # The fields that every config class inherits are tried on one family.
+    inherited = () if family == "llama" else transformers.PreTrainedConfig.__dataclass_fields__
+    for name in (field.name for field in dataclasses.fields(config) if field.name not in inherited):
         for value in other_values(name, getattr(config, name)):
             changed = base | {name: value}
             if name == "rope_parameters":
