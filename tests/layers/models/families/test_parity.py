@@ -46,7 +46,9 @@ def their_model(settings):
     )
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        values = torch.randn(weight.shape, generator=generator) * 0.2 + ("norm" in name)
+        values = torch.randn(weight.shape, generator=generator) * 0.2
+        if "norm" in name:
+            values += weight.data  # Around the identity, which is 1 in some families and 0 in others.
         weight.data = values.bfloat16().float()
     return model.eval()
 
