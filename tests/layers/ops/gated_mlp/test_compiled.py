@@ -41,7 +41,7 @@ def test_each_activation_and_bias_compiles_at_odd_sizes(activation, dtype, biase
     assert len(cute_kernels(lower_for_hopper(both_passes(op), *mlp_shapes(301, 72, 200, dtype)))) == 2
 
 
-@pytest.mark.parametrize(("rows", "features", "count"), [(16384, 2048, 3), (512, 2048, 0), (16384, 576, 0)])
+@pytest.mark.parametrize(("rows", "features", "count"), [(16384, 2048, 3), (512, 2048, 0), (16384, 448, 0)])
 def test_left_to_the_runtime_the_kernels_serve_where_they_gain(rows, features, count):
     with shunter.options(strict=True):
         assert (
