@@ -11,10 +11,10 @@ from shunter.launch.errors import UsageError
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 
-# The rates in common use fall with a model's width: 1e-4 at 576 features, and 1e-5 to 2e-5 at 4096.
-_RATE_TIMES_FEATURES = 0.064
-_HIGHEST_RATE = 1e-4
-_FOR_LORA = 10
+# The rates in common use fall with a model's width, to 1e-5 or 2e-5 at 4096 features, and are ten times that
+# for LoRA. Above its limit, SmolLM2-135M began to answer every question in the manner of the guide's chats.
+_RATE_TIMES_FEATURES, _FOR_LORA = 0.064, 10
+_HIGHEST_RATE, _HIGHEST_FOR_LORA = 5e-5, 2e-4
 
 
 def fitted(recipe: Recipe, corpora: Sequence[Corpus], stored: dict[str, Any] | None) -> Settings:
@@ -25,8 +25,9 @@ def fitted(recipe: Recipe, corpora: Sequence[Corpus], stored: dict[str, Any] | N
             settings, **{name: stored["settings"][name] for name in recipe.open_settings}
         )
     if "lr" in recipe.open_settings and recipe.source.pretrained:
-        rate = min(float(f"{_RATE_TIMES_FEATURES / config.features:.0e}"), _HIGHEST_RATE)
-        settings = dataclasses.replace(settings, lr=rate * (_FOR_LORA if settings.lora else 1))
+        factor, highest = (_FOR_LORA, _HIGHEST_FOR_LORA) if settings.lora else (1, _HIGHEST_RATE)
+        rate = float(f"{factor * _RATE_TIMES_FEATURES / config.features:.0e}")
+        settings = dataclasses.replace(settings, lr=min(rate, highest))
     examples = [corpus for corpus in corpora if corpus.has_examples]
     if "seq" in recipe.open_settings and examples:
         worst = max(examples, key=lambda corpus: corpus.lengths.max())
