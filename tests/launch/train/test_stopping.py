@@ -43,7 +43,8 @@ class Terminal:
         self._screen, terminal = pty.openpty()
         os.set_blocking(self._screen, False)
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", *map(str, command)],
+            # The tests themselves may run under nohup.
+            ["env", "--default-signal=HUP", "setsid", "--ctty", *map(str, command)],
             cwd=folder,
             env=clean_environment(TERM="xterm", SHUNTER_CACHE_DIR=str(folder / "cache")),
             stdin=terminal,
