@@ -14,7 +14,7 @@ from shunter.launch.train.settings import Settings
 # The rates in common use fall with a model's width, to 1e-5 or 2e-5 at 4096 features, and are ten times that
 # for LoRA. Above its limit, SmolLM2-135M began to answer every question in the manner of the guide's chats.
 _RATE_TIMES_FEATURES, _FOR_LORA = 0.064, 10
-_HIGHEST_RATE, _HIGHEST_FOR_LORA = 5e-5, 2e-4
+_HIGHEST_RATE, _HIGHEST_FOR_LORA = 3e-5, 2e-4
 
 
 def fitted(recipe: Recipe, corpora: Sequence[Corpus], stored: dict[str, Any] | None) -> Settings:

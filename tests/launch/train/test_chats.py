@@ -82,7 +82,7 @@ def test_a_run_has_the_mean_loss_of_its_answers_and_its_export_can_chat(here, co
         losses += [-logits[place - 1, tokens[place]] for place in np.flatnonzero(counted)]
     first, *_ = metrics = rows(here / "run")
     assert [first["loss"], first["first_held_out_loss"]] == pytest.approx([np.mean(losses)] * 2, abs=1e-5)
-    assert first["learning_rate"] == 5e-5
+    assert first["learning_rate"] == 3e-5
     assert ["held_out_loss" in row for row in metrics] == [True] * 3
 
     (here / "chat.jinja").unlink()
