@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
-from tokenizers import processors
+from tokenizers import normalizers, processors
 
 from shunter.launch.data import cache, corpus, tokenizer
 from shunter.launch.errors import UsageError
@@ -82,7 +82,9 @@ def test_a_document_begins_as_autotokenizer_begins_it_whatever_add_bos_token_say
         library = model_folder(tmp_path, **settings, unk_token="<pad>")
         if not in_tokenizer_json:
             library.post_processor = processors.ByteLevel()
-            library.save(str(tmp_path / "tokenizer.json"))
+        if family == "GPTNeoX":  # As in its real files. Without it, the class and the file would disagree.
+            library.normalizer = normalizers.NFC()
+        library.save(str(tmp_path / "tokenizer.json"))
         with hub_library.transformers() as transformers:
             theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
         assert token_lists(load(path, tokenizer=tokenizer_of(tmp_path))) == [[*theirs, END]]
