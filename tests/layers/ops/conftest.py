@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -14,7 +15,13 @@ def cutlass_and_true_float32():
 
 
 @pytest.fixture
-def interpreter_finds_no_race(capfd):
+def interpreter_finds_no_race(capfd, monkeypatch):
+    def on_numpy(*args, callback, **_):
+        plain = (x.item() if x.ndim == 0 and x.dtype.kind in "iu" else np.array(x) for x in args)
+        return jax.tree.map(np.asarray, callback(*plain))
+
+    # The interpreter makes thousands of callbacks, and half of its time went to making JAX arrays for them.
+    monkeypatch.setattr("jax._src.callback.io_callback_impl", on_numpy)
     detecting = plgpu.InterpretGPUParams(detect_races=True)
     with shunter.options(interpret=True), plgpu.force_gpu_interpret_mode(detecting):
         yield
