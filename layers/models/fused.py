@@ -101,6 +101,20 @@ def _side_by_side(attention: Attention, x: jax.Array, quantize: str | None) -> j
     )
 
 
+def _norms_for_rotary(attention: Attention) -> dict[str, Any] | None:
+    """The query and key norms as arguments of `ops.rotary`, or None if it cannot do their work."""
+    norms: Any = attention.q_norm, attention.k_norm
+    if norms == (None, None):
+        return {}
+    size = attention.head_dim
+    plain = all(type(norm).__module__ == Norm.__module__ and len(norm.scale) == size for norm in norms)
+    if not plain or norms[0].epsilon != norms[1].epsilon:
+        return None
+    counts = attention.q_proj.out_features // size, attention.k_proj.out_features // size
+    rows = [jnp.tile(norm.gain(), (count, 1)) for norm, count in zip(norms, counts, strict=True)]
+    return {"norm_scale": jnp.concatenate(rows), "epsilon": norms[0].epsilon}
+
+
 def _turned_heads(
     attention: Attention, x: jax.Array, rotation: Rotation | None, quantize: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -112,8 +126,9 @@ def _turned_heads(
         heads, key_heads = _side_by_side(attention, x, quantize), attention.k_proj.out_features
         key_heads //= attention.head_dim
         norms = attention.q_norm, attention.k_norm
-        if norms == (None, None) and rotation and 2 * rotation.cos.shape[-1] == attention.head_dim:
-            return ops.rotary(heads, *rotation, key_heads=key_heads)
+        whole = rotation and 2 * rotation.cos.shape[-1] == attention.head_dim
+        if rotation and whole and (options := _norms_for_rotary(attention)) is not None:
+            return ops.rotary(heads, *rotation, key_heads=key_heads, **options)
         *both, value = jnp.split(heads, [heads.shape[2] - 2 * key_heads, heads.shape[2] - key_heads], 2)
         query, key = (y if norm is None else norm(y) for y, norm in zip(both, norms, strict=True))
     return turned(query, rotation, ops.rotary), turned(key, rotation, ops.rotary), value

@@ -21,6 +21,14 @@ _qkv = kernel(
 )
 _qkv.register("cutlass", "shunter.layers.ops.rotary.qkv_cutlass", platform="cuda", capability="9.0")
 
+_normed = kernel(
+    reference.normed_qkv,
+    rule="... heads dim, ... pairs, ... pairs, normed dim "
+    "-> ... query_heads dim, ... key_heads dim, ... key_heads dim",
+    name="rotary",
+)
+_normed.register("cutlass", "shunter.layers.ops.rotary.normed_cutlass", platform="cuda", capability="9.0")
+
 
 @overload
 def rotary(
@@ -42,6 +50,8 @@ def rotary(
     sin: jax.Array,
     *,
     key_heads: int,
+    norm_scale: jax.Array | None = None,
+    epsilon: float = 1e-6,
     interleaved: bool = False,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
@@ -54,6 +64,8 @@ def rotary(
     sin: jax.Array,
     *,
     key_heads: int | None = None,
+    norm_scale: jax.Array | None = None,
+    epsilon: float = 1e-6,
     interleaved: bool = False,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
@@ -68,6 +80,9 @@ def rotary(
         sin: The sines, likewise.
         key_heads: Says that `x` is a fused projection: the queries' heads, then this many of keys, and as
             many of values. The same pass then cuts it apart, and `heads` may not be sharded.
+        norm_scale: With `key_heads`, each query and key head first goes through an RMSNorm, in the same pass.
+            This is its scale, `[query heads + key_heads, dim]`.
+        epsilon: That norm's.
         interleaved: Pair feature `2 * i` with `2 * i + 1`, as GPT-J does. By default `i` pairs with
             `i + dim // 2`, as in Hugging Face's Llama.
         dtype: The result's dtype. Defaults to that of `x`.
@@ -99,10 +114,18 @@ def rotary(
             f"{key_heads} of values. Reshape the projection to [..., length, heads + 2 * key_heads, dim]."
         )
     op = _op if key_heads is None else functools.partial(_qkv, key_heads=key_heads)
+    if norm_scale is not None:
+        if key_heads is None or jnp.shape(norm_scale) != (shape[-2] - key_heads, shape[-1]):
+            raise ValueError(
+                f"rotary takes norm_scale only with key_heads, and with a row for each query and key head of "
+                f"x {shape}. It is {jnp.shape(norm_scale)}, and key_heads is {key_heads}."
+            )
+        op = functools.partial(_normed, key_heads=key_heads, epsilon=float(epsilon))
     return op(
         x,
         jnp.broadcast_to(cos, wanted),
         jnp.broadcast_to(sin, wanted),
+        *([] if norm_scale is None else [norm_scale]),
         interleaved=bool(interleaved),
         dtype=jnp.result_type(x, float) if dtype is None else jnp.dtype(dtype),
         implementation=implementation,

@@ -16,7 +16,7 @@ from shunter.layers.ops.cute.rows import load, store, vector, vector_width
 _THREADS = 256
 
 
-def _side_by_side(matrices: list[cute.Tensor], token: Any, column: Any, width: int) -> cute.Tensor:
+def side_by_side(matrices: list[cute.Tensor], token: Any, column: Any, width: int) -> cute.Tensor:
     first = vector(matrices[0], token, column, width).iterator
     address, start = first.toint(), matrices[0].shape[1]
     for matrix in matrices[1:]:
@@ -54,7 +54,7 @@ def _rotate(
         if cutlass.const_expr(interleaved):
             members = cute.make_tensor(values.iterator, cute.make_layout((width, 2), stride=(2, 1)))
         for part in cutlass.range_constexpr(2):
-            values[None, part].store(load(_side_by_side(sources, token, columns[part], width)).to(Float32))
+            values[None, part].store(load(side_by_side(sources, token, columns[part], width)).to(Float32))
         cosine = load(vector(cos, token, pair, width)).to(Float32)
         sine = load(vector(sin, token, pair, width)).to(Float32) * sign
         first, second = members[None, 0].load(), members[None, 1].load()
@@ -62,7 +62,7 @@ def _rotate(
             members[None, 0].store(first * cosine - second * sine)
             members[None, 1].store(second * cosine + first * sine)
         for part in cutlass.range_constexpr(2):
-            store(values[None, part].load(), _side_by_side(targets, token, columns[part], width))
+            store(values[None, part].load(), side_by_side(targets, token, columns[part], width))
 
 
 def rotate(

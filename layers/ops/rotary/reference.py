@@ -1,5 +1,7 @@
 """RoPE in plain JAX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -18,3 +20,11 @@ def rotary_qkv(
     heads = qkv.shape[-2]
     *turned, value = jnp.split(qkv, [heads - 2 * key_heads, heads - key_heads], -2)
     return *(rotary(x, cos, sin, interleaved=interleaved, dtype=dtype) for x in turned), value.astype(dtype)
+
+
+def normed_qkv(
+    qkv: jax.Array, cos: jax.Array, sin: jax.Array, scale: jax.Array, *, epsilon: float, **static: Any
+) -> tuple[jax.Array, ...]:
+    wide, values = jnp.split(qkv.astype(jnp.promote_types(qkv.dtype, jnp.float32)), [len(scale)], -2)
+    normed = wide * jax.lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + epsilon) * scale
+    return rotary_qkv(jnp.concatenate([normed, values], -2), cos, sin, **static)
