@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,16 @@ from shunter.launch.errors import UsageError
 
 _MARKER = "Zq7Marker7qZ"
 _AT_ONCE = 256
+# Arguments of `apply_chat_template` itself, which a record's variables must not set.
+_RESERVED = {
+    "chat_template",
+    "tokenize",
+    "tools",
+    "messages",
+    "conversation",
+    "add_generation_prompt",
+    "continue_final_message",
+}
 
 
 class Encoded(NamedTuple):
@@ -141,9 +152,14 @@ class Encoder:
                 "it is a conversation, and the model has no chat template. Give --chat-template a Jinja "
                 "file, or choose the model's instruction-tuned version."
             )
-        text = self._render(chat.messages, tools=chat.tools)
+        if reserved := sorted(_RESERVED & {*chat.variables}):
+            raise ValueError(
+                f"its chat_template_kwargs set {reserved[0]!r}, which is no variable. Remove it."
+            )
+        text = self._written(chat, chat.messages)
+        self._require_whole(chat, text)
         self.has_chats = bool(self._template)  # Here, a template that fails is given the example's place.
-        if chat.tools and text == self._render(chat.messages):
+        if chat.tools and text == self._render(chat.messages, **chat.variables):
             self.notes["have tools, which the chat template leaves out"] += 1
         answers = [self._answer(chat, number, text) for number in chat.answers if not self._counts_all]
         if any("tool_calls" in message for message in chat.messages) and not self._writes_calls(chat, text):
@@ -153,19 +169,38 @@ class Encoder:
             )
         return _Text(text, answers, is_chat=True)
 
+    def _written(self, chat: Conversation, messages: list[Message], **options: Any) -> str:
+        return self._render(messages, tools=chat.tools, **chat.variables, **options)
+
+    def _require_whole(self, chat: Conversation, text: str) -> None:
+        """Templates drop an earlier answer's reasoning on purpose. Any other loss changes what is learnt."""
+        last = max(
+            (n for n, message in enumerate(chat.messages) if message["role"] == "assistant"), default=0
+        )
+        for number, message in enumerate(chat.messages):
+            parts = (message.get(name) for name in ("content", "reasoning_content", "reasoning", "thinking"))
+            if (message["role"] == "assistant" and number < last) or all(
+                _is_in(part, text) for part in parts if isinstance(part, str)
+            ):
+                continue
+            raise ValueError(
+                f"the model's chat template leaves out text of message {number + 1} ({message['role']}), so "
+                "the model would not see it. Give --chat-template one that writes it, or take it out."
+            )
+
     def _writes_calls(self, chat: Conversation, text: str) -> bool:
         bare = [
             {name: value for name, value in each.items() if name != "tool_calls"} for each in chat.messages
         ]
         with contextlib.suppress(ValueError):
-            return self._render(bare, tools=chat.tools) != text
+            return self._written(chat, bare) != text
         return True
 
     def _answer(self, chat: Conversation, number: int, text: str) -> tuple[int, int]:
         message, start = chat.messages[number], None
         if self._template.prompts and number:
             with contextlib.suppress(ValueError):
-                prompt = self._render(chat.messages[:number], tools=chat.tools, add_generation_prompt=True)
+                prompt = self._written(chat, chat.messages[:number], add_generation_prompt=True)
                 start = len(prompt) if text.startswith(prompt) else None
         if start is not None and len(message) == 2 and text.startswith(message["content"], start):
             return start, start + len(message["content"])
@@ -178,7 +213,7 @@ class Encoder:
         for stand_in in stand_ins:
             messages = [*chat.messages[:number], stand_in, *chat.messages[number + 1 :]]
             with contextlib.suppress(ValueError):
-                before, after = self._render(messages, tools=chat.tools).split(_MARKER)
+                before, after = self._written(chat, messages).split(_MARKER)
                 start = _shared(before, text) if start is None else start
                 return start, max(start, len(text) - _shared(after[::-1], text[::-1]))
         if start is None or not self._template.turn_ends:
@@ -210,6 +245,13 @@ class Encoder:
         if not content.is_chat and ids[: len(self._opening)] != self._opening:
             ids, counted = self._opening + ids, [False] * len(self._opening) + counted
         return Tokens(ids, counted)
+
+
+def _is_in(part: str, text: str) -> bool:
+    """By its words, since a template may trim it, quote it as JSON or write its tags anew."""
+    return part in text or all(
+        word in text for word in re.findall(r"[A-Za-z0-9]+", re.sub(r"</?\w+>", " ", part))
+    )
 
 
 def _shared(one: str, other: str) -> int:

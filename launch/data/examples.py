@@ -19,6 +19,7 @@ _ROLES = {
 }
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _CHATS = ("messages", "conversations", "conversation")
+_VARIABLES = "chat_template_kwargs"
 _IGNORED = -100
 
 
@@ -27,6 +28,7 @@ class Conversation:
     messages: list[Message]  # As `transformers` takes them.
     tools: list[Any] | None
     answers: list[int]  # Which of the messages count.
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the chat template.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,10 @@ def format_of(where: str, record: Mapping[str, Any]) -> tuple[str, ...] | None:
 
 def read(where: str, record: Mapping[str, Any], fields: tuple[str, ...]) -> Example:
     """`fields` are from `format_of`."""
-    record = {name.strip().lower(): value for name, value in record.items() if not _is_empty(value)}
+    kept: list[Any] = [[]] * (
+        fields[0] == "input_ids"
+    )  # Empty labels are not absent ones, which count every token.
+    record = {name.strip().lower(): x for name, x in record.items() if x in kept or not _is_empty(x)}
     try:
         return Example(where, _READERS.get(fields[0], _chat)(record))
     except _Bad as error:
@@ -98,7 +103,11 @@ def _chat(record: dict[str, Any]) -> Conversation:
 
 def _completion(record: dict[str, Any]) -> Conversation | Completion:
     prompt, completion = (_maybe_messages(record.get(name, "")) for name in ("prompt", "completion"))
-    if isinstance(prompt, list) or isinstance(completion, list) or "system" in record or "tools" in record:
+    if (
+        isinstance(prompt, list)
+        or isinstance(completion, list)
+        or {"system", "tools", _VARIABLES} & {*record}
+    ):
         asked, answered = (
             part if isinstance(part, list) else [{"role": role, "content": part}]
             for role, part in (("user", prompt), ("assistant", completion))
@@ -140,9 +149,9 @@ _READERS: dict[str, Callable[[dict[str, Any]], Conversation | Completion | Token
 }
 # What each format reads, by its first field.
 USED = {
-    **{name: {name, "system", "tools"} for name in _CHATS},
-    "prompt": {"prompt", "completion", "system", "tools"},
-    "instruction": {"instruction", "input", "output", "history", "system", "tools"},
+    **{name: {name, "system", "tools", _VARIABLES} for name in _CHATS},
+    "prompt": {"prompt", "completion", "system", "tools", _VARIABLES},
+    "instruction": {"instruction", "input", "output", "history", "system", "tools", _VARIABLES},
     "input_ids": {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"},
 }
 FIELDS = frozenset(_MEDIA).union(*USED.values())
@@ -161,10 +170,19 @@ def _conversation(record: dict[str, Any], turns: list[Any], last: int | None = N
     answers = [
         number
         for number, message in enumerate(messages)
-        if message.pop("weight", 1) and message["role"] == "assistant" and number >= first
+        if all([message.pop(name, 1) for name in ("weight", "train", "loss")])  # noqa: C419
+        if message["role"] == "assistant" and number >= first
         if message["content"] or "tool_calls" in message  # An empty one would teach it to say nothing.
     ]
-    return Conversation(messages, _list(record, "tools") or None, answers)
+    variables = _parsed(record.get(_VARIABLES, {}))
+    if not isinstance(variables, dict):
+        raise _Bad(f'{_VARIABLES!r} must be an object, such as {{"enable_thinking": false}}.')
+    return Conversation(
+        messages,
+        _list(record, "tools") or None,
+        answers,
+        {name: value for name, value in variables.items() if value is not None},
+    )
 
 
 def _message(turn: Any, number: int) -> Message:

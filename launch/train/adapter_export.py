@@ -27,6 +27,7 @@ class Run:
     """`record` is its run.json, `model` its abstract base, and `base` where that is if it has moved."""
 
     def __init__(self, record: dict[str, Any], model: Any, base: str | None) -> None:
+        self._is_moved = base is not None
         self._record, self._model, self._name = record, model, base or record["model"]["name"]
         names = ("lora", "lora_alpha", "lora_targets", "seed")
         self._settings = Settings(precision="f32", **{name: record["settings"][name] for name in names})
@@ -56,6 +57,8 @@ class Run:
             raise UsageError(
                 "The run began with random weights, which PEFT cannot load. Leave out --adapter."
             )
+        if self._is_moved:  # The folder will name it as the base.
+            self.merged(trained, "bfloat16")
         tensors, ranks = self._peft_tensors(_by_kernel(trained))
         rank, alpha = self._settings.lora, adapters.alpha(self._settings)
         others = {module: each for module, each in ranks.items() if each != rank}

@@ -110,7 +110,7 @@ def _with_template(tokenizer: Any, settings: Settings, folder: Path, stored: dic
         return tokenizer
     if tokenizer is None:
         raise UsageError(f"--chat-template needs a model with a tokenizer, and {settings.model} reads bytes.")
-    path = Path(settings.chat_template).expanduser()
+    path, has_template = Path(settings.chat_template).expanduser(), bool(tokenizer.template)
     if stored and stored["settings"].get("chat_template") == settings.chat_template and not path.exists():
         path = folder / "tokenizer" / "chat_template.jinja"
     try:
@@ -125,5 +125,13 @@ def _with_template(tokenizer: Any, settings: Settings, folder: Path, stored: dic
             f"--chat-template {path} is no chat template. Name a Jinja file that reads `messages`."
         )
     with as_usage_errors():
-        chat.Template.of(tokenizer := tokenizer.with_template(template))
+        ends = chat.Template.of(tokenizer := tokenizer.with_template(template)).turn_ends[:1]
+    # A base model's head has near-equal rows for the tokens that it never saw, and LoRA cannot part them.
+    if settings.lora and not stored and not {*ends} <= {*tokenizer.end_tokens} and not has_template:
+        raise UsageError(
+            f"--chat-template {path} ends a turn with {tokenizer.backend.id_to_token(ends[0])}, which this "
+            "model has not learnt to write, and --lora cannot teach it. End turns with {{ eos_token }}, "
+            "leave "
+            "out --lora, or choose the model's instruction-tuned version."
+        )
     return tokenizer

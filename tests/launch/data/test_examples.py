@@ -98,6 +98,9 @@ def each_turn(body, after=""):
 
 
 PROMPT = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+CUTTING = (
+    "<s>{{ m.role }}\n{{ m.content if loop.last or m.role == 'user' else m.content.split('> ')[-1] }}<|end|>"
+)
 ONE, TWO = "<think>why</think> one", "<think>how</think> two"
 TEMPLATES = {
     "no marks": (CHAT, [f"{ONE}<|end|>", f"{TWO}<|end|>"]),
@@ -109,17 +112,10 @@ TEMPLATES = {
         ),
         [f"{ONE}<|end|>", f"{TWO}<|end|>"],
     ),
-    "drops earlier reasoning": (
-        each_turn(
-            "<s>{{ m.role }}\n{{ m.content if loop.last else m.content.split('> ')[-1] }}<|end|>", PROMPT
-        ),
-        ["one<|end|>", f"{TWO}<|end|>"],
-    ),
+    "drops earlier reasoning": (each_turn(CUTTING, PROMPT), ["one<|end|>", f"{TWO}<|end|>"]),
     "prompts with more than it keeps": (
-        each_turn(
-            "<s>{{ m.role }}\n{{ m.content.split('> ')[-1] }}<|end|>", PROMPT.replace("\n", "\n<think>")
-        ),
-        ["one<|end|>", "two<|end|>"],
+        each_turn(CUTTING, PROMPT.replace("\n", "\n<think>")),
+        ["one<|end|>", "how</think> two<|end|>"],
     ),
     "moves text to the last question": (
         each_turn(
@@ -230,3 +226,32 @@ def test_conversations_need_a_template_and_do_not_mix_with_text(read, tmp_path):
     (tmp_path / "b.txt").write_text("Some text.")
     with pytest.raises(UsageError, match="a run takes one kind"):
         load(tmp_path / "b.txt", tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("dropping", "number"),
+    [("{% set messages = messages[1:] %}" + CHAT, 1), (CHAT, 3)],
+    ids=["the system message", "the last answer's reasoning"],
+)
+def test_text_that_the_template_drops_is_refused(read, dropping, number):
+    question, answer = turns(QUESTION, ANSWER)
+    with pytest.raises(UsageError, match=f"leaves out text of message {number}"):
+        read({"messages": [SYSTEM, question, answer | {"reasoning_content": "Hmm"}]}, template=dropping)
+
+
+def test_a_records_variables_reach_the_template_and_its_messages_may_opt_out(read, model):
+    first, skipped, *rest = turns(QUESTION, "no", QUESTION, ANSWER)
+    record = {
+        "messages": [first, skipped | {"train": False}, *rest],
+        "chat_template_kwargs": {"mode": "class"},
+    }
+    corpus = read(record, template="{{ mode }}" + CHAT)
+    assert model.backend.decode(token_lists(corpus)[0], False).startswith("class")
+    assert [text[: len(ANSWER)] for text in counted_texts(corpus, model)] == [ANSWER]
+    with pytest.raises(UsageError, match="set 'chat_template', which is no variable"):
+        read(record | {"chat_template_kwargs": {"chat_template": "other"}})
+
+
+def test_empty_labels_are_refused(read):
+    with pytest.raises(UsageError, match="'labels' must be a list of whole numbers"):
+        read({"input_ids": [5, 6, 7], "labels": []})

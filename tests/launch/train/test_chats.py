@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,10 @@ from flax import nnx
 
 import shunter
 from shunter.launch.cli import main as cli
-from shunter.launch.train import job, run_record
+from shunter.launch.errors import UsageError
+from shunter.launch.train import job, run_data, run_record
+from shunter.launch.train.model_source import ModelSource
+from shunter.launch.train.settings import Settings
 from shunter.layers.models.hub import library as hub_library
 from tests.support.corpora import CHAT, END, TURN, model_folder
 from tests.support.runs import SMALL, rows
@@ -92,3 +96,13 @@ def test_a_run_has_the_mean_loss_of_its_answers_and_its_export_can_chat(here, co
     with hub_library.transformers() as transformers:
         assert transformers.AutoTokenizer.from_pretrained("out").chat_template == CHAT
         assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [END, TURN]
+
+
+def test_lora_refuses_to_teach_a_base_model_a_new_end_token(here):
+    with pytest.raises(UsageError, match=r"ends a turn with <\|end\|>.* --lora cannot teach it"):
+        run_data._with_template(
+            ModelSource.find("model").tokenizer(),
+            Settings(chat_template="chat.jinja", lora=2),
+            Path("run"),
+            None,
+        )

@@ -105,8 +105,9 @@ def test_a_base_that_is_gone_or_changed_is_refused(run, tmp_path, monkeypatch):
     )
     weights["model.norm.weight"] = weights["model.norm.weight"] + 1e-6
     safetensors.numpy.save_file(weights, path)
-    with pytest.raises(UsageError, match="has other weights"):
-        export_run(run, tmp_path / "out", base="other")
+    for adapter in (False, True):
+        with pytest.raises(UsageError, match="has other weights"):
+            export_run(run, tmp_path / "out", base="other", adapter=adapter)
     with pytest.raises(UsageError, match="--lora was 2 and is now 4"):
         resume(run, lora=4)
     with pytest.raises(UsageError, match="began with other weights"):
