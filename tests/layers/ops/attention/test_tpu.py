@@ -16,11 +16,13 @@ from tests.layers.ops.attention.cases import CASES, assert_documents_are_indepen
 pytestmark = pytest.mark.usefixtures("small_tpu_and_no_race")
 
 F32 = jnp.float32
+NOT_TAKEN = [name for name, case in CASES.items() if case.sinks or "return_residual" in case.options]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CASES if name != "deterministic"])  # Here all are.
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("deterministic", *NOT_TAKEN)])
 def test_attention(name):
+    # Here every gradient is deterministic.
     # TPUs have no float16, so that case is the one for float32.
     dtype = F32 if CASES[name].dtype == jnp.float16 else None
     with shunter.options(strict=False):
@@ -61,6 +63,12 @@ def test_the_table_lists_just_the_blocks_that_are_not_empty(masks, band):
         assert entries[:count].tolist() == (2 * wanted + row.all((0, 2))[wanted]).tolist()
         # A step past the count names the block that is there already, so nothing is fetched.
         assert len(set(entries[max(count - 1, 0) :] // 2)) == 1
+
+
+@pytest.mark.parametrize("name", NOT_TAKEN)
+def test_sinks_and_the_logsumexp_are_refused_with_the_reason(name):
+    with pytest.raises(shunter.FallbackError, match=r"sinks|logsumexp|return_residual"):
+        jax.eval_shape(CASES[name].function("mosaic_tpu"), *CASES[name].arrays())
 
 
 def test_what_the_kernels_cannot_take_falls_back_with_the_reason():
