@@ -11,7 +11,9 @@ fi
 PATH="$PATH:/usr/sbin:/sbin"
 examples="$(dirname "$0")/../../../examples"
 state="$(mktemp -d)"
-trap 'rm -rf "$state"' EXIT
+# The daemons write here until this script has ended, so their files go with the mount and not by rm.
+mount -t tmpfs tmpfs "$state"
+trap 'umount --lazy "$state" && rmdir "$state" || true' EXIT
 chmod 755 "$state"
 
 hostname localhost
