@@ -131,7 +131,6 @@ def _with_template(tokenizer: Any, settings: Settings, folder: Path, stored: dic
         raise UsageError(
             f"--chat-template {path} ends a turn with {tokenizer.backend.id_to_token(ends[0])}, which this "
             "model has not learnt to write, and --lora cannot teach it. End turns with {{ eos_token }}, "
-            "leave "
-            "out --lora, or choose the model's instruction-tuned version."
+            "leave out --lora, or choose the model's instruction-tuned version."
         )
     return tokenizer
