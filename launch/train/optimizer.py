@@ -44,11 +44,6 @@ def _adamw(
     return shunter.offload(plain) if "optimizer" in settings.offload else plain
 
 
-def compiler_options(settings: Settings) -> dict[str, Any]:
-    # XLA counts moments on the host as if they were on the GPU, and repeats matmuls to make room for them.
-    return {"xla_disable_hlo_passes": "rematerialization"} if "optimizer" in settings.offload else {}
-
-
 def abstract_state(settings: Settings, params: Weights, count: Any) -> optax.ScaleByAdamState:
     """Offloading changes only where the moments lie, so checkpoints pass both ways."""
     moments = jax.tree.map(on_host, params) if "optimizer" in settings.offload else params

@@ -17,7 +17,7 @@ import shunter
 from shunter.launch.data.batches import IGNORED, rows_at
 from shunter.launch.data.corpus import Corpus
 from shunter.launch.errors import as_usage_errors
-from shunter.launch.train import adapters, blocks, master_weights, optimizer, overlap
+from shunter.launch.train import adapters, blocks, compiler_options, master_weights, optimizer
 from shunter.launch.train.accumulation import accumulating
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.stacking import Stacking
@@ -43,8 +43,7 @@ class Step:
         # Then no gradient waits for a collective, which should run beside the next block.
         self._is_alone = self._mesh.size == self._mesh.shape["tensor"]
         model = _abstract_model(recipe)
-        options = overlap.compiler_options(recipe, model.layers[0])
-        options |= optimizer.compiler_options(self._settings)
+        options = compiler_options.for_step(recipe, model.layers[0])
         self.stacking = Stacking(recipe.stages)
         model = self.stacking.model(model, remat=self._settings.remat)
         trainable = nnx.LoRAParam if self._settings.lora else recipe.source.trainable

@@ -1,4 +1,4 @@
-"""What XLA is told so that the step's collectives run beside its computation, under any starter."""
+"""What XLA is told about the step. These are the step's own options, so they hold under any starter."""
 
 import math
 import os
@@ -10,11 +10,24 @@ from shunter.launch.train.recipe import Recipe
 from shunter.runtime.sharding.axes import WEIGHT_AXES
 
 
-def compiler_options(recipe: Recipe, block: Any) -> dict[str, Any]:
+def for_step(recipe: Recipe, block: Any) -> dict[str, Any]:
     """`block` is any one of the sharded model's. A flag that is in the user's `XLA_FLAGS` is left out."""
+    wanted: dict[str, Any] = {}
+    if "optimizer" in recipe.settings.offload:
+        # XLA counts moments on the host as if they were on the GPU, and repeats matmuls to make room.
+        wanted["xla_disable_hlo_passes"] = "rematerialization"
+    if recipe.mesh.devices.flat[0].platform in ("gpu", "cuda"):
+        if not recipe.settings.stock:
+            # Our kernels leave XLA only plain matmuls. It would compile and time many Triton kernels for
+            # each, and the step would be no faster than on cuBLAS.
+            wanted["xla_gpu_enable_triton_gemm"] = False
+        if recipe.mesh.size > 1:
+            wanted |= _to_overlap_collectives(recipe, block)
+    return {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def _to_overlap_collectives(recipe: Recipe, block: Any) -> dict[str, Any]:
     mesh = recipe.mesh
-    if mesh.size == 1 or mesh.devices.flat[0].platform not in ("gpu", "cuda"):
-        return {}
     wanted: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True}
     if mesh.shape.get("expert", 1) > 1:
         # Between processes, XLA's own ragged all-to-all needs peer access throughout, and otherwise raises.
@@ -32,4 +45,4 @@ def compiler_options(recipe: Recipe, block: Any) -> dict[str, Any]:
         layer = sum(sizes) + min(sizes) - 1
         wanted["xla_gpu_all_gather_combine_threshold_bytes"] = min(layer * shards, 2**31 - 1)
         wanted["xla_gpu_reduce_scatter_combine_threshold_bytes"] = min(layer, 2**31 - 1)
-    return {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    return wanted
