@@ -1,7 +1,8 @@
 """`gated_mlp` with LoRA adapters, on the kernels that it has without.
 
-`x @ gate + low @ gate_b` is one matmul of `[x, low]` with the two weights stacked, so the adapters' terms
-reach the activation in the kernels' own accumulators. `down_a` joins `down` as more columns in the same way.
+`x @ gate + low @ gate_b` is one sum, so the adapters' terms reach the activation in the kernels' own
+accumulators. In FP8 it is one matmul of `[x, low]` with the two weights stacked, and `down_a` joins `down` as
+more columns.
 
 The operands are those of the plain op, then `low` (`x` times the first factors of gate and up), `gate_b`,
 `up_b` and `down_a`. The results are `hidden @ down` and `hidden @ down_a`. The gradients of the large weights
@@ -41,11 +42,15 @@ def reference(*operands: Any, activation: Activation) -> tuple[jax.Array, jax.Ar
     return project(gated, raised, down, down_a)
 
 
-def joined(large: jax.Array, small: jax.Array, axis: int, itemsize: int = 2) -> jax.Array:
-    """The two along `axis`, and zeros after them. `itemsize` is that of the matmul's operands."""
+def padded(small: jax.Array, axis: int, itemsize: int = 2) -> jax.Array:
+    """With zeros after its rank, which is `axis`. `itemsize` is that of the matmul's operands."""
     padding = [(0, 0)] * small.ndim
     padding[axis] = (0, -small.shape[axis] % (_ROW_BYTES // itemsize))
-    return jnp.concatenate([large.astype(small.dtype), jnp.pad(small, padding)], axis)
+    return jnp.pad(small, padding)
+
+
+def _joined(large: jax.Array, small: jax.Array, axis: int) -> jax.Array:
+    return jnp.concatenate([large.astype(small.dtype), padded(small, axis, 1)], axis)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,18 +71,14 @@ class InFP8:
     def forward(self, *operands: Any, **static: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
         x, gate, up, down, gate_bias, up_bias, low, gate_b, up_b, down_a = operands
         pairs = (x, low, -1), (gate, gate_b, 0), (up, up_b, 0), (down, down_a, 1)
-        y, saved = self.plain_forward(
-            *(joined(a, b, axis, 1) for a, b, axis in pairs), gate_bias, up_bias, **static
-        )
+        y, saved = self.plain_forward(*(_joined(*pair) for pair in pairs), gate_bias, up_bias, **static)
         out = down.shape[1]
         return (y[..., :out], y[..., out : out + down_a.shape[1]]), (saved, gate, up, down, gate_b, down_a)
 
     def backward(self, saved: Any, cotangents: Any, **static: Any) -> tuple[Any, ...]:
         saved, gate, up, down, gate_b, down_a = saved
         (features, rank), (out, down_rank) = (len(gate), len(gate_b)), (down.shape[1], down_a.shape[1])
-        dx, terms, d_biases = self.plain_pull_back(
-            saved, joined(cotangents[0], cotangents[1], -1, 1), **static
-        )
+        dx, terms, d_biases = self.plain_pull_back(saved, _joined(cotangents[0], cotangents[1], -1), **static)
         (rows_t, d_gated_t), (_, d_raised_t), (hidden_t, dy_t) = terms
         (x_t, low_t), (dy_t, d_low_t) = _split(rows_t, features), _split(dy_t, out)
         matmul = functools.partial(self.matmul, dtype=dx.dtype, long_sums=True)

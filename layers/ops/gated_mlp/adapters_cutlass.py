@@ -1,4 +1,4 @@
-"""`gated_mlp` with adapters in 16 bits on Hopper. Only the two fused kernels get joined operands."""
+"""`gated_mlp` with adapters in 16 bits on Hopper."""
 
 import functools
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from shunter.layers.ops.gated_mlp import adapters, cutlass
-from shunter.layers.ops.gated_mlp.adapters import joined
+from shunter.layers.ops.gated_mlp.adapters import padded
 from shunter.layers.ops.matmul.matrices import shaped_like
 
 tilings, supports = cutlass.tilings, cutlass.supports
@@ -15,8 +15,10 @@ residuals = f"{adapters.OPERANDS}, ... hidden, ... hidden"
 
 def _forward(*operands: Any, save: bool, **static: Any) -> tuple[Any, Any]:
     x, gate, up, down, gate_bias, up_bias, low, gate_b, up_b, down_a = operands
-    wide = joined(x, low, -1), joined(gate, gate_b, 0), joined(up, up_b, 0)
-    *saved, product = cutlass.gated_product(*wide, gate_bias, up_bias, save=save, **static)
+    small = padded(cutlass.at_least_two_rows(low), 1), padded(gate_b, 0), padded(up_b, 0)
+    *saved, product = cutlass.gated_product(
+        x, gate, up, gate_bias, up_bias, adapters=small, save=save, **static
+    )
     results = shaped_like(product @ down, x), shaped_like(product @ down_a, x)
     return results, save and (*operands, *(shaped_like(each, x) for each in saved))
 
@@ -24,8 +26,8 @@ def _forward(*operands: Any, save: bool, **static: Any) -> tuple[Any, Any]:
 def _backward(saved: Any, cotangents: Any, **static: Any) -> tuple[Any, ...]:
     x, gate, up, down, *biases, low, gate_b, up_b, down_a, gated, raised = saved
     rows, low, dy, d_low, gated, raised = map(cutlass.at_least_two_rows, (x, low, *cotangents, gated, raised))
-    wide = joined(dy, d_low, 1), joined(down, down_a, 1)
-    d_gated, d_raised, product = cutlass.pull_back_product(*wide, gated, raised, **static)
+    small = padded(d_low, 1), padded(down_a, 1)
+    d_gated, d_raised, product = cutlass.pull_back_product(dy, down, gated, raised, adapters=small, **static)
     return (
         shaped_like(cutlass.input_gradient(d_gated, gate, d_raised, up), x),
         *(rows.T @ d_gated, rows.T @ d_raised, product.T @ dy),

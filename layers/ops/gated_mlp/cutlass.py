@@ -1,6 +1,7 @@
 """`gated_mlp` in 16 bits on Hopper: CuTe kernels where an epilogue gains, and XLA for the other matmuls."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ def gated_product(
     gate: jax.Array,
     up: jax.Array,
     *biases: jax.Array | None,
+    adapters: Sequence[jax.Array | None] = (None,) * 3,
     activation: str,
     tiling: int,
     save: bool,
@@ -48,20 +50,27 @@ def gated_product(
     return cute_call.call(
         fused_kernel.forward,
         (hidden, hidden, hidden) if save else (None, None, hidden),
-        *(rows, gate, up, *(None if bias is None else bias[None] for bias in biases)),
+        *(rows, gate, up, *(None if bias is None else bias[None] for bias in biases), *adapters),
         activation=activation,
         schedule=Schedule(tiling),
     )
 
 
 def pull_back_product(
-    dy: jax.Array, down: jax.Array, gated: jax.Array, raised: jax.Array, *, activation: str, tiling: int
+    dy: jax.Array,
+    down: jax.Array,
+    gated: jax.Array,
+    raised: jax.Array,
+    *,
+    adapters: Sequence[jax.Array | None] = (None,) * 2,
+    activation: str,
+    tiling: int,
 ) -> Any:
     """The gradients of the two projections, and their gated product again."""
     return cute_call.call(
         fused_kernel.backward,
         [jax.ShapeDtypeStruct(gated.shape, gated.dtype)] * 3,
-        *(dy, down, gated, raised),
+        *(dy, down, gated, raised, *adapters),
         aliases={2: 0, 3: 1},
         activation=activation,
         schedule=Schedule(tiling),

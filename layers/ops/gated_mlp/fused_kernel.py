@@ -4,6 +4,7 @@
 #           sums and their gated product.
 # Backward: The product's cotangent, dy @ down.T, never reaches memory. The epilogue reads the two
 #           pre-activations, overwrites them with their gradients, and makes the product again.
+# Adapters: Their terms continue the same sums: low @ gate_b and low @ up_b, or d_low @ down_a.T.
 # Tiling:   A thread takes 8 columns of a row, and neighbouring threads take neighbouring columns.
 # Limits:   Both feature sizes are multiples of 8.
 
@@ -16,7 +17,15 @@ from cutlass import Constexpr, Float32, Int32, cute
 from shunter.layers.ops.cute import words
 from shunter.layers.ops.gated_mlp import activation_kernel
 from shunter.layers.ops.matmul import kernel as matmul_kernel
-from shunter.layers.ops.matmul.kernel import EPILOGUE_WARPS, HALF_ROW_BYTES, PANEL, ROWS, Epilogue, Half
+from shunter.layers.ops.matmul.kernel import (
+    EPILOGUE_WARPS,
+    HALF_ROW_BYTES,
+    PANEL,
+    ROWS,
+    Epilogue,
+    Half,
+    transposed,
+)
 
 FORWARD_TILE, BACKWARD_TILE = (2 * ROWS, PANEL), (2 * ROWS, 2 * PANEL)
 
@@ -110,7 +119,6 @@ class Backward(Epilogue):
         return activation_kernel.product_and_gradients(self.activation, *operands)
 
 
-@cute.jit
 def forward(
     stream: Any,
     x: cute.Tensor,
@@ -118,30 +126,34 @@ def forward(
     up: cute.Tensor,
     gate_bias: cute.Tensor | None,  # Each is `[1, hidden]`.
     up_bias: cute.Tensor | None,
+    low: cute.Tensor | None,
+    gate_b: cute.Tensor | None,
+    up_b: cute.Tensor | None,
     gated: cute.Tensor | None,
     raised: cute.Tensor | None,
     product: cute.Tensor,
     activation: Constexpr,
     schedule: Constexpr,
 ) -> None:
-    weights = (matmul_kernel.transposed(gate), matmul_kernel.transposed(up))
     matmul_kernel.launch(
         stream,
-        [(x, *weights)],
+        [(x, transposed(gate), transposed(up))],
         Forward(activation),
         (gate_bias, up_bias, gated, raised, product),
         x.element_type,
         schedule,
+        tail=None if low is None else (low, transposed(gate_b), transposed(up_b)),
     )
 
 
-@cute.jit
 def backward(
     stream: Any,
     cotangent: cute.Tensor,
     down: cute.Tensor,
     gated: cute.Tensor,
     raised: cute.Tensor,
+    d_low: cute.Tensor | None,
+    down_a: cute.Tensor | None,
     d_gated: cute.Tensor,
     d_raised: cute.Tensor,
     product: cute.Tensor,
@@ -156,4 +168,5 @@ def backward(
         (gated, raised, product),
         down.element_type,
         schedule,
+        tail=None if d_low is None else (d_low, down_a),
     )

@@ -118,6 +118,8 @@ def _load(terms: Any, table: Any, ring: Any, walk: Constexpr) -> None:
         for i in cutlass.range_constexpr(walk.terms):
             term = _viewed(terms[i], walk, table, split)
             step = _load_term(term, ring, row, column, start, steps, step, walk.gathers)
+        if cutlass.const_expr(walk.tail_steps > 0):
+            step = _load_term(terms[-1], ring, row, column, Int32(0), walk.tail_steps, step, False)
     # The other block signals this one's barriers, so this one must outlive its last signal.
     for _ in cutlass.range(STAGES, unroll=1):
         stage, lap = slot(step)
@@ -237,11 +239,13 @@ def launch(
     schedule: Schedule,
     attempts: int = 1,
     grouped: tuple[Callable[[Walk], Walk], cute.Tensor] | None = None,
+    tail: Sequence[cute.Tensor] | None = None,
 ) -> None:
     """Each term is a left operand, `[rows, k]`, then one or two right ones, `[columns, k]`. Terms are alike.
 
     The epilogue gets `tensors`, and each term's or split's matmul rounded to `dtype`. The kernel is
-    launched `attempts` times. `grouped` is what makes another walk of the usual one, and its table.
+    launched `attempts` times. `grouped` is what makes another walk of the usual one, and its table. `tail`
+    is a term with a `k` of its own, which continues the sum of a single term that is not split or grouped.
     """
     left, *rights = terms[0]
     gathers = isinstance(left, gather.Gathered)
@@ -273,6 +277,7 @@ def launch(
         schedule.splits,
         len(terms),
         steps,
+        -(-tail[0].shape[1] // depth) if tail else 0,
         schedule.processors,
         gathers,
         schedule.promotes,
@@ -285,7 +290,7 @@ def launch(
         return tuple(map(tuple, [first, *panels]))
 
     operands = (
-        tuple(copiers(*term) for term in terms),
+        tuple(copiers(*term) for term in (*terms, tail) if term),
         table,
         tensors,
         mma,

@@ -23,6 +23,7 @@ class Walk:
     splits: int  # Of the contraction. Each is a tile of its own.
     terms: int
     steps: int  # Of each split.
+    tail_steps: int  # Of a short term that continues the sum.
     processors: int
     gathers: bool  # Whether the left operand is `gather.Gathered`.
     promotes: bool
@@ -47,7 +48,7 @@ class Walk:
     def steps_in(self, table: Any, turn: Any) -> Any:
         """Of this block's sum number `turn`. With a table, all of a tile's terms are one sum."""
         if table is None:
-            return self.steps
+            return self.steps + self.tail_steps
         tile = cute.arch.block_idx()[0] // PAIR + turn * self.pairs
         return self.span(table, self.place(tile)[2])[1] * self.terms
 

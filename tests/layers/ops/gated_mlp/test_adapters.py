@@ -33,13 +33,14 @@ def test_in_fp8_it_is_as_accurate_as_the_usual_recipe():
 
 
 def test_the_hopper_backend_is_right_with_plain_jax_in_place_of_its_two_kernels(monkeypatch):
-    def gated_product(x, gate, up, *biases, **static):
-        gated, raised = (cutlass.at_least_two_rows(x) @ weight for weight in (gate, up))
+    def gated_product(x, gate, up, *biases, adapters, **static):
+        rows, (low, gate_b, up_b) = cutlass.at_least_two_rows(x), adapters
+        gated, raised = rows @ gate + low @ gate_b, rows @ up + low @ up_b
         return gated, raised, reference.product(gated, raised, "silu")
 
-    def pull_back_product(dy, down, gated, raised, **static):
+    def pull_back_product(dy, down, gated, raised, adapters, **static):
         product, pull_back = jax.vjp(functools.partial(reference.product, activation="silu"), gated, raised)
-        return *pull_back(dy @ down.T), product
+        return *pull_back(dy @ down.T + adapters[0] @ adapters[1].T), product
 
     monkeypatch.setattr(cutlass, "gated_product", gated_product)
     monkeypatch.setattr(cutlass, "pull_back_product", pull_back_product)

@@ -59,17 +59,17 @@ def test_gated_mlp_with_biases(rows, features, hidden, dtype, given):
 
 
 @pytest.mark.parametrize(
-    ("rows", "features", "hidden", "quantize"),
+    ("rows", "features", "hidden", "ranks", "quantize"),
     [
-        ((2, 2048), 2048, 6144, None),
-        ((301,), 72, 200, None),
-        ((1,), 264, 520, None),
-        ((3, 1111), 528, 2832, "fp8"),
+        ((2, 2048), 2048, 6144, (16, 8, 20), None),
+        ((301,), 72, 200, (64, 72, 130), None),
+        ((1,), 264, 520, (16, 8, 20), None),
+        ((3, 1111), 528, 2832, (16, 8, 20), "fp8"),
     ],
 )
-def test_gated_mlp_with_adapters(rows, features, hidden, quantize):
+def test_gated_mlp_with_adapters(rows, features, hidden, ranks, quantize):
     args = stock.mlp_operands(rows, features, hidden, BF16)
-    factors = stock.adapter_factors(*args[1::2], BF16, ranks=(16, 8, 20))
+    factors = stock.adapter_factors(*args[1::2], BF16, ranks=ranks)
     assert_matmuls_are_right(stock.with_adapters(ops.gated_mlp), stock.adapted_mlp, quantize, *args, *factors)
 
 
