@@ -17,6 +17,7 @@ from shunter.layers.ops.cute import words
 TILE, WARPS = 128, 4
 ROWS, _COLUMNS = 16, 8
 _SAMPLED_ROWS = 128
+_MENDING_BLOCKS, _NOTES_AT_ONCE = 264, 4224  # Each of its warps reads all the notes.
 _DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 _LARGEST = {cutlass.Float8E4M3FN: 448.0, cutlass.Float8E5M2: 57344.0}
 # The guess leaves room for this many times the sample's sum, which is 1024 times its mean.
@@ -121,8 +122,9 @@ def _mend(
     through: Constexpr,
 ) -> None:
     count, peak = notes.shape[0] - 1, Float32(0)
-    for first in cutlass.range(0, count, 32, unroll_full=True):
-        peak = cute.arch.fmax(peak, notes[cutlass.min(first + cute.arch.lane_idx(), count - 1)])
+    for first in cutlass.range(0, count, _NOTES_AT_ONCE, unroll=1):
+        for at in cutlass.range(0, min(count, _NOTES_AT_ONCE), 32, unroll_full=True):
+            peak = cute.arch.fmax(peak, notes[cutlass.min(first + at + cute.arch.lane_idx(), count - 1)])
     chosen, tight = notes[count], scale_for(cute.arch.warp_reduction_max(peak), plain.element_type)
     # The sample's sum can overflow although every number is finite.
     if (tight > chosen) | (chosen > 2.0**127):
@@ -163,5 +165,5 @@ def scale_and_cast(
     block = (32 * WARPS, 1, 1)
     _attempt(x, plain, transposed, notes, through).launch(grid=(blocks, 1, 1), block=block, stream=stream)
     _mend(x, plain, transposed, notes, scale, through).launch(
-        grid=(-(-blocks // 4), 1, 1), block=block, stream=stream
+        grid=(min(-(-blocks // 4), _MENDING_BLOCKS), 1, 1), block=block, stream=stream
     )

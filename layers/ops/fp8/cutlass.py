@@ -14,6 +14,7 @@ from shunter.layers.ops.matmul import call
 from shunter.runtime.jaxpr.addable import addable
 
 _BLOCKS = 1056  # Each draws the sample once. This is 8 for each processor of an H100; 4 took 3% longer.
+_MOST_TILES_A_BLOCK = 4  # Over a longer walk, blocks drift apart, and their writes no longer lie together.
 
 
 def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str | None:
@@ -48,7 +49,7 @@ def quantize(
         matrix = matrix.astype(through)
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (matrix.shape, matrix.shape[::-1])]
     if bound is None:
-        blocks = min(tiles(matrix), _BLOCKS)
+        blocks = min(tiles(matrix), max(_BLOCKS, tiles(matrix) // _MOST_TILES_A_BLOCK))
         shapes += [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (1, blocks * cast_kernel.WARPS + 1)]
         plain, transposed, (scale,), _ = cute_call.call(
             cast_kernel.scale_and_cast, shapes, matrix, blocks=blocks, through=through

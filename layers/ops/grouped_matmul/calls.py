@@ -1,6 +1,7 @@
 """Calls the grouped kernels from JAX. This file imports without the CuTe DSL."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from shunter.layers.ops.cute import call as cute_call
 from shunter.layers.ops.fp8 import cutlass as fp8
 from shunter.layers.ops.fp8.reference import VALUES, Operand
 from shunter.layers.ops.grouped_matmul import groups
-from shunter.layers.ops.matmul.schedule import PAIR, ROWS
+from shunter.layers.ops.matmul.schedule import PAIR, ROWS, pair_tiles
 
 # Which axes of the kernels are a matmul's columns, its contraction and the groups.
 FORWARD, BACKWARD = (2, 1, 0), (1, 2, 0)
 FP8_FORWARD = (0, 2, 1)  # Of the transpose that `quantize_kernels` makes.
+# Over this many rows, the tensor cores' own FP8 sum shrinks by under 0.3%. See matmul/main_loops.py.
+LONGEST_DIRECT_SUM = 1536
 
 
 def unsupported(x: jax.ShapeDtypeStruct, kernels: jax.ShapeDtypeStruct, multiple: int) -> str | None:
@@ -52,23 +55,39 @@ def by_rows(
 
 def by_contraction(left: jax.Array, right: jax.Array, *bounds: jax.Array) -> jax.Array:
     """Each group's `left.T @ right`."""
-    return _stacked(jax.ShapeDtypeStruct((left.shape[1], right.shape[1]), left.dtype), bounds, left, right)
+    from shunter.layers.ops.grouped_matmul import kernel
+
+    table = cute_call.as_words(jnp.arange(len(bounds[0]), dtype=jnp.int32), *bounds)
+    return _stacked(kernel.by_contraction, (left.shape[1], right.shape[1]), left.dtype, table, left, right)
 
 
 def by_fp8_contraction(
     left: Operand, right: Operand, bounds: Sequence[jax.Array], dtype: DTypeLike
 ) -> jax.Array:
     """Each group's `left @ right.T`, over its columns of both, which are a multiple of 128."""
-    each = jax.ShapeDtypeStruct((len(left.values), len(right.values)), dtype)
-    return _stacked(each, bounds, left.values, right.values, left.scale[None], right.scale[None])
-
-
-def _stacked(each: jax.ShapeDtypeStruct, bounds: Sequence[jax.Array], *operands: jax.Array) -> jax.Array:
     from shunter.layers.ops.grouped_matmul import kernel
 
-    table = cute_call.as_words(jnp.arange(len(bounds[0]), dtype=jnp.int32), *bounds)
-    result = jax.ShapeDtypeStruct((len(table) * each.shape[0], each.shape[1]), each.dtype)
-    return cute_call.call(kernel.by_contraction, [result], table, *operands)[0].reshape(-1, *each.shape)
+    each = len(left.values), len(right.values)
+    operands = left.values, right.values, left.scale[None], right.scale[None]
+    return _stacked(
+        kernel.by_fp8_contraction, each, dtype, *short_and_long(*bounds, pair_tiles(*each)), *operands
+    )
+
+
+def short_and_long(starts: jax.Array, ends: jax.Array, tiles_a_group: int) -> list[jax.Array]:
+    """Two tables of every group. Each begins with its own groups, and says how many tiles those have."""
+    is_long = ends - starts > LONGEST_DIRECT_SUM
+    order = jnp.argsort(is_long, stable=True).astype(jnp.int32)
+    return [
+        cute_call.as_words(at, starts[at], ends[at], jnp.full_like(at, own.sum() * tiles_a_group))
+        for at, own in ((order, ~is_long), (order[::-1], is_long))
+    ]
+
+
+def _stacked(launch: Any, each: tuple[int, int], dtype: DTypeLike, *operands: jax.Array) -> jax.Array:
+    """The first operand is a table of the groups."""
+    result = jax.ShapeDtypeStruct((len(operands[0]) * each[0], each[1]), dtype)
+    return cute_call.call(launch, [result], *operands)[0].reshape(-1, *each)
 
 
 def quantize_kernels(kernels: jax.Array, through: DTypeLike) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -5,11 +5,12 @@
 #                 also loads rows past the group's end, and the epilogue drops their results.
 # By contraction: The kernels' gradient. Each group is a split of the contraction. Its last step would read
 #                 the next group's rows. In 16 bits, TMA is made to fill those with zeros. FP8 needs
-#                 transposed copies in any case, and there each group is padded to whole steps.
+#                 transposed copies in any case, and there each group is padded to whole steps. It takes two
+#                 launches: one for the short groups, and a slower one that sums the long ones in float32.
 # Limits:         Rows of operands are multiples of 16 bytes, and results have 16 bits.
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -22,7 +23,7 @@ from shunter.layers.ops.matmul.schedule import PAIR, Schedule
 from shunter.layers.ops.matmul.store_kernel import Store
 from shunter.layers.ops.matmul.walk import Walk
 
-_GROUP, _START, _END = range(3)
+_GROUP, _START, _END, _LIVE_TILES = range(4)
 _FAR = 2**30
 
 
@@ -67,6 +68,9 @@ class _ByContraction(Walk):
 
 
 class _ByPaddedContraction(_ByContraction):
+    def live_tiles(self, table: Any) -> Any:
+        return cute.arch.make_warp_uniform(table[0, _LIVE_TILES])
+
     def span(self, table: Any, split: Int32) -> tuple[Any, Any]:
         start, end = table[split, _START], table[split, _END]
         first = Int32(cutlass.select_(start < end, start, Int32(_FAR))) // 128
@@ -119,6 +123,19 @@ class _InGroups(Epilogue):
 
     def _inner(self, method: str, tensors: Any, half: Half) -> None:
         getattr(self.inner, method)(tensors, half)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfLiveGroups(Epilogue):
+    """Gives `inner` each half with its group as its `part`."""
+
+    inner: Epilogue
+
+    def begin(self, tensors: Any, attempt: Int32) -> tuple[Any, Any]:
+        return cute.arch.block_idx()[0] // PAIR < tensors[0][0, _LIVE_TILES], tensors
+
+    def finish(self, tensors: Any, half: Half) -> None:
+        self.inner.finish(tensors[1], half._replace(part=tensors[0][half.part, _GROUP]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,16 +196,26 @@ def by_rows(stream: Any, *tensors: Any, order: Constexpr) -> None:
     launch_by_rows(stream, terms, order, table, _StoreRows(), (scale, result))
 
 
-def by_contraction(stream: Any, table: Any, left: Any, right: Any, *tensors: Any) -> None:
-    """Each group's `left.T @ right`, one below the other. FP8 operands come transposed, and with scales."""
+def _each_group(kind: type[Walk]) -> Callable[[Walk], Walk]:
+    return lambda dense: dataclasses.replace(kind(**vars(dense)), steps=0)
+
+
+def by_contraction(stream: Any, table: Any, left: Any, right: Any, result: Any) -> None:
+    """Each group's `left.T @ right`, one below the other."""
+    schedule, dtype = Schedule(splits=table.shape[0]), left.element_type
+    term, epilogue = (
+        (_ending_anywhere(left), _ending_anywhere(right)),
+        Store(schedule, False, left.shape[1], 1, dtype),
+    )
+    grouped = _each_group(_ByContraction), table
+    matmul_kernel.launch(stream, [term], epilogue, ((), result), dtype, schedule, grouped=grouped)
+
+
+def by_fp8_contraction(stream: Any, short: Any, long: Any, left: Any, right: Any, *tensors: Any) -> None:
+    """The same for `left @ right.T`, with two scales. Each table lists the groups of one launch first."""
     *scales, result = tensors
-    schedule = Schedule(splits=table.shape[0], promotes=bool(scales))
-    kind, handed = (_ByPaddedContraction, BFloat16) if scales else (_ByContraction, left.element_type)
-    term = (left, right) if scales else (_ending_anywhere(left), _ending_anywhere(right))
-    epilogue = Store(schedule, False, term[0].shape[0], 1, handed)
-    stored = (tuple(scales),) if scales else (), result
-
-    def walk(dense: Walk) -> Walk:
-        return dataclasses.replace(kind(**vars(dense)), steps=0)
-
-    matmul_kernel.launch(stream, [term], epilogue, stored, handed, schedule, grouped=(walk, table))
+    for table, promotes in (short, False), (long, True):
+        schedule = Schedule(splits=table.shape[0], promotes=promotes)
+        epilogue = _OfLiveGroups(Store(schedule, False, left.shape[0], 1, BFloat16))
+        stored, grouped = (table, ((tuple(scales),), result)), (_each_group(_ByPaddedContraction), table)
+        matmul_kernel.launch(stream, [(left, right)], epilogue, stored, BFloat16, schedule, grouped=grouped)

@@ -112,7 +112,7 @@ def _load_term(
 @cute.jit
 def _load(terms: Any, table: Any, ring: Any, walk: Constexpr) -> None:
     step, empty = Int32(0), ring[-1]
-    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
+    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.live_tiles(table), walk.pairs, unroll=1):
         row, column, split = walk.place(tile)
         start, steps = walk.span(table, split)
         for i in cutlass.range_constexpr(walk.terms):
@@ -131,6 +131,7 @@ def _load(terms: Any, table: Any, ring: Any, walk: Constexpr) -> None:
 def _finish(
     epilogue: Constexpr,
     tensors: Any,
+    table: Any,
     half: Int32,
     filled: Any,
     drained: Any,
@@ -138,7 +139,7 @@ def _finish(
     width: Constexpr,
 ) -> None:
     thread = cute.arch.thread_idx()[0] % WARPGROUP
-    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.tiles, walk.pairs, unroll=1):
+    for tile in cutlass.range(cute.arch.block_idx()[0] // PAIR, walk.live_tiles(table), walk.pairs, unroll=1):
         row, column, split = walk.place(tile)
         for index in cutlass.range(2 * walk.parts, unroll=1):
             place = Half(half, row * ROWS, (2 * column + index % 2) * width, split + index // 2, thread)
@@ -190,7 +191,7 @@ def _run(
     else:
         cute.arch.setmaxregister_decrease(_REGISTERS - 2 * registers)
         if warp < 8 + EPILOGUE_WARPS:
-            _finish(epilogue, tensors, half, filled, drained, walk, PANEL // len(terms[0][1:]))
+            _finish(epilogue, tensors, table, half, filled, drained, walk, PANEL // len(terms[0][1:]))
         else:
             _load(terms, table, (lefts, panels, full, empty), walk)
 

@@ -74,7 +74,7 @@ def direct(
     total = cute.make_rmem_tensor(mma.partition_shape_C((ROWS, 2 * PANEL)), Float32)
     kept = cute.make_rmem_tensor(32, Int32)
 
-    step, turns, first_steps = Int32(0), walk.turns(), walk.steps_in(table, 0)
+    step, turns, first_steps = Int32(0), walk.turns(table), walk.steps_in(table, 0)
     for turn in cutlass.range(turns, unroll=1):
         steps = walk.steps_in(table, turn)
         for k in cutlass.range(steps, unroll=1):
@@ -133,7 +133,7 @@ def promoting(mma: Any, buffers: Any, barriers: Any, table: Any, walk: Constexpr
     total = cute.make_rmem_tensor(2 * _OF_A_PANEL, Float32)
 
     step = Int32(0)
-    for turn in cutlass.range(walk.turns(), unroll=1):
+    for turn in cutlass.range(walk.turns(table), unroll=1):
         steps = walk.steps_in(table, turn)
         # Apart from the loop, in which any branch would make ptxas copy the total at each step.
         _promoted_step(mma, parts, (partial, total), barriers, step, True, dtype)

@@ -41,9 +41,15 @@ class Walk:
     def pairs(self) -> int:
         return min(self.processors // PAIR, self.tiles)
 
-    def turns(self) -> Int32:
+    def live_tiles(self, table: Any) -> Any:
+        """How many of the first `tiles` are walked. A pair of blocks that has none must not begin."""
+        return self.tiles
+
+    def turns(self, table: Any) -> Int32:
         """How many sums this block hands to the epilogue in all."""
-        return ((self.tiles - 1 - cute.arch.block_idx()[0] // PAIR) // self.pairs + 1) * self.parts
+        return (
+            (self.live_tiles(table) - 1 - cute.arch.block_idx()[0] // PAIR) // self.pairs + 1
+        ) * self.parts
 
     def steps_in(self, table: Any, turn: Any) -> Any:
         """Of this block's sum number `turn`. With a table, all of a tile's terms are one sum."""

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 # so the other receives nothing.
 TRAIN_EACH_WAY = """
     from shunter.launch.cli import main as cli
+    from shunter.launch.train import blocks
     from shunter.layers.models import mixture
 
     def train(name, *more, mesh=sys.argv[1]):
@@ -27,6 +28,7 @@ TRAIN_EACH_WAY = """
     train("bf16", "--precision=bf16", "--implementation=experts=cutlass")
     route = mixture.route
     mixture.route = lambda x, kernel, *rest, **options: route(x, 0 * kernel, *rest, **options)
+    blocks._call.clear_cache()  # It holds the trace of a block with the real router.
     train("skewed", "--precision=bf16", "--implementation=experts=cutlass")
 """
 # bf16 rounds by 2**-8, and each split sums in another order.

@@ -10,6 +10,7 @@ import pytest
 import shunter
 from shunter import ops
 from shunter.layers.ops.fp8 import cutlass, reference
+from shunter.layers.ops.grouped_matmul import calls
 from tests.support import stock_matmuls as stock
 from tests.support.numerics import (
     assert_200_runs_are_bit_equal,
@@ -36,6 +37,22 @@ def test_a_cast_gives_the_bits_that_jax_gives_whether_or_not_the_guess_holds(dty
         np.testing.assert_array_equal(plain.values.astype(F32), expected)
         np.testing.assert_array_equal(transposed.values.astype(F32), expected.T)
     assert np.isnan(quantize(np.where(spot, np.inf, x).astype(dtype))[0].scale)
+
+
+def test_an_outlier_anywhere_in_a_large_matrix_sets_its_scale():
+    """It has more blocks than the least, whose notes are read in several turns."""
+    x = jax.random.normal(jax.random.key(0, impl="rbg"), (16384, 9216), BF16)
+
+    @jax.jit
+    def cast(x, row):
+        x = x.at[row, row // 2].set(1e7)
+        plain, transposed = cutlass.quantize(x, reference.VALUES)
+        expected = (x / plain.scale).astype(reference.VALUES).view(jnp.uint8)
+        same = [(found.view(jnp.uint8) == expected).all() for found in (plain.values, transposed.values.T)]
+        return plain.scale, *same
+
+    for row in range(0, len(x), 509):
+        assert cast(x, row) == (2.0**15, True, True), row
 
 
 def test_200_runs_are_bit_equal():
@@ -66,16 +83,27 @@ def by_accumulation(x, dy):
     return shunter.accumulate(add, jnp.zeros((x.shape[1], dy.shape[1])), parts)[0]
 
 
-def by_groups(x, dy):
-    sizes = jnp.array([100, 0, len(x) - 101, 1])
+def by_groups(x, dy, sizes=(100, 0, 16283, 1)):
+    sizes = jnp.array(sizes)
     op = functools.partial(ops.grouped_matmul, group_sizes=sizes)
     return pulled_back(op, x, jnp.zeros((len(sizes), x.shape[1], dy.shape[1])), dy).sum(0)
 
 
+def by_short_groups(x, dy):
+    count, rest = divmod(len(x), calls.LONGEST_DIRECT_SUM)
+    return by_groups(x, dy, [calls.LONGEST_DIRECT_SUM] * count + [rest])
+
+
 @pytest.mark.parametrize(
     "gradient",
-    [by_linear, functools.partial(by_linear, implementation="xla"), by_accumulation, by_groups],
-    ids=["linear", "xla", "accumulation", "groups"],
+    [
+        by_linear,
+        functools.partial(by_linear, implementation="xla"),
+        by_accumulation,
+        by_groups,
+        by_short_groups,
+    ],
+    ids=["linear", "xla", "accumulation", "groups", "short groups"],
 )
 def test_a_sum_over_many_tokens_does_not_shrink(gradient):
     """The terms mostly agree in sign, which is the hard case, and the operands are exact in FP8."""
@@ -84,5 +112,6 @@ def test_a_sum_over_many_tokens_does_not_shrink(gradient):
     exact = (x.T @ dy).astype(np.float64)
     with jax.default_matmul_precision("default"):
         found = np.asarray(jax.jit(gradient)(x.astype(BF16), dy.astype(BF16)), np.float64)
-    assert abs(np.vdot(found, exact) / np.vdot(exact, exact) - 1) < 0.003
+    print("bias", bias := np.vdot(found, exact) / np.vdot(exact, exact) - 1)
+    assert abs(bias) < 0.003
     assert_close(found, exact, 2**-7)

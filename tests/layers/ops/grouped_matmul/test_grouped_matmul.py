@@ -10,7 +10,7 @@ from jax import P
 
 import shunter
 from shunter import ops
-from shunter.layers.ops.grouped_matmul import reference
+from shunter.layers.ops.grouped_matmul import calls, reference
 from tests.layers.fuse.fusing import assert_equal, counts
 from tests.support.hopper import both_passes, cute_kernels, lower_for_hopper
 from tests.support.numerics import (
@@ -156,3 +156,14 @@ def test_on_hopper_fp8_is_as_accurate_as_its_rounding(seed):
     for sizes in np.int32([uneven, rows * (np.arange(groups) == 1), np.arange(groups) % 2]):
         exact = with_gradients(functools.partial(one_by_one, sizes=sizes), x.astype(jnp.float32), kernels)
         assert_as_accurate(*(with_sizes(fn, x, kernels, sizes) for fn in (IN_FP8, emulated)), exact)
+
+
+@pytest.mark.parametrize("sizes", [[128, 2048, 0, 1536, 1664], [0, 0], [4096, 4096]])
+def test_every_group_is_in_one_of_the_two_launches_of_fp8s_weight_gradient(sizes):
+    ends = jnp.cumsum(jnp.array(sizes))
+    short, long = (
+        table[: table[0, 3] // 6] for table in calls.short_and_long(ends - jnp.array(sizes), ends, 6)
+    )
+    assert sorted(long[:, 0].tolist()) == [group for group, size in enumerate(sizes) if size > 1536]
+    rows = sorted(row[:3] for row in short.tolist() + long.tolist())
+    assert rows == [[group, ends[group] - size, ends[group]] for group, size in enumerate(sizes)]
