@@ -79,6 +79,34 @@ def rates(updates: dict[str, Callable[..., Any]], leaves: int) -> tuple[dict[str
     )
 
 
+def _loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
+    for weights in params:
+        weights = weights.astype(x.dtype) / 64
+        x += jnp.tanh(x @ weights) @ weights.T / len(params)
+    return jnp.mean(jnp.square(x.astype(jnp.float32)))
+
+
+def step_times(leaves: int, tokens: int) -> dict[str, float]:
+    """A whole step, with its update left to run beside the backward pass, and made to wait for that."""
+    tx, x = shunter.offload(ADAMW), jax.random.normal(jax.random.key(2), (tokens, SHAPE[0]), jnp.bfloat16)
+    carried = [params := _random(0, leaves), tx.init(params)]
+
+    def contender(wait: Callable[[Any], Any]) -> Callable[[], Any]:
+        def update(x: jax.Array, state: Any, params: Any) -> Any:
+            return tx.update(wait(jax.grad(_loss)(params, x)), state, params)
+
+        def call() -> Any:
+            carried[:] = step(*carried, x)
+            return carried
+
+        step = _compiled(update, *carried, x)
+        return call
+
+    return race(
+        {"beside": contender(lambda x: x), "after": contender(jax.lax.optimization_barrier)}, rounds=3
+    )
+
+
 def link_rate() -> float:
     """The 10⁹ parameters a second that the link allows, with 8 bytes going each way for each."""
     near = jnp.ones((8, *SHAPE))
@@ -87,7 +115,7 @@ def link_rate() -> float:
     return near.nbytes / 8 / race({"link": lambda: swap(near, far)}, rounds=3)["link"] / 1e6
 
 
-def run(leaves: int = LEAVES) -> Iterator[Row]:
+def run(leaves: int = LEAVES, tokens: int = 8192) -> Iterator[Row]:
     streamed = shunter.offload(ADAMW).update
     _check(streamed)
     rate, memory = rates({"ours": streamed, "peer": _by_hand}, leaves)
@@ -104,6 +132,11 @@ def run(leaves: int = LEAVES) -> Iterator[Row]:
         "offload(adamw), working memory", memory["ours"], 1.0, "1 GiB", "GiB", target=1.0, at_most=True,
         note=f"by hand: {memory['peer']:.1f} GiB",
     )  # fmt: skip
+
+    times = step_times(leaves, tokens)
+    yield Row(
+        "A step with offload(adamw)", times["beside"], times["after"], "the update after the backward pass"
+    )
 
     native = shunter.host_adamw(1e-3).update
     _check(native)

@@ -3,6 +3,8 @@
 The bundles are cut into pieces, and the pieces packed into stages. On each beat one stage is fetched, the one
 before it is computed, and the one before that is sent back. An optimization barrier ends the beat: XLA starts
 a transfer as soon as its operands exist, so without one it would fetch the whole state at once.
+
+A beat waits only for the gradients that it reads, so XLA runs the rest of the backward pass beside it.
 """
 
 import dataclasses
@@ -16,6 +18,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import Var
 
+from shunter.runtime import private_api
 from shunter.runtime.jaxpr import interpreter
 from shunter.runtime.memory.spaces import DEVICE, HOST, moved
 from shunter.runtime.offload import transfers
@@ -90,7 +93,9 @@ def stream(
     host, latest = dict(on_host), dict(values)
     overwritten: dict[Var, Var] = {}
     applied: list[Any] = []
-    for beat, following in itertools.pairwise([*_beats(bundles), _Beat([], [], [])]):
+    for beat, following in itertools.pairwise(
+        [*_beats(_as_they_get_ready(bundles, values)), _Beat([], [], [])]
+    ):
         for piece, state in beat.fetches:
             piece.on_device[state] = piece.fetched(host[state])
         for piece, state in beat.sends:
@@ -175,12 +180,23 @@ def _pieces(bundle: Bundle, stage_bytes: int) -> list[_Piece]:
     return [_Piece(bundle, total * size // length, axis, start, size) for start, size in sizes.items()]
 
 
+def _as_they_get_ready(bundles: Sequence[Bundle], values: interpreter.Values) -> list[Bundle]:
+    """In the order in which their operands are made. If all wait for a global norm, it changes nothing."""
+    operands = [operand for bundle in bundles for operand in bundle.operands]
+    depths = dict(zip(operands, private_api.depths([values[each] for each in operands]), strict=True))
+    return sorted(bundles, key=lambda bundle: max(map(depths.__getitem__, bundle.operands), default=0))
+
+
 def _stages(bundles: Sequence[Bundle]) -> Iterator[list[_Piece]]:
-    """Pieces, largest first so that what comes and what goes take alike. Small ones are packed together."""
+    """Pieces of one size go together, so that what comes and what goes take alike. Small ones are packed.
+
+    The size that holds most of the state is first. It is in every layer, so it spans the backward pass.
+    """
     stage_bytes = max(STAGE_BYTES, sum(map(_state_bytes, bundles)) // _MOST_STAGES)
-    cut = sorted(
-        (_pieces(bundle, stage_bytes) for bundle in bundles), key=lambda pieces: -pieces[0].state_bytes
-    )
+    by_size: dict[int, list[_Piece]] = {}
+    for pieces in (_pieces(bundle, stage_bytes) for bundle in bundles):
+        by_size.setdefault(pieces[0].state_bytes, []).extend(pieces)
+    cut = sorted(by_size.values(), key=lambda pieces: -sum(piece.state_bytes for piece in pieces))
     stage: list[_Piece] = []
     for piece in itertools.chain.from_iterable(cut):
         if stage and (

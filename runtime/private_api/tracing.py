@@ -1,6 +1,6 @@
 """The trace under way, and the jaxprs that it makes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax._src import core, util
@@ -25,6 +25,21 @@ def eager_trace_that_maps(convert: Any) -> Any:
                 return core.eval_trace.process_primitive(primitive, [convert(x) for x in args], params)
 
     return Mapping()
+
+
+def depths(values: Sequence[Any]) -> list[int]:
+    """For each value under `jax.jit`, the longest chain of equations that leads to it. Otherwise 0."""
+    found: dict[int, int] = {id(None): 0}
+    makers = [getattr(value, "parent", None) if isinstance(value, core.Tracer) else None for value in values]
+    waiting: list[Any] = list(makers)
+    while waiting:
+        if id(equation := waiting[-1]) in found:
+            waiting.pop()
+        elif unknown := [x.parent for x in equation.in_tracers if id(x.parent) not in found]:
+            waiting += unknown
+        else:
+            found[id(equation)] = 1 + max((found[id(x.parent)] for x in equation.in_tracers), default=0)
+    return [found[id(maker)] for maker in makers]
 
 
 def without_refs(jaxpr: Any) -> Any:

@@ -221,9 +221,9 @@ def test_offloaded_activations_leave_the_gpu(scan):
     assert [status.honoured for status in on_gpu] == ([False] if OLDER_XLA else [])
 
 
-def compiled_update(tx, params, gpus=None):
-    def step(state, params, gradients):
-        updates, state = tx.update(gradients, state, params)
+def compiled_update(tx, params, gpus=None, gradients_of=lambda params, given: given):
+    def step(state, params, given):
+        updates, state = tx.update(gradients_of(params, given), state, params)
         return optax.apply_updates(params, updates), state
 
     def on_host(leaf):
@@ -245,6 +245,24 @@ def test_offloaded_state_streams_in_place_through_little_memory_and_both_ways_at
     entry = Module(compiled.as_text()).entry.instructions.values()
     transfers = "".join(i.opcode[5] for i in entry if i.opcode in ("call-start", "call-done"))
     assert transfers.count("ssdd") >= 44  # Of 48 pieces each way; the first and last travel alone.
+
+
+@pytest.mark.parametrize("first_layer", [0, -1])
+def test_with_no_global_norm_the_backward_pass_runs_beside_the_optimizers_transfers(first_layer):
+    def loss(params, given):
+        x = given[0]
+        for weights in params[:: 1 + 2 * first_layer]:
+            x = jnp.tanh(x @ weights)
+        return x.sum()
+
+    params = [array(4096, 4096, sharding=NamedSharding(mesh(1), jax.P()))] * 12
+    compiled = compiled_update(shunter.offload(optax.adamw(1e-3)), params, gradients_of=jax.grad(loss))
+    marks = {"copy-start": "(", "copy-done": ")", "custom-call": "M"}
+    schedule = "".join(
+        marks.get(i.opcode, "") for i in Module(compiled.as_text()).entry.instructions.values()
+    )
+    # Of the pass's 23 matmuls. Two transfers are in flight once the first new moment exists.
+    assert sum(map(len, re.findall(r"\(\((M+)\)\)", schedule))) >= 16, schedule
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -234,6 +234,14 @@ def test_load_cuda_compiler():
     assert custom_partitioning._CUSTOM_PARTITIONING_CALL_NAME == "CustomSPMDPartitioning"
 
 
+def test_depths():
+    def fn(x):
+        deep = jax.lax.sin(jax.lax.cos(x))
+        assert private_api.depths([jax.lax.add(deep, x), deep, jax.lax.exp(x), x, 1.0]) == [3, 2, 1, 0, 0]
+
+    jax.jit(fn).trace(1.0)
+
+
 def test_without_refs():
     jaxpr = jax.make_jaxpr(lambda x: jax.freeze(jax.new_ref(x)))(1.0)
     assert jaxpr.effects and not private_api.without_refs(jaxpr).effects
