@@ -13,7 +13,7 @@ _BACKENDS = {
     "xla": (None, "Install jax, jaxlib and their plugins again, in one version."),
     "cudnn": ("gpu", _CUDA_AGAIN),
     "mosaic_gpu": ("gpu", _CUDA_AGAIN),
-    "cutlass": ("gpu", "pip install --upgrade 'nvidia-cutlass-dsl[cu13]'"),
+    "cutlass": ("gpu", "pip install 'shunter[cutlass]', which takes a version of the DSL that works."),
     "mosaic_tpu": ("tpu", "pip install --upgrade 'jax[tpu]'"),
 }
 _SUPPORTED = "Upgrade shunter, or install versions that it supports: `pip check` names the ranges."

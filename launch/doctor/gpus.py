@@ -89,7 +89,7 @@ def _describe(driver: Any, index: int, gpu: Any) -> Finding:
         for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
     )
     name, size = _text(_checked(driver.cuDeviceGetName(256, gpu))), _checked(driver.cuDeviceTotalMem(gpu))
-    fix = "The Mosaic GPU and CUTLASS kernels need Hopper (9.0). Here cuDNN and XLA serve." * (major != 9)
+    fix = "Our attention and matmul kernels need Hopper (9.0). Here cuDNN and cuBLAS serve." * (major != 9)
     return Finding(f"GPU {index}", f"{name}, {size / 2**30:.1f} GiB, capability {major}.{minor}", fix)
 
 

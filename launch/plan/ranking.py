@@ -1,6 +1,7 @@
 """Ranks layouts by arithmetic, for `shunter plan` and for a trainer that is left to choose."""
 
 import bisect
+import collections
 import dataclasses
 import socket
 from collections.abc import Collection, Iterable, Mapping
@@ -75,7 +76,5 @@ def _host_room() -> float:
     """For each device, on the host that has least."""
     own = socket.gethostname(), jax.local_device_count(), pinned_pool.host_share(), pinned_pool.limit_gib()
     every = ranks.gather(own)
-    return min(
-        min(share / sum(each[1] for each in every if each[0] == name), limit * 2**30)
-        for name, _, share, limit in every
-    )
+    devices = collections.Counter(name for name, count, *_ in every for _ in range(count))
+    return min(min(share / devices[name], limit * 2**30) for name, _, share, limit in every)

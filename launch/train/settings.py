@@ -153,7 +153,7 @@ class Settings:
             )
         if any(count < 0 for count in self.recompute.values()):
             raise UsageError("--recompute counts blocks. Give numbers that are not negative.")
-        if self.recompute and (self.remat or "activations" in self.offload):
+        if self.recompute and self._recomputes_all:
             other = "--remat" if self.remat else "--offload activations"
             raise UsageError(
                 f"{other} recomputes every block, and --recompute only some. Drop one of the two."
@@ -164,16 +164,19 @@ class Settings:
                 f"--stock uses none of shunter's kernels, and {clash} needs them. Drop one of the two."
             )
 
+    @property
+    def _recomputes_all(self) -> bool:
+        return self.remat or "activations" in self.offload
+
     def recomputed(self, layers: int) -> tuple[int, int]:
         """How many of a model's first blocks are recomputed whole, and how many after them in their norms."""
-        every = self.remat or "activations" in self.offload
-        blocks = layers if every else min(self.recompute.get("blocks", 0), layers)
+        blocks = layers if self._recomputes_all else min(self.recompute.get("blocks", 0), layers)
         return blocks, 0 if self.stock else min(self.recompute.get("norms", 0), layers - blocks)
 
     @property
     def hoists(self) -> bool:
         """Whether weights are cast or quantized once for all microbatches. That is for when there is room."""
-        return not (self.lora or self.remat or self.recompute or "activations" in self.offload)
+        return not (self.lora or self.recompute or self._recomputes_all)
 
     @property
     def saving_flags(self) -> list[str]:
