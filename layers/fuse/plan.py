@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.matching.sites import Found, Miss, Site, hoisted
+from shunter.layers.fuse.matching.sites import VIEWS, Found, Miss, Site, downstream, hoisted
 from shunter.layers.fuse.patterns import (
     attention,
     cudnn,
@@ -197,10 +197,13 @@ def _check_uses(planned: Planned) -> str:
             )
     reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
     large, note = set(site.matmuls), ""
+    dropped = {site.dropout, *downstream([site.dropout], VIEWS)} if site.dropout else set()
     for node in sorted(replaced.difference(site.outputs), key=lambda node: node.position):
         if node not in large and not large.intersection(node.inputs):
             continue
         large.add(node)
+        if dropped.intersection(node.inputs):
+            dropped.add(node)
         others = [out for step in node.users for out in step.outputs if out not in replaced]
         others = [
             out
@@ -213,6 +216,11 @@ def _check_uses(planned: Planned) -> str:
                 "Return what else you compute from that value as a result of its own"
             )
         if node.is_result or any(out.reaches for out in others):
+            if node in dropped:
+                raise Miss(
+                    "its weights are returned after dropout, and the op would drop other ones. Return them "
+                    "from before dropout, or not at all"
+                )
             note = "A value inside it is returned too. If you use that, the plain code runs as well."
     return note
 

@@ -206,6 +206,8 @@ def _inside(term: Term) -> Term | None:
         case "gather":
             picked = gathered(term)
             return picked[0] if picked and not picked[1] else None
+        case "scatter":
+            return _scattered(term)
         case "select_n":
             which, *cases = term.inputs()
             return None if (chosen := constant(which)) is None else cases[int(chosen)]
@@ -217,6 +219,39 @@ def _inside(term: Term) -> Term | None:
         case op if op not in constants.LABELS:
             return None
     return Term(node.inputs[0], at)
+
+
+def _scattered(term: Term) -> Term | None:
+    """What `x.at[..., start:stop:step].set(new)` holds, if the term is all in `new` or all in `x`."""
+    (old, indices, new), numbers = term.node.inputs, term.node.params["dimension_numbers"]
+    if len(numbers.scatter_dims_to_operand_dims) != 1 or numbers.operand_batching_dims:
+        return None
+    (d,), rows = numbers.scatter_dims_to_operand_dims, [Axis(size) for size in indices.shape[:-1]]
+    # A strided slice has an index for each row. Any other has one, for a window of rows.
+    is_plain = numbers.inserted_window_dims == (d,) * len(rows) and len(rows) <= 1
+    places = as_index(Term(indices, (*(Index.over([row]) for row in rows), Index()))) if is_plain else None
+    if places is None or places.offset < 0:
+        return None
+    along = next((e for e in range(len(new.shape)) if e not in numbers.update_window_dims), d)
+    count, step, index = new.shape[along], (places.stride_of(rows) or 0) if rows else 1, term.at[d]
+    others = [size for e, size in enumerate(new.shape) if e != along]
+    if not step or others != [size for e, size in enumerate(old.shape) if e != d]:
+        return None
+    if (last := places.offset + step * (count - 1)) >= old.shape[d]:
+        return None
+    in_step = all(stride % step == 0 for stride in index.strides.values())
+    if (
+        index.last < places.offset
+        or index.offset > last
+        or (in_step and (index.offset - places.offset) % step)
+    ):
+        return Term(old, term.at)
+    if not in_step or index.offset < places.offset or index.last > last:
+        return None
+    at = [*term.at[:d], *term.at[d + 1 :]]
+    steps = tuple((axis, stride // step) for axis, stride in index.strides.items())
+    at.insert(along, Index((index.offset - places.offset) // step, steps))
+    return Term(new, tuple(at))
 
 
 def gathered(term: Term) -> tuple[Term, dict[int, Term]] | None:

@@ -23,6 +23,7 @@ from shunter.runtime.jaxpr.terms import Term, as_index, constant, depends, gathe
 LOGSUMEXP, PICKED, TOTAL = "logsumexp", "picked", "total"
 # These must cancel or be summed away: one logit, and the maximum that a softmax takes off.
 _LOGIT, _SHIFT = "logit", "shift"
+_CLASS_WEIGHTS = "its classes have weights of their own. Weigh each token by class_weights[labels]"
 
 
 class Unknown(Exception):
@@ -227,7 +228,7 @@ class Reader:
             raise Miss("a label outside the vocabulary picks a fill value. Leave the fill value NaN")
         for monomial in monomials:
             if any(depends(x) & set(leaves(classes)) for x in _terms(monomial.weight)):
-                raise Miss("its classes have weights of their own. Weigh each token by class_weights[labels]")
+                raise Miss(_CLASS_WEIGHTS)
             labels = Labels(term, "nan" if fills else "nearest")
             atoms = [
                 Atom(PICKED, self._token(a.term, classes), labels) if a.kind == _LOGIT else a
@@ -299,6 +300,8 @@ class Reader:
             masks = [condition for condition in way.conditions if not varies(condition.term)]
             if len(varying) == 1 and not (masks and way.off) and (labels := _one_hot(varying[0], classes)):
                 return rest.times(Product(conditions=masks)), labels, float(way.on), float(way.off)
+        if len(found) > 1 and any(found):
+            raise Miss(_CLASS_WEIGHTS)
         raise Miss(
             "its targets are not made from integer labels inside the fused function. Pass the labels in, "
             "and call one_hot there"

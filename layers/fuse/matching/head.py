@@ -43,7 +43,11 @@ def head_of(reader: Reader, token: Term, labels: Labels) -> Head | None:
         ):
             break
     else:
-        return None
+        raise Miss("its head's weights differ from token to token, as they do under a vmap over models")
+    if scores.penalties and not scores.cap and all(penalty.is_added for penalty in scores.penalties):
+        # As for a padded vocabulary. The op takes a bias however low.
+        scores.biases += [(penalty.factor, penalty.term) for penalty in scores.penalties]
+        scores.penalties = []
     if offset or scores.penalties:
         raise Miss("some of its logits are masked or moved. Slice the vocabulary, or add a bias, instead")
     if any(not depends(term) <= set(leaves(classes)) for _, term in scores.biases):

@@ -143,13 +143,24 @@ class Scores:
             # In float64 a fully masked row keeps its scores beside any but the lowest constants.
             swamps = term.node.dtype != jnp.float64 or coefficient * float(way.off) < -1e18
             if way.on == 0 and swamps and hides(coefficient * float(way.off), term):
+                is_added = not self._takes_factor_off(way.conditions)
                 self.penalties.append(
-                    Penalty(way.conditions, float(way.off), coefficient, term, True, len(self.biases))
+                    Penalty(way.conditions, float(way.off), coefficient, term, is_added, len(self.biases))
                 )
                 return
         if self.cap:
             raise Miss("a bias is added after the soft cap. Add it before")
         self.biases.append((coefficient, term))
+
+    def _takes_factor_off(self, conditions: list[Condition]) -> bool:
+        """GPT-2 selects by arithmetic: `scores * mask - 1e10 * (1 - mask)`."""
+        for at, (term, power) in enumerate(() if self.biases or self.penalties or self.cap else self.factors):
+            found = indicator(term)
+            for way in found.ways() if found and power == 1 else ():
+                if (way.on, way.off) == (1, 0) and are_alike(way.conditions, conditions):
+                    self.factors = self.factors[:at] + self.factors[at + 1 :]
+                    return True
+        return False
 
 
 def total(biases: list[jax.Array]) -> jax.Array | None:
@@ -198,7 +209,7 @@ def _scores(term: Term, depth: int) -> Scores | None:
                 Penalty(conditions, chosen.otherwise, 1.0, inner, False, len(scores.biases))
             )
         return scores
-    product = algebra.product(term)
+    product = algebra.product(term, lambda factor: indicator(factor) is not None)
     for factor, power in product.factors if not product.conditions else ():
         if power == 1 and (found := algebra.matmul(factor)):
             scores = Scores(found, product.coefficient, product.without(factor).factors)

@@ -50,9 +50,21 @@ def find(graph: Graph, centred: bool) -> Found:
         if not anchor.identity.static and anchor.dtype in FLOATS:
             steps = (*_MULTIPLYING, *("add", "sub") * centred)
             roots = (node for node in downstream([anchor], (*VIEWS, *steps), 16) if node.op in steps)
-            yield from first_match(
-                anchor, (functools.partial(_site, anchor, root, centred) for root in roots)
-            )
+            attempts = [functools.partial(_site, anchor, root, centred) for root in roots]
+            yield from first_match(anchor, [*attempts, functools.partial(_epsilon_outside, anchor, centred)])
+
+
+def _epsilon_outside(anchor: Node, centred: bool) -> None:
+    """Raises for `x / (std + epsilon)`, which is another function than the ops'."""
+    for root in downstream([anchor], (*VIEWS, "mul", "add", "div"), 12):
+        numerator, *divisors = Term.whole(root).inputs()
+        epsilon, parts = algebra.summands(divisors[0]) if root.op == "div" else (0, [])
+        spread = source(parts[0][1]) if epsilon and len(parts) == 1 else None
+        if spread and spread.node is anchor:
+            features = [axis for axis in numerator.axes if axis not in depends(spread)]
+            moments = features and _moments(algebra.summands(spread.inputs()[0])[1], features)
+            if moments and moments[1] == centred:
+                raise Miss("its epsilon is added after the square root, and the op adds it before")
 
 
 def _site(anchor: Node, root: Node, centred: bool) -> Site | None:

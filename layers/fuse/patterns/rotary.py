@@ -50,7 +50,7 @@ class _Part(NamedTuple):
 
 
 def find(graph: Graph) -> Found:
-    for root in graph.nodes("concatenate", "stack", "add", "sub"):
+    for root in graph.nodes("concatenate", "stack", "scatter", "add", "sub"):
         if root.dtype in FLOATS and not root.identity.static:
             yield from first_match(root, (functools.partial(_site, root, way) for way in _pairings(root)))
 
@@ -66,7 +66,7 @@ def _pairings(root: Node) -> Iterator[_Pairing]:
     elif (
         root.shape
         and root.shape[-1] % 2 == 0
-        and all(source(x).op == "mul" for x in Term.whole(root).inputs())
+        and (root.op == "scatter" or all(source(x).op == "mul" for x in Term.whole(root).inputs()))
     ):
         last, pairs = len(root.shape) - 1, root.shape[-1] // 2
         yield from (_Pairing(last, pairs, 1, pairs), _Pairing(last, pairs, 2, 1))

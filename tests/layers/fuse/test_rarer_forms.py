@@ -171,3 +171,91 @@ def test_fully_masked_rows_on_a_gpu(form):
     q = jnp.round(2 * q) if form == "large scores" else q / 8
     args = q, jnp.round(k), v, normal(3, (4, 1, 1)), np.int32([0, 200])
     assert_fused_and_equal("attention", fn, *args, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_gpt_2s_mask_selects_by_arithmetic(made_inside):
+    def fn(q, k, v, seen, other=lambda mask: mask):
+        mask = jnp.tril(jnp.ones((6, 6))) if made_inside else seen.astype(q.dtype)
+        return attend(q, k, v, lambda s: jax.nn.softmax(s / 3 * mask - 1e10 * (1 - other(mask))))
+
+    def with_two_masks(*args):
+        return fn(*args, other=lambda mask: mask.mT)
+
+    assert_fused_and_equal("attention", fn, *QKV, SEEN)
+    assert not counts(shunter.fuse(with_two_masks), *QKV, SEEN)
+
+
+@pytest.mark.parametrize("before_dropout", [False, True])
+def test_weights_that_are_returned_after_dropout_are_those_that_made_the_result(before_dropout):
+    def fn(x, key):
+        weights = jax.nn.softmax(x @ x.mT / 9)
+        dropped = jnp.where(jax.random.bernoulli(key, 0.8, weights.shape), weights / 0.8, 0)
+        return dropped @ x, weights if before_dropout else dropped
+
+    args = QKV[0][:, :, 0], jax.random.key(0)
+    assert counts(shunter.fuse(fn), *args) == ({"attention": 1} if before_dropout else {})
+    assert ("returned after dropout" in reasons(shunter.fuse(fn), *args)) != before_dropout
+
+
+EVEN, ODD, FIRST, SECOND = np.s_[..., ::2], np.s_[..., 1::2], np.s_[..., :4], np.s_[..., 4:]
+
+
+@pytest.mark.parametrize("start", [jnp.zeros_like, lambda x: x], ids=["zeros", "x"])
+@pytest.mark.parametrize(
+    ("read", "written", "is_rope"),
+    [
+        ((EVEN, ODD), (EVEN, ODD), True),
+        ((FIRST, SECOND), (FIRST, SECOND), True),
+        ((EVEN, ODD), (FIRST, SECOND), True),
+        ((EVEN, ODD), (EVEN, EVEN), False),
+        ((EVEN, ODD), (EVEN, SECOND), False),
+        ((FIRST, SECOND), (FIRST, np.s_[..., 3:7]), False),
+    ],
+)
+def test_rope_that_is_written_into_slices(start, read, written, is_rope):
+    def fn(x, angles):
+        (a, b), cos, sin = (x[part] for part in read), jnp.cos(angles), jnp.sin(angles)
+        return start(x).at[written[0]].set(a * cos - b * sin).at[written[1]].set(a * sin + b * cos)
+
+    args = QKV[0], normal(3, (6, 1, 4))
+    assert counts(shunter.fuse(fn), *args) == ({"rotary": 1} if is_rope else {})
+    assert_equal(fn, shunter.fuse(fn), *args)
+
+
+def test_rope_that_reads_what_it_has_overwritten_is_left():
+    def fn(x, angles):
+        x = x.at[EVEN].set(x[EVEN] * jnp.cos(angles) - x[ODD] * jnp.sin(angles))
+        return x.at[ODD].set(x[EVEN] * jnp.sin(angles) + x[ODD] * jnp.cos(angles))
+
+    assert not counts(shunter.fuse(fn), QKV[0], normal(3, (6, 1, 4)))
+
+
+STATES_TABLE_LABELS = normal(0, (2, 6, 8)), normal(1, (8, 20)), np.arange(12).reshape(2, 6)
+
+
+def cross_entropy(logits, labels, class_weights=1.0):
+    return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, 20) * class_weights).sum(-1).mean()
+
+
+@pytest.mark.parametrize("low", [-1e9, np.finfo(np.float32).min])
+def test_a_padded_vocabulary_is_ruled_out_by_a_bias(low):
+    def fn(x, table, labels):
+        return cross_entropy(x @ table + jnp.where(jnp.arange(20) < 15, 0, low), labels)
+
+    assert_fused_and_equal("linear_cross_entropy", fn, *STATES_TABLE_LABELS)
+
+
+NEAR_MISSES = {
+    "weights of their own": lambda x, table, labels: cross_entropy(x @ table, labels, table[0]),
+    "vmap over models": lambda x, table, labels: cross_entropy(x @ jnp.stack([table, -table]), labels),
+    "after the square root": lambda x, *_: (x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 0.1),
+    "the op adds it before": lambda x, *_: x / (jnp.sqrt((x * x).mean(-1, keepdims=True)) + 0.1),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_look_alike_says_why_it_is_left(reason):
+    fused = shunter.fuse(NEAR_MISSES[reason])
+    assert not counts(fused, *STATES_TABLE_LABELS)
+    assert reason in reasons(fused, *STATES_TABLE_LABELS)
