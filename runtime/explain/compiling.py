@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -61,8 +63,26 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> jax.sta
     if not callable(fn):
         raise TypeError(f"Expected a function, and got a {type(fn).__name__}.")
     if not (hasattr(fn, "trace") and hasattr(fn, "lower")):
-        fn = sys.modules["flax.nnx"].jit(fn) if _holds_nnx((args, kwargs)) else jax.jit(fn)
+        if not jax.tree_util.all_leaves([fn]):  # A module, whose weights are arguments too.
+            fn, args = operator.call, (fn, *args)
+        if _holds_nnx((args, kwargs)):
+            fn = sys.modules["flax.nnx"].jit(fn)
+        else:
+            fn, (args, kwargs) = _of_arrays(fn, (args, kwargs))
     return private_api.jax_stage_of(fn.trace(*args, **kwargs))
+
+
+def _of_arrays(fn: Any, arguments: Any) -> tuple[Any, Any]:
+    """`fn` under `jit`, and its arguments. Leaves that are no arrays, such as flags, are static."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        traced = tree.flatten_up_to((args, kwargs))
+        args, kwargs = tree.unflatten(own if x is None else x for own, x in zip(leaves, traced, strict=True))
+        return fn(*args, **kwargs)
+
+    return jax.jit(call), tree.unflatten(leaf if hasattr(leaf, "dtype") else None for leaf in leaves)
 
 
 def takes_a_model(arguments: Any) -> bool:

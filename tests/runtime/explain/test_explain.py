@@ -1,5 +1,6 @@
 """What a report lists, and what it warns of."""
 
+import dataclasses
 import json
 
 import jax
@@ -201,3 +202,23 @@ def test_a_source_is_the_users_line_and_never_one_of_ours():
     assert kernel.source == f"test_explain.py:{step.__code__.co_firstlineno + 1}"
     (kernel,) = shunter.explain(shunter.ops.linear, X, X.T).kernels
     assert kernel.source == ""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Gain:
+    """Like an Equinox module, it cannot be hashed, and its flags and functions are leaves."""
+
+    scale: jax.Array
+    is_on: bool = True
+    activation: object = jnp.tanh
+
+    def __call__(self, x):
+        return self.activation(ops.rms_norm(x, self.scale) if self.is_on else x)
+
+
+def test_a_module_that_is_a_tree_may_be_the_function_or_an_argument():
+    module = Gain(jnp.ones(16))
+    for report in shunter.explain(module, X), shunter.explain(lambda module, x: module(x), module, X):
+        assert report.summary() == "rms_norm=xla"
+        assert report.memory.argument_bytes == X.nbytes + module.scale.nbytes
