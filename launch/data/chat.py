@@ -12,6 +12,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -173,6 +174,8 @@ class Encoder:
         self.has_chats = bool(self._template)  # Here, a template that fails is given the example's place.
         if chat.tools and text == self._written(chat, chat.messages, tools=None):
             self.notes["have tools, which the chat template leaves out"] += 1
+        if any(message["role"] == "user" and not message["content"] for message in chat.messages):
+            self.notes["have an empty question"] += 1
         answers = [self._answer(chat, number, text) for number in chat.answers if not self._counts_all]
         if any("tool_calls" in message for message in chat.messages) and not self._writes_calls(chat, text):
             raise ValueError(
@@ -268,9 +271,11 @@ class Encoder:
 
 def _is_in(part: str, text: str) -> bool:
     """By its words, since a template may trim it, quote it as JSON or write its tags anew."""
-    return part in text or all(
-        word in text for word in re.findall(r"[A-Za-z0-9]+", re.sub(r"</?\w+>", " ", part))
-    )
+    if part in text:
+        return True
+    bare = re.sub(r"</?\w+>", " ", part)
+    words = re.findall(r"\w+", bare) or bare.split()
+    return all(word in text or json.dumps(word)[1:-1] in text for word in words)
 
 
 def _shared(one: str, other: str) -> int:

@@ -22,7 +22,7 @@ from shunter.launch.distributed import heartbeat
 from shunter.launch.errors import UsageError
 from shunter.runtime import storage
 
-_VERSION = 5  # Raise it when the same files would give other tokens, or be refused.
+_VERSION = 6  # Raise it when the same files would give other tokens, or be refused.
 _START = np.dtype("<i8")
 
 

@@ -19,6 +19,9 @@ _ROLES = {
 }
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _CHATS = ("messages", "conversations", "conversation")
+_VERDICTS = ("label", "kto_tag")  # Whether the answer is a good one.
+_SWITCHES = ("weight", "train", "loss")  # Whether a message counts.
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 _VARIABLES = "chat_template_kwargs"
 _IGNORED = -100
 
@@ -57,7 +60,7 @@ def format_of(where: str, record: Mapping[str, Any]) -> tuple[str, ...] | None:
     """The fields that make `record` an example, or None if it is a document of text."""
     filled = {name.strip().lower(): value for name, value in record.items() if not _is_empty(value)}
     names = {name.strip().lower() for name in record}
-    if {"chosen", "rejected"} <= {*filled} or ("completion" in filled and type(filled.get("label")) is bool):
+    if {"chosen", "rejected"} <= {*filled}:
         raise UsageError(
             f"{where}: it holds preference data, and shunter does no preference tuning. To train on the "
             "better answers, write them as 'prompt' and 'completion'."
@@ -77,6 +80,12 @@ def format_of(where: str, record: Mapping[str, Any]) -> tuple[str, ...] | None:
         raise UsageError(
             f"{where}: it has {media!r}, and shunter trains on text alone, not on images or sound."
         )
+    for name in _VERDICTS if found else ():
+        if str(filled.get(name)).strip().lower() in ("true", "false", "0", "1", "0.0", "1.0"):
+            raise UsageError(
+                f"{where}: it holds preference data, whose {name!r} marks an answer as good or bad, and "
+                "shunter does no preference tuning. Keep the answers to train on, and drop that field."
+            )
     return found
 
 
@@ -102,7 +111,9 @@ def _chat(record: dict[str, Any]) -> Conversation:
 
 
 def _completion(record: dict[str, Any]) -> Conversation | Completion:
-    prompt, completion = (_maybe_messages(record.get(name, "")) for name in ("prompt", "completion"))
+    prompt, completion = _maybe_messages(record.get("prompt", "")), record.get("completion", "")
+    if isinstance(prompt, list):  # The answer to a text is a text, even if it looks like messages.
+        completion = _maybe_messages(completion)
     if (
         isinstance(prompt, list)
         or isinstance(completion, list)
@@ -128,8 +139,7 @@ def _alpaca(record: dict[str, Any]) -> Conversation:
 def _tokens(record: dict[str, Any]) -> Tokens:
     ids = _list(record, "input_ids")
     columns = {"input_ids": ids, "labels": _list(record, "labels") if "labels" in record else ids}
-    masks = ("attention_mask", "completion_mask", "assistant_masks")
-    columns |= {name: _list(record, name) if name in record else [1] * len(ids) for name in masks}
+    columns |= {name: _list(record, name) if name in record else [1] * len(ids) for name in _MASKS}
     for name, values in columns.items():
         if len(values) != len(ids) or not all(isinstance(value, int) for value in values):
             raise _Bad(f"{name!r} must be a list of whole numbers, one for each of the 'input_ids'.")
@@ -152,9 +162,9 @@ USED = {
     **{name: {name, "system", "tools", _VARIABLES} for name in _CHATS},
     "prompt": {"prompt", "completion", "system", "tools", _VARIABLES},
     "instruction": {"instruction", "input", "output", "history", "system", "tools", _VARIABLES},
-    "input_ids": {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"},
+    "input_ids": {"input_ids", "labels", *_MASKS},
 }
-FIELDS = frozenset(_MEDIA).union(*USED.values())
+FIELDS = frozenset(_MEDIA).union(_VERDICTS, *USED.values())
 
 
 def _conversation(record: dict[str, Any], turns: list[Any], last: int | None = None) -> Conversation:
@@ -170,7 +180,7 @@ def _conversation(record: dict[str, Any], turns: list[Any], last: int | None = N
     answers = [
         number
         for number, message in enumerate(messages)
-        if all([message.pop(name, 1) for name in ("weight", "train", "loss")])  # noqa: C419
+        if all([message.pop(name, 1) for name in _SWITCHES])  # noqa: C419
         if message["role"] == "assistant" and number >= first
         if message["content"] or "tool_calls" in message  # An empty one would teach it to say nothing.
     ]
@@ -205,8 +215,8 @@ def _message(turn: Any, number: int) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif not {"content", "value"} & {*turn}:
         raise _Bad(f"message {number} has no 'content'.")
-    if message.get("weight", 1) not in (0, 1):
-        raise _Bad(f"message {number} has the weight {message['weight']!r}. Use 0 or 1.")
+    if name := next((name for name in _SWITCHES if message.get(name, 1) not in (0, 1)), None):
+        raise _Bad(f"message {number} has the {name} {message[name]!r}. Use 0 or 1, with no quotes.")
     if isinstance(content, list):
         content = "".join(_part(part, number) for part in content)
     elif known == "tool" and isinstance(content, dict):
@@ -259,7 +269,9 @@ def _parsed(value: Any) -> Any:
 
 def _maybe_messages(value: Any) -> Any:
     parsed = _parsed(value) if isinstance(value, str) and value.startswith("[") else value
-    is_chat = isinstance(parsed, list) and all(isinstance(turn, dict) and "role" in turn for turn in parsed)
+    is_chat = isinstance(parsed, list) and all(
+        isinstance(turn, dict) and "role" in turn and {"content", "tool_calls"} & {*turn} for turn in parsed
+    )
     return parsed if is_chat and parsed else value
 
 

@@ -199,6 +199,7 @@ def test_ready_tokens_are_taken_as_transformers_takes_them(read):
 REFUSED = {
     "preference data": {"prompt": "a", "chosen": "b", "rejected": "c"},
     "holds preference": {"prompt": "a", "completion": "b", "label": False},
+    "has the train 'false'": {"messages": [*turns("a"), {"role": "gpt", "content": "b", "train": "false"}]},
     "'images'.* text alone": {"messages": turns("a", "b"), "images": ["a.png"]},
     "'image_url'.* not on images": {"messages": turns([{"type": "image_url", "image_url": "a.png"}], "b")},
     "message 2 has the unknown role 'narrator'": {
@@ -233,10 +234,43 @@ def test_conversations_need_a_template_and_do_not_mix_with_text(read, tmp_path):
     [("{% set messages = messages[1:] %}" + CHAT, 1), (CHAT, 3)],
     ids=["the system message", "the last answer's reasoning"],
 )
-def test_text_that_the_template_drops_is_refused(read, dropping, number):
-    question, answer = turns(QUESTION, ANSWER)
+@pytest.mark.parametrize("text", ["Hmm", "Сначала сложим.", "请只用法语回答。", "🙂"])
+def test_text_that_the_template_drops_is_refused(read, dropping, number, text):
+    system, question, answer = {"role": "system", "content": text}, *turns(QUESTION, ANSWER)
+    messages = [system, question, answer] if number == 1 else [SYSTEM, question, answer | {"reasoning": text}]
     with pytest.raises(UsageError, match=f"leaves out text of message {number}"):
-        read({"messages": [SYSTEM, question, answer | {"reasoning_content": "Hmm"}]}, template=dropping)
+        read({"messages": messages}, template=dropping)
+
+
+def test_text_that_the_template_quotes_as_json_is_kept(read):
+    quoting = CHAT.replace("turn.content", "turn.content | tojson(ensure_ascii=True)")
+    assert quoting != CHAT
+    assert read({"messages": turns('Сначала "сложим".', ANSWER)}, template=quoting).starts.size == 1
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "2 + 2?", "completion": "5", "label": False},
+        {"prompt": "2 + 2?", "completion": "5", "label": 0},
+        {"messages": turns("2 + 2?", "5"), "label": False},
+        {"instruction": "2 + 2?", "output": "5", "kto_tag": False},
+    ],
+)
+def test_answers_that_are_marked_as_bad_are_not_learnt(read, record, suffix):
+    with pytest.raises(UsageError, match="preference data"):
+        read(record, suffix=suffix)
+
+
+@pytest.mark.parametrize("answer", [turns("Hi", "Hello"), [{"name": "Ada", "role": "engineer"}]])
+def test_json_that_answers_a_text_is_learnt_as_text(read, model, answer):
+    corpus = read({"prompt": QUESTION, "completion": json.dumps(answer)})
+    assert token_lists(corpus) == token_lists(read({"messages": turns(QUESTION, json.dumps(answer))}))
+
+
+def test_a_loss_mask_says_what_counts(read):
+    assert read({"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 1, 1]}).example(0)[1].tolist() == [0, 0, 1, 1]
 
 
 def test_a_records_variables_reach_the_template_and_its_messages_may_opt_out(read, model):
