@@ -193,7 +193,7 @@ class MoE(linen.Module):
 
     @linen.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None = None, *, return_losses: bool = False) -> Any:
-        moe.check(self.experts, self.top, self.scoring)
+        moe.check(self.experts, self.top, self.scoring, self.activation, self.shared_hidden)
         shapes = moe.kernel_shapes(jnp.shape(x)[-1], self.hidden, self.experts)
         kernels = [self.param(name, moe.initial, shape, self.param_dtype) for name, shape in shapes.items()]
         settings: dict[str, Any] = {

@@ -12,11 +12,13 @@ from shunter.layers.modules.router import route
 KERNELS = ("router", "gate", "up", "down")
 
 
-def check(experts: int, top: int, scoring: str) -> None:
+def check(experts: int, top: int, scoring: str, activation: str, shared_hidden: int) -> None:
     if not 1 <= top <= experts:
         raise ValueError(f"top is {top}. A token can choose from 1 to all {experts} of the experts.")
     if scoring not in ("softmax", "sigmoid"):
         raise ValueError(f"scoring is {scoring!r}. Pass 'softmax' or 'sigmoid'.")
+    if shared_hidden and activation == "clamped_swiglu":
+        raise ValueError("A shared expert cannot have the activation 'clamped_swiglu'. Choose another.")
 
 
 def kernel_shapes(features: int, hidden: int, experts: int) -> dict[str, tuple[int, ...]]:

@@ -217,7 +217,7 @@ class MoE(nnx.Module):
         quantize: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        moe.check(experts, top, scoring)
+        moe.check(experts, top, scoring, activation, shared_hidden)
         for name, shape in moe.kernel_shapes(features, hidden, experts).items():
             setattr(self, name, nnx.Param(moe.initial(rngs.params(), shape, param_dtype)))
         settings: dict[str, Any] = {"activation": activation, "dtype": dtype, "param_dtype": param_dtype}

@@ -33,23 +33,22 @@ def route(
     wide = jnp.promote_types(x.dtype, jnp.float32)
     logits = jnp.dot(jnp.where(real[..., None], x, 0).astype(wide), kernel.astype(wide), precision="highest")
     logits = logits if bias is None else logits + bias
-    scores = jax.nn.softmax(logits) if scoring == "softmax" else jax.nn.sigmoid(logits)
+    # As logarithms, since sigmoids can all be too small to divide by.
+    log_scores = jax.nn.log_softmax(logits) if scoring == "softmax" else jax.nn.log_sigmoid(logits)
     # On a CPU mesh, XLA would all-gather the logits for `top_k`. A GPU sorts for that too.
     indices = jnp.argsort(-jax.lax.stop_gradient(logits), stable=True)[..., :top]
     chosen = jax.nn.one_hot(indices, logits.shape[-1], dtype=wide)
-    weights = (chosen * scores[..., None, :]).sum(-1)  # Unlike a gather's, its gradient needs no atomics.
+    # Unlike a gather's, its gradient needs no atomics.
+    picked = jnp.where(chosen > 0, log_scores[..., None, :], 0).sum(-1)
 
     def row_mean(values: jax.Array) -> jax.Array:
         return jnp.where(real[..., None], values, 0).sum(-2) / jnp.maximum(real.sum(-1, keepdims=True), 1)
 
-    load, importance = row_mean(chosen.mean(-2)), row_mean(_normalized(scores))
+    load, importance = row_mean(chosen.mean(-2)), row_mean(jax.nn.softmax(log_scores))
     losses = RouterLosses(
         balance=logits.shape[-1] * (load * importance).sum(-1),
         z=row_mean(jax.nn.logsumexp(logits, -1, keepdims=True) ** 2)[..., 0],
         busiest=load.max(-1),
     )
-    return jnp.where(real[..., None], indices, -1), _normalized(weights) if renormalize else weights, losses
-
-
-def _normalized(scores: jax.Array) -> jax.Array:
-    return scores / (scores.sum(-1, keepdims=True) + 1e-12)  # Sigmoids can all be 0.
+    weights = jax.nn.softmax(picked) if renormalize else jnp.exp(picked)
+    return jnp.where(real[..., None], indices, -1), weights, losses

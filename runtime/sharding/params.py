@@ -139,8 +139,9 @@ def _annotation(box: Any) -> PartitionSpec | None:
 
 def _default_spec(path: str, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
     homes = mesh.shape.get("expert", 1)
-    if homes > 1 and len(shape) == 3 and shape[0] % homes == 0 and path.rpartition("/")[2] in _EXPERTS:
-        return PartitionSpec("expert", *_fsdp_spec(path, shape[1:], mesh))
+    if homes > 1 and len(shape) >= 3 and shape[-3] % homes == 0 and path.rpartition("/")[2] in _EXPERTS:
+        layers = [None] * (len(shape) - 3)  # If they are stacked, as for a scan.
+        return PartitionSpec(*layers, "expert", *_fsdp_spec(path, shape[-2:], mesh))
     return _fsdp_spec(path, shape, mesh)
 
 

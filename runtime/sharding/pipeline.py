@@ -6,14 +6,19 @@ what leaves the last device is due at the first in the very next tick, and nothi
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
+from shunter.runtime import private_api
+from shunter.runtime.jaxpr import walking
+from shunter.runtime.sharding.layout import to_spec
 from shunter.runtime.sharding.mesh import mesh_of
 
 # These only move or cast values. Keeping their results would keep a copy of the weights for every tick.
@@ -49,7 +54,8 @@ def pipeline[X](
         remat: Whether to keep only each stage's input for the backward pass, and recompute the rest.
 
     Raises:
-        ValueError: The mesh lacks `axis`, the stages or rows do not divide, or a stage changes a shape.
+        ValueError: The mesh lacks `axis`, the stages or rows do not divide, a stage changes a shape, or
+            it draws random numbers and `x` has no keys.
 
     Example:
         >>> import jax.numpy as jnp, shunter
@@ -70,7 +76,10 @@ def pipeline[X](
         # With varying axes checked, JAX cannot differentiate a `shard_map` in a stage, such as a ring's.
         spec = PartitionSpec(None, axis)
         mapped = functools.partial(jax.shard_map, in_specs=spec, out_specs=spec, check_vma=False)
-        return mapped(function, axis_names={axis}) if devices > 1 else function
+        # Under `with mesh:` no array need be on the mesh yet, so only that names the devices.
+        legacy = private_api.legacy_mesh()
+        named = legacy if legacy.abstract_mesh == mesh else None
+        return mapped(function, mesh=named, axis_names={axis}) if devices > 1 else function
 
     def split(array: jax.Array) -> jax.Array:
         if axis not in mesh.explicit_axes:
@@ -87,6 +96,10 @@ def pipeline[X](
         return copied(rows.reshape(-1, microbatches, *rows.shape[1:]).swapaxes(0, 1))
 
     def joined(of_devices: jax.Array, rows: jax.Array) -> jax.Array:
+        if _is_key(rows):
+            return jax.random.wrap_key_data(
+                joined(*map(jax.random.key_data, (of_devices, rows))), dtype=rows.dtype
+            )
         return of_devices.sum(1, dtype=rows.dtype).swapaxes(0, 1).reshape(rows.shape)
 
     def whole(stacked: Any, x: X) -> X:
@@ -122,6 +135,13 @@ def _check(stacked: Any, x: Any, microbatches: int, rounds: int | None, axis: st
         )
     if (count := rows.pop()[0]) % microbatches:
         raise ValueError(f"{count} rows do not divide into {microbatches} microbatches. Choose a divisor.")
+    for sharding in (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(x)):
+        (axes, *_) = to_spec(sharding.spec, max(len(sharding.spec), 1))
+        if count // microbatches % (shards := math.prod(sharding.mesh.shape[name] for name in axes)):
+            raise ValueError(
+                f"The rows are split {shards} ways over Explicit axes, and a microbatch has only "
+                f"{count // microbatches}. Choose a number of microbatches that divides {count // shards}."
+            )
     leading = (rounds,) if rounds else ()
     found = {leaf.shape[: len(leading) + 1] for leaf in jax.tree.leaves(stacked)}
     if len(found) != 1 or not (shape := min(found)) or shape[:-1] != leading:
@@ -148,7 +168,7 @@ def _run(
     (rounds, own), count = jax.tree.leaves(stacked)[0].shape[:2], len(jax.tree.leaves(parts)[0])
     device = lax.axis_index(axis) if devices > 1 else 0
     policy = None if remat else lambda primitive, *_, **__: primitive.name not in _MADE_AGAIN
-    stacked_values, shared_values, part_values = lax.stop_gradient((stacked, shared, parts))
+    stacked_values, shared_values, part_values = jax.tree.map(_values, (stacked, shared, parts))
 
     def tick(carry: Any, time: jax.Array) -> tuple[Any, None]:
         arrived, results, (stacked, shared, parts) = carry
@@ -189,6 +209,17 @@ def _run(
     return jax.tree.map(from_the_last, results)
 
 
+@jax.custom_jvp
+def _values(stack: jax.Array) -> jax.Array:
+    """As `stop_gradient`, for one derivative. That one uses up the sinks, so the next must pass here."""
+    return stack
+
+
+_values.defjvp(
+    lambda stacks, _: (stacks[0], SymbolicZero(jax.typeof(stacks[0]).to_tangent_aval())), symbolic_zeros=True
+)
+
+
 def _widened(sink: jax.Array) -> jax.Array:
     """So that the error of a sum over microbatches does not grow with their number."""
     is_narrow = jnp.issubdtype(sink.dtype, jnp.floating) and sink.dtype.itemsize < 4
@@ -212,7 +243,21 @@ def _traced(stage_fn: Any, stacked: Any, parts: Any) -> tuple[Callable[..., Any]
             )
         return y
 
-    return jax.closure_convert(checked, _first(stacked), _first(parts))
+    params, x = _first(stacked), _first(parts)
+    closed, shared = jax.closure_convert(checked, params, x)
+    has_keys = any(_is_key(leaf) or leaf.dtype == jnp.uint32 for leaf in jax.tree.leaves(x))
+    if len(jax.tree.leaves(parts)[0]) > 1 and not has_keys:
+        jaxpr = jax.make_jaxpr(closed)(params, x, *shared)
+        if walking.contains(jaxpr, lambda equation: equation.primitive.name == "random_bits"):
+            raise ValueError(
+                "stage_fn draws random numbers, as dropout does, and would draw the same for every "
+                "microbatch. Put a key for each row in x, draw from those, and return them split or folded."
+            )
+    return closed, shared
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _read(sinks: Any, values: Any, index: tuple[jax.Array, ...], works: jax.Array) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import scipy.special
 from flax import nnx
 
 import shunter
+from shunter.layers.modules.router import route
 from tests.support.numerics import assert_close, normal, relative_error
 
 X = normal(0, (4, 5, 8))
@@ -86,3 +87,17 @@ def test_swap_puts_the_experts_in_fp8():
 def test_a_token_cannot_choose_more_experts_than_there_are():
     with pytest.raises(ValueError, match="from 1 to all 2 of the experts"):
         shunter.nnx.MoE(8, 16, 2, 6, rngs=nnx.Rngs(0))
+
+
+def test_stacked_layers_have_their_experts_split_too():
+    layers = nnx.vmap(lambda rngs: shunter.nnx.MoE(8, 16, 4, 2, rngs=rngs))(nnx.Rngs(jax.random.split(jax.random.key(0))))
+    layers = shunter.shard(layers, shunter.mesh(expert=4, fsdp=2))
+    assert layers.gate[...].sharding.spec == jax.P(None, "expert", None, "fsdp")
+
+
+def test_sigmoids_that_are_all_tiny_are_still_renormalised():
+    logits = np.float32([[-200, -201, -300]])
+    _, weights, _ = route(
+        np.ones((1, 1), np.float32), logits, None, top=2, renormalize=True, scoring="sigmoid"
+    )
+    np.testing.assert_allclose(weights, [scipy.special.softmax([0, -1])], rtol=1e-5)

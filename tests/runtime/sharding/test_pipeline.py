@@ -151,3 +151,57 @@ def test_what_does_not_fit_is_named(change, message):
     given = {"stage_fn": jnp.add, "stacked_params": np.ones(2), "x": np.ones(4), "microbatches": 2}
     with jax.set_mesh(shunter.mesh(pipeline=2, data=4)), pytest.raises(ValueError, match=message):
         shunter.pipeline(**given | change)
+
+
+@pytest.mark.parametrize("sizes", [None, {"pipeline": 2, "data": 4}])
+@pytest.mark.parametrize("inner, outer", [(0, 0), (1, 1), (2, 2), (2, 0), (0, 1)])
+def test_a_second_derivative_equals_a_loops(sizes, inner, outer):
+    def twice(run, *arrays):
+        def loss(kernels, shift, rows):
+            return run(lambda kernel, x: jnp.tanh(x @ kernel + shift), kernels, rows, microbatches=2).sum()
+
+        def penalised(*arrays):
+            value, gradient = jax.value_and_grad(loss, inner)(*arrays)
+            return value + (gradient**2).sum()
+
+        return jax.grad(penalised, outer)(*arrays)
+
+    arrays, run = (normal(0, 2, 4, 4) / 2, normal(1, 4), normal(2, 8, 4)), jax.jit(twice, static_argnums=0)
+    expected = run(in_turn, *arrays)
+    with jax.set_mesh(shunter.mesh(**sizes)) if sizes else contextlib.nullcontext():
+        np.testing.assert_allclose(run(shunter.pipeline, *arrays), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_dropout_takes_a_key_for_each_row_and_is_refused_one_for_each_stage():
+    def by_row(gain, x):
+        rows, keys = x
+        kept = jax.vmap(lambda key: jax.random.bernoulli(key, 0.8, (32,)))(keys)
+        return gain * rows * kept, jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
+
+    def by_stage(key, rows):
+        return rows * jax.random.bernoulli(key, 0.8, rows.shape)
+
+    gains, (rows, keys) = jnp.ones(2), (x := (jnp.ones((8, 32)), jax.random.split(jax.random.key(0), 8)))
+    expected = in_turn(by_row, gains, x)
+    with jax.set_mesh(shunter.mesh(pipeline=2, data=4)):
+        found = shunter.pipeline(by_row, gains, x, microbatches=2)
+        with pytest.raises(ValueError, match="the same for every microbatch"):
+            shunter.pipeline(by_stage, keys[:2], rows, microbatches=2)
+    np.testing.assert_array_equal(found[0], expected[0])
+    np.testing.assert_array_equal(*(jax.random.key_data(each[1]) for each in (found, expected)))
+
+
+def test_with_explicit_axes_each_microbatch_must_divide_over_the_rows_axes():
+    with jax.set_mesh(shunter.mesh(pipeline=4, data=2, axis_types=AxisType.Explicit)):
+        gains, rows = jax.device_put((jnp.ones(4), jnp.ones(8)), (P("pipeline"), P("data")))
+        with pytest.raises(ValueError, match="microbatches that divides 4"):
+            shunter.pipeline(jnp.multiply, gains, rows, microbatches=8)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_arrays_need_not_be_sharded_yet_under_with_mesh():
+    with shunter.mesh(pipeline=4, data=2):
+        found = jax.jit(lambda *x: shunter.pipeline(jnp.multiply, *x, microbatches=2))(
+            np.full(4, 2.0), np.ones(8)
+        )
+    assert found.tolist() == [16] * 8
