@@ -78,8 +78,8 @@ def source_of(family: str, layers: int = _LAYERS) -> ModelSource:
         return ModelSource.find(str(path))
 
 
-def measure(name: str, source: ModelSource, settings: Settings) -> Row:
-    target = Target("h100", math.prod(settings.mesh.values()))
+def measure(name: str, source: ModelSource, settings: Settings, chip: str = "h100") -> Row:
+    target = Target(chip, math.prod(settings.mesh.values()))
     estimate = Costs(source.config, settings, target).device_bytes() / 2**30
     compiled = search.compiled(source, settings, target).device_bytes / 2**30
     return Row(
@@ -92,5 +92,7 @@ def run() -> Iterator[Row]:
     base = Settings(batch=4, seq=4096, precision="bf16", mesh={"fsdp": 1})
     for family in FAMILIES:
         yield measure(family, source_of(family), base)
+        if (source := source_of(family)).config.experts:
+            yield measure(f"{family} on an A100", source, base, "a100")
     for flags, given in WAYS.items():
         yield measure(f"llama {flags}", source_of("llama"), dataclasses.replace(base, **given))

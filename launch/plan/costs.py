@@ -137,6 +137,11 @@ class Costs:
         # Experts take each token's row to them and back, and their matmuls add to no sums.
         at_most += 2.5 * self._sparse * config.top_experts * stream
         at_most += width * self._held * self._sparse * (settings.accumulate > 1 and not settings.lora)
+        if self._sparse and self._target.chip.capability != (9, 0):
+            # Plain JAX works on tiles, each with a copy of its expert's weights.
+            rows = tokens * config.top_experts * self._homes
+            tiles = 1.5 * self._held + rows * (3 * config.features + 6 * self._expert)
+            at_most += width * tiles / (1 + bool(settings.lora))
         if settings.accumulate > 1 and tokens > _LOSS_ROWS:  # The chunks of the loss have a sum of their own.
             at_most += of_head
         if (stages := self._stages).devices > 1:

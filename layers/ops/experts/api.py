@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from shunter.layers.ops.experts import reference
+from shunter.layers.ops.experts import reference, xla
 from shunter.layers.ops.experts.parallel import Splits
 from shunter.layers.ops.matmul.matrices import check_quantize, in_compute_dtype
 from shunter.runtime.kernel import kernel
@@ -18,7 +18,7 @@ _RULE = (
 
 _op = kernel(reference.experts, rule=_RULE, split="experts hidden", name="experts")
 # On each shard. Left to itself, XLA would sort the tokens of all devices.
-_op.register("xla", reference.experts)
+_op.register("xla", reference.experts, vjp=xla.vjp)
 _op.register("cutlass", "shunter.layers.ops.experts.cutlass", platform="cuda", capability="9.0")
 
 _fp8 = kernel(reference.in_fp8, rule=_RULE, split="experts hidden", name="experts")

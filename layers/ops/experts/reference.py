@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.ops.experts.routing import routed
+from shunter.layers.ops.experts.routing import Routing, routed
 from shunter.layers.ops.gated_mlp import reference as gated_mlp
 from shunter.layers.ops.grouped_matmul import reference as grouped
 from shunter.layers.ops.matmul.matrices import as_rows, shaped_like
@@ -15,14 +15,14 @@ ACTIVATIONS = (*gated_mlp.ACTIVATIONS, "clamped_swiglu")
 
 
 def experts(*operands: Any, activation: str) -> jax.Array:
-    return _experts(grouped.grouped_matmul, *operands, activation=activation)
+    return forward(grouped.grouped_matmul, *operands, activation=activation)[0]
 
 
 def in_fp8(*operands: Any, activation: str) -> jax.Array:
-    return _experts(grouped.in_fp8, *operands, activation=activation)
+    return forward(grouped.in_fp8, *operands, activation=activation)[0]
 
 
-def _experts(
+def forward(
     grouped_matmul: Callable[..., jax.Array],
     x: jax.Array,
     gate: jax.Array,
@@ -33,7 +33,8 @@ def _experts(
     numbers: jax.Array,
     *biases: Any,
     activation: str,
-) -> jax.Array:
+) -> tuple[jax.Array, tuple[Routing, jax.Array, jax.Array]]:
+    """Also returns the routing and the two pre-activations."""
     routing = routed(as_rows(indices), numbers)
     # Widened for the gradient, which adds up a token's rows.
     rows = routing.dispatched(as_rows(x).astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
@@ -42,4 +43,4 @@ def _experts(
         for kernels, bias in zip((gate, up), biases, strict=True)
     )
     results = grouped_matmul(gated_mlp.product(gated, raised, activation), down, *routing.bounds)
-    return shaped_like(routing.combined(results, as_rows(weights)), x)
+    return shaped_like(routing.combined(results, as_rows(weights)), x), (routing, gated, raised)

@@ -90,7 +90,9 @@ def test_a_token_cannot_choose_more_experts_than_there_are():
 
 
 def test_stacked_layers_have_their_experts_split_too():
-    layers = nnx.vmap(lambda rngs: shunter.nnx.MoE(8, 16, 4, 2, rngs=rngs))(nnx.Rngs(jax.random.split(jax.random.key(0))))
+    layers = nnx.vmap(lambda rngs: shunter.nnx.MoE(8, 16, 4, 2, rngs=rngs))(
+        nnx.Rngs(jax.random.split(jax.random.key(0)))
+    )
     layers = shunter.shard(layers, shunter.mesh(expert=4, fsdp=2))
     assert layers.gate[...].sharding.spec == jax.P(None, "expert", None, "fsdp")
 

@@ -157,3 +157,24 @@ def test_on_hopper_it_is_as_accurate_as_plain_jax_and_repeats(fn, plain, seed):
     for zeroed in range(5):
         found = run(fn, activation, uneven, *(x * (i != zeroed) for i, x in enumerate(args)))
         assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(found)), zeroed
+
+
+def test_plain_jax_keeps_only_the_pre_activations_and_has_higher_derivatives():
+    indices, args = ROUTINGS["some to none"], operands()
+    fns = [functools.partial(fn, indices=indices) for fn in (ours, dense)]
+    kept = jax.make_jaxpr(lambda *args: jax.vjp(fns[0], *args)[1])(*args)
+    made = [v.aval.shape for v in kept.outvars if v not in kept.invars and v.aval.dtype == jnp.float32]
+    assert [shape for shape in made if shape not in [x.shape for x in args]] == [(24, 16)] * 2
+
+    def hessian(fn):
+        return jax.jit(jax.hessian(lambda x: (fn(x, *args[1:]) ** 2).sum()))(args[0])
+
+    assert_close(*map(hessian, fns), 1e-5)
+
+
+@pytest.mark.parametrize("activation", ["silu", "clamped_swiglu"])
+def test_in_16_bits_the_fallback_is_as_accurate_as_dense_matmuls(activation):
+    indices = np.random.default_rng(0).choice(7, (2, 150, 3), p=[0.5, 0.2, 0, 0.1, 0.1, 0.05, 0.05])
+    args = operands((2, 150), 64, 48, 6, 3, BF16, biased=activation != "silu")
+    exact = run(dense, activation, indices, *(x.astype(jnp.float32) for x in args))
+    assert_as_accurate(*(run(fn, activation, indices, *args) for fn in (ours, dense)), exact)
