@@ -19,7 +19,7 @@ def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
     Args:
         fn: A plain function, or one under `jax.jit` or `nnx.jit`, whose donation and shardings are kept.
             Or, with no arguments, what `trace`, `lower` or `compile` returned.
-        *args: Arrays, modules or `jax.ShapeDtypeStruct`s. To a plain function, other values are static.
+        *args: Arrays, modules or `jax.ShapeDtypeStruct`s. Beside an Equinox module, other values are static.
         target: Hardware that need not be present: a chip such as "h100", "a100" or "v5e", with a count as in
             "h100x8". The count must be the size of the mesh, and is that by default.
 

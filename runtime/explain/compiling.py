@@ -63,17 +63,24 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> jax.sta
     if not callable(fn):
         raise TypeError(f"Expected a function, and got a {type(fn).__name__}.")
     if not (hasattr(fn, "trace") and hasattr(fn, "lower")):
-        if not jax.tree_util.all_leaves([fn]):  # A module, whose weights are arguments too.
+        if _is_module(fn):  # Its weights are arguments too.
             fn, args = operator.call, (fn, *args)
         if _holds_nnx((args, kwargs)):
             fn = sys.modules["flax.nnx"].jit(fn)
-        else:
+        elif any(map(_is_module, jax.tree.leaves((args, kwargs), is_leaf=_is_module))):
             fn, (args, kwargs) = _of_arrays(fn, (args, kwargs))
+        else:
+            fn = jax.jit(fn)
     return private_api.jax_stage_of(fn.trace(*args, **kwargs))
 
 
+def _is_module(node: Any) -> bool:
+    return callable(node) and not jax.tree_util.all_leaves([node])
+
+
 def _of_arrays(fn: Any, arguments: Any) -> tuple[Any, Any]:
-    """`fn` under `jit`, and its arguments. Leaves that are no arrays, such as flags, are static."""
+    """`fn` under `jit`, and its arguments. As Equinox expects, leaves that are no arrays are static."""
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
 
     @functools.wraps(fn)

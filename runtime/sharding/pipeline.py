@@ -98,7 +98,7 @@ def pipeline[X](
     def joined(of_devices: jax.Array, rows: jax.Array) -> jax.Array:
         if _is_key(rows):
             return jax.random.wrap_key_data(
-                joined(*map(jax.random.key_data, (of_devices, rows))), dtype=rows.dtype
+                joined(*map(jax.random.key_data, (of_devices, rows))), impl=jax.random.key_impl(rows)
             )
         return of_devices.sum(1, dtype=rows.dtype).swapaxes(0, 1).reshape(rows.shape)
 
@@ -215,9 +215,9 @@ def _values(stack: jax.Array) -> jax.Array:
     return stack
 
 
-_values.defjvp(
-    lambda stacks, _: (stacks[0], SymbolicZero(jax.typeof(stacks[0]).to_tangent_aval())), symbolic_zeros=True
-)
+@functools.partial(_values.defjvp, symbolic_zeros=True)
+def _no_tangent(stacks: Any, _: Any) -> tuple[Any, Any]:
+    return stacks[0], SymbolicZero(jax.typeof(stacks[0]).to_tangent_aval())
 
 
 def _widened(sink: jax.Array) -> jax.Array:

@@ -41,7 +41,7 @@ def _backward(saved: Any, cotangent: jax.Array, *, activation: str) -> tuple[Any
     rows = routing.dispatched(as_rows(x))
     d_gate, d_up = (by_contraction(rows, half, *bounds) for half in halves)
     through = [grouped_matmul(half, w.mT, *bounds) for half, w in zip(halves, (gate, up), strict=True)]
-    dx = shaped_like(sum(each[routing.places].sum(1, wide) for each in through).astype(x.dtype), x)
+    dx = shaped_like(jnp.add(*(each[routing.places].sum(1, wide) for each in through)).astype(x.dtype), x)
     d_biases = (
         None
         if bias is None

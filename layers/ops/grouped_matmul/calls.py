@@ -70,11 +70,11 @@ def by_fp8_contraction(
     each = len(left.values), len(right.values)
     operands = left.values, right.values, left.scale[None], right.scale[None]
     return _stacked(
-        kernel.by_fp8_contraction, each, dtype, *short_and_long(*bounds, pair_tiles(*each)), *operands
+        kernel.by_fp8_contraction, each, dtype, *short_and_long(pair_tiles(*each), *bounds), *operands
     )
 
 
-def short_and_long(starts: jax.Array, ends: jax.Array, tiles_a_group: int) -> list[jax.Array]:
+def short_and_long(tiles_a_group: int, starts: jax.Array, ends: jax.Array) -> list[jax.Array]:
     """Two tables of every group. Each begins with its own groups, and says how many tiles those have."""
     is_long = ends - starts > LONGEST_DIRECT_SUM
     order = jnp.argsort(is_long, stable=True).astype(jnp.int32)

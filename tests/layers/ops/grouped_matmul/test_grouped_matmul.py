@@ -162,7 +162,7 @@ def test_on_hopper_fp8_is_as_accurate_as_its_rounding(seed):
 def test_every_group_is_in_one_of_the_two_launches_of_fp8s_weight_gradient(sizes):
     ends = jnp.cumsum(jnp.array(sizes))
     short, long = (
-        table[: table[0, 3] // 6] for table in calls.short_and_long(ends - jnp.array(sizes), ends, 6)
+        table[: table[0, 3] // 6] for table in calls.short_and_long(6, ends - jnp.array(sizes), ends)
     )
     assert sorted(long[:, 0].tolist()) == [group for group, size in enumerate(sizes) if size > 1536]
     rows = sorted(row[:3] for row in short.tolist() + long.tolist())
