@@ -79,12 +79,12 @@ def _computed(node: Node, limit: int) -> np.ndarray | None:
             if steps is None
             else np.expand_dims(steps, tuple(d for d in range(len(node.shape)) if d != at))
         )
-    if node.op not in (*ELEMENTWISE, *LABELS, *_LAYOUTS, "concatenate"):
+    if node.op not in (*ELEMENTWISE, *LABELS, *_LAYOUTS, "concatenate", "stop_gradient"):
         return None
     inputs: list[Any] = [value_of(source, limit) for source in node.inputs]
     if any(x is None for x in inputs):
         return None
-    if node.op in LABELS:
+    if node.op in (*LABELS, "stop_gradient"):
         return inputs[0]
     if node.op in ELEMENTWISE:
         shape = np.broadcast_shapes((1,) * len(node.shape), *(x.shape for x in inputs))

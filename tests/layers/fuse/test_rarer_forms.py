@@ -259,3 +259,16 @@ def test_a_look_alike_says_why_it_is_left(reason):
     fused = shunter.fuse(NEAR_MISSES[reason])
     assert not counts(fused, *STATES_TABLE_LABELS)
     assert reason in reasons(fused, *STATES_TABLE_LABELS)
+
+
+def test_dropout_as_equinox_writes_it_has_a_key_for_each_head_and_a_rate_behind_stop_gradient():
+    def head(x, key):
+        share = 1 - lax.stop_gradient(0.25)
+        weights = jax.nn.softmax(x @ x.T)
+        return jnp.where(jax.random.bernoulli(key, share, weights.shape), weights / share, 0) @ x
+
+    # With equal values, a result is the share of its weights that were kept, over 0.75.
+    args = jnp.ones((2, 64, 8)), jax.random.split(jax.random.key(0))
+    assert counts(fused := shunter.fuse(jax.vmap(head)), *args) == {"attention": 1}
+    found = fused(*args)
+    assert abs(found.mean() - 1) < 0.03 and found.std() > 0.04 and (found[0] != found[1]).any()
