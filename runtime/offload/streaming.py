@@ -93,9 +93,8 @@ def stream(
     host, latest = dict(on_host), dict(values)
     overwritten: dict[Var, Var] = {}
     applied: list[Any] = []
-    for beat, following in itertools.pairwise(
-        [*_beats(_as_they_get_ready(bundles, values)), _Beat([], [], [])]
-    ):
+    beats = _beats(_as_they_get_ready(bundles, values))
+    for beat, following in itertools.pairwise([*beats, _Beat([], [], [])]):
         for piece, state in beat.fetches:
             piece.on_device[state] = piece.fetched(host[state])
         for piece, state in beat.sends:

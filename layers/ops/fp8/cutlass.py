@@ -14,7 +14,7 @@ from shunter.layers.ops.matmul import call
 from shunter.runtime.jaxpr.addable import addable
 
 _BLOCKS = 1056  # Each draws the sample once. This is 8 for each processor of an H100; 4 took 3% longer.
-_MOST_TILES_A_BLOCK = 4  # Over a longer walk, blocks drift apart, and their writes no longer lie together.
+_MOST_TILES_A_BLOCK = 4  # With 12, the weights of 128 experts took an eighth longer.
 
 
 def unsupported(x: jax.ShapeDtypeStruct, *weights: jax.ShapeDtypeStruct) -> str | None:

@@ -16,7 +16,7 @@ from shunter.layers.ops.matmul.schedule import PAIR, ROWS, pair_tiles
 # Which axes of the kernels are a matmul's columns, its contraction and the groups.
 FORWARD, BACKWARD = (2, 1, 0), (1, 2, 0)
 FP8_FORWARD = (0, 2, 1)  # Of the transpose that `quantize_kernels` makes.
-# Over this many rows, the tensor cores' own FP8 sum shrinks by under 0.3%. See matmul/main_loops.py.
+# Up to this many rows, the tensor cores' own FP8 sum shrinks by under 0.1%. See matmul/main_loops.py.
 LONGEST_DIRECT_SUM = 1536
 
 

@@ -203,10 +203,8 @@ def _each_group(kind: type[Walk]) -> Callable[[Walk], Walk]:
 def by_contraction(stream: Any, table: Any, left: Any, right: Any, result: Any) -> None:
     """Each group's `left.T @ right`, one below the other."""
     schedule, dtype = Schedule(splits=table.shape[0]), left.element_type
-    term, epilogue = (
-        (_ending_anywhere(left), _ending_anywhere(right)),
-        Store(schedule, False, left.shape[1], 1, dtype),
-    )
+    term = _ending_anywhere(left), _ending_anywhere(right)
+    epilogue = Store(schedule, False, left.shape[1], 1, dtype)
     grouped = _each_group(_ByContraction), table
     matmul_kernel.launch(stream, [term], epilogue, ((), result), dtype, schedule, grouped=grouped)
 

@@ -17,9 +17,8 @@ def grouped_matmul(
     group, members = _tiles(len(x), len(kernels), rows, starts, ends)
     # Widened for the gradient, which adds up the tiles of a group.
     wide = kernels.astype(jnp.promote_types(kernels.dtype, jnp.float32))
-    products = x.at[members].get(mode="fill", fill_value=0) @ wide[jnp.maximum(group, 0)].astype(
-        kernels.dtype
-    )
+    its_kernels = wide[jnp.maximum(group, 0)].astype(kernels.dtype)
+    products = x.at[members].get(mode="fill", fill_value=0) @ its_kernels
     return _added_up(products, members, len(x))
 
 

@@ -269,6 +269,30 @@ def test_dropout_as_equinox_writes_it_has_a_key_for_each_head_and_a_rate_behind_
 
     # With equal values, a result is the share of its weights that were kept, over 0.75.
     args = jnp.ones((2, 64, 8)), jax.random.split(jax.random.key(0))
-    assert counts(fused := shunter.fuse(jax.vmap(head)), *args) == {"attention": 1}
+    fused = shunter.fuse(jax.vmap(head))
+    assert counts(fused, *args) == {"attention": 1}
     found = fused(*args)
     assert abs(found.mean() - 1) < 0.03 and found.std() > 0.04 and (found[0] != found[1]).any()
+
+
+def test_a_norm_reads_through_slices_that_were_set():
+    rng = np.random.default_rng(0)
+
+    def some_rows():
+        start = rng.integers(6)
+        return slice(start, rng.integers(start + 1, 13), rng.integers(1, 4))
+
+    def fn(x, y):
+        for axis, written, read in cases:
+            changed = x.at[(slice(None),) * axis + (written,)].set(y[(slice(None),) * axis + (written,)])
+            part = changed[(slice(None),) * axis + (read,)]
+            yield part * lax.rsqrt((part * part).mean(-1, keepdims=True) + 1e-3)
+
+    def every(x, y):
+        return list(fn(x, y))
+
+    cases = [(rng.integers(3), some_rows(), some_rows()) for _ in range(24)]
+    cases += [(axis, rows, rows) for axis, rows, _ in cases[:8]]
+    args = normal(0, (12, 12, 12)), normal(1, (12, 12, 12))
+    assert counts(shunter.fuse(every), *args)["rms_norm"] > 24
+    assert_equal(every, shunter.fuse(every), *args)
