@@ -91,8 +91,9 @@ def measure(name: str, source: ModelSource, settings: Settings, chip: str = "h10
 def run() -> Iterator[Row]:
     base = Settings(batch=4, seq=4096, precision="bf16", mesh={"fsdp": 1})
     for family in FAMILIES:
-        yield measure(family, source_of(family), base)
-        if (source := source_of(family)).config.experts:
+        source = source_of(family)
+        yield measure(family, source, base)
+        if source.config.experts:
             yield measure(f"{family} on an A100", source, base, "a100")
     for flags, given in WAYS.items():
         yield measure(f"llama {flags}", source_of("llama"), dataclasses.replace(base, **given))

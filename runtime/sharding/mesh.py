@@ -50,6 +50,12 @@ def mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), private_api.legacy_mesh().abstract_mesh)
 
 
+def mesh_to_map_over(mesh: AbstractMesh) -> Mesh | AbstractMesh:
+    """For a `shard_map` under `mesh`. Under `with mesh:` no array need be on it, so only that has devices."""
+    legacy = private_api.legacy_mesh()
+    return legacy if legacy.abstract_mesh == mesh else jax.sharding.get_abstract_mesh()
+
+
 def _fit(sizes: Mapping[str, int], count: int) -> dict[str, int]:
     asked = ",".join(f"{name}={size}" for name, size in sizes.items())
     for name, size in sizes.items():

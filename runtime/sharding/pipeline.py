@@ -16,10 +16,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from shunter.runtime import private_api
 from shunter.runtime.jaxpr import walking
 from shunter.runtime.sharding.layout import to_spec
-from shunter.runtime.sharding.mesh import mesh_of
+from shunter.runtime.sharding.mesh import mesh_of, mesh_to_map_over
 
 # These only move or cast values. Keeping their results would keep a copy of the weights for every tick.
 _MADE_AGAIN = frozenset({
@@ -76,10 +75,7 @@ def pipeline[X](
         # With varying axes checked, JAX cannot differentiate a `shard_map` in a stage, such as a ring's.
         spec = PartitionSpec(None, axis)
         mapped = functools.partial(jax.shard_map, in_specs=spec, out_specs=spec, check_vma=False)
-        # Under `with mesh:` no array need be on the mesh yet, so only that names the devices.
-        legacy = private_api.legacy_mesh()
-        named = legacy if legacy.abstract_mesh == mesh else None
-        return mapped(function, mesh=named, axis_names={axis}) if devices > 1 else function
+        return mapped(function, mesh=mesh_to_map_over(mesh), axis_names={axis}) if devices > 1 else function
 
     def split(array: jax.Array) -> jax.Array:
         if axis not in mesh.explicit_axes:

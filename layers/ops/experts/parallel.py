@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh
 from shunter.runtime import options, private_api
 from shunter.runtime.sharding.axes import op_axes
 from shunter.runtime.sharding.layout import Axes, Spec, to_partition_spec, to_spec
-from shunter.runtime.sharding.mesh import mesh_of
+from shunter.runtime.sharding.mesh import mesh_of, mesh_to_map_over
 from shunter.runtime.sharding.partitioning import left_where_made
 
 # One device's experts: `(x, (gate, up, down), (gate_bias, up_bias), indices, weights) -> out`.
@@ -102,9 +102,7 @@ class Splits:
         in_specs = (tokens, tokens, tokens, (wide, wide, narrow), bias)
 
         def mapped(*arrays: Any) -> jax.Array:
-            # Under `with mesh:` no array need be on the mesh yet, so only that names the devices.
-            legacy = private_api.legacy_mesh()
-            mesh = legacy if legacy.abstract_mesh == self.mesh else jax.sharding.get_abstract_mesh()
+            mesh = mesh_to_map_over(self.mesh)
             arrays = jax.tree.map(lambda array: left_where_made([array], mesh)[0], arrays)
             return jax.shard_map(on_shards, mesh=mesh, in_specs=in_specs, out_specs=tokens)(*arrays)
 
