@@ -130,7 +130,9 @@ class Fuse:
             return self._run(graph, found, arrays) if found.sites else interpreter.evaluate(jaxpr, arrays)
 
     def _run(self, graph: Graph, found: Plan, arrays: Sequence[Any]) -> list[Any]:
-        choose = replacing.value or (lambda found: [site.replacement() for site in found.sites])
+        choose = replacing.value or (
+            lambda found: [each for site in found.sites for each in site.replacements()]
+        )
         replacements: list[Replacement] = choose(found)
         return Rewriter(replacements, self._of_rule).run(graph, arrays)
 

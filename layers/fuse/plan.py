@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.matching.sites import VIEWS, Found, Miss, Site, downstream, hoisted
+from shunter.layers.fuse.matching.sites import Found, Miss, Site, hoisted
 from shunter.layers.fuse.patterns import (
     attention,
     cudnn,
@@ -113,6 +113,15 @@ class Planned:
         matmuls = self.site.matmuls or [node for node in self.site.outputs if node.op == "dot_general"]
         return Replacement(self.site.outputs, inputs, function, like, matmuls, f"shunter.{self.op}")
 
+    def replacements(self) -> list[Replacement]:
+        """The op, and its dropout mask for whatever else reads the plain code's."""
+        kept, of_op = self.site.dropout, self.site.kept_by_op
+        if not (kept and kept.step and of_op):
+            return [self.replacement()]
+        rng = self.site.operands["rng"]
+        mask = Replacement([kept], [rng.term.node], lambda key: [of_op(rng.read(key))], kept.step)
+        return [self.replacement(), mask]
+
 
 @dataclasses.dataclass
 class Plan:
@@ -122,7 +131,7 @@ class Plan:
 
 def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collection[Node] = ()) -> Plan:
     """`fixed` are nodes that must stay as they are."""
-    sites, rows, taken = [], [], set[Node]()
+    sites, rows, taken = list[Planned](), [], set[Node]()
     early, joint = set[Node](), set[Node]()  # What sites with several outputs need early, and make.
     for op, find in PATTERNS:
         for anchor, found in find(graph) if op in ops else ():
@@ -133,6 +142,8 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
             try:
                 if isinstance(found, Miss):
                     raise found
+                if any(found.dropout is earlier.site.dropout for earlier in sites):
+                    found.kept_by_op = None  # One mask cannot be that of two ops.
                 planned = Planned(op, anchor, found, quantize)
                 if any(0 in operand.term.node.shape for operand in planned.operands):
                     continue
@@ -197,13 +208,10 @@ def _check_uses(planned: Planned) -> str:
             )
     reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
     large, note = set(site.matmuls), ""
-    dropped = {site.dropout, *downstream([site.dropout], VIEWS)} if site.dropout else set()
     for node in sorted(replaced.difference(site.outputs), key=lambda node: node.position):
         if node not in large and not large.intersection(node.inputs):
             continue
         large.add(node)
-        if dropped.intersection(node.inputs):
-            dropped.add(node)
         others = [out for step in node.users for out in step.outputs if out not in replaced]
         others = [
             out
@@ -216,13 +224,22 @@ def _check_uses(planned: Planned) -> str:
                 "Return what else you compute from that value as a result of its own"
             )
         if node.is_result or any(out.reaches for out in others):
-            if node in dropped:
+            if site.dropout and not site.kept_by_op and _is_made_of(node, site.dropout):
                 raise Miss(
-                    "its weights are returned after dropout, and the op would drop other ones. Return them "
-                    "from before dropout, or not at all"
+                    "its weights are returned after dropout, and the op would drop other ones. Draw a mask "
+                    "for it alone, or return them from before dropout"
                 )
             note = "A value inside it is returned too. If you use that, the plain code runs as well."
     return note
+
+
+def _is_made_of(node: Node, source: Node) -> bool:
+    seen, waiting = set[Node](), [node]
+    while waiting and source not in seen:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [node.outer] if node.outer else node.inputs
+    return source in seen
 
 
 def _is_only_for(node: Node, replaced: Collection[Node]) -> bool:

@@ -13,8 +13,9 @@ from shunter.layers.fuse.attention.axes import Mapping, layout_of
 from shunter.layers.fuse.matching import softmax
 from shunter.layers.fuse.matching.masks import Layout, Mask
 from shunter.layers.fuse.matching.sites import Miss, Site, multiplied, narrowest, operand, precision_of
+from shunter.layers.ops.attention.masking import dropout_keeps, dropout_noise
 from shunter.runtime.jaxpr import algebra
-from shunter.runtime.jaxpr.indices import Axes, leaves, size_of
+from shunter.runtime.jaxpr.indices import Axes, Index, leaves, size_of
 from shunter.runtime.jaxpr.layouts import CONSTRAINTS, restored
 from shunter.runtime.jaxpr.terms import Term, chain, depends
 
@@ -64,6 +65,7 @@ def site_of(formula: Formula) -> Site:
         call.matmuls[:1],
         always_gains=size_of(call.layout.queries) * size_of(call.layout.keys) > _LONG,
         dropout=dropout.kept.node if dropout else None,
+        kept_by_op=call.kept if dropout and _is_read_whole(dropout.kept) else None,
         note=" ".join(notes),
     )
 
@@ -140,7 +142,7 @@ class _Call:
         )
         v, rng, gain = arrays["value"], arrays["rng"], outside.coefficient
         if dropout and rng is not None:
-            rng = rng if self._is_broadcast else self._mapping.own_keys(rng)
+            rng = self._keys(rng)
             gain *= 1 - dropout.rate
         with precision_of(*self.matmuls):
             out = over(self._attend)(q, k, v, arrays["biases"], arrays["masks"], arrays["sinks"], rng)
@@ -148,6 +150,28 @@ class _Call:
         gain = 1.0 if math.isclose(gain, 1, rel_tol=float(jnp.finfo(self._dtype).eps) / 2) else gain
         out = multiplied([out, *arrays["outside"]], [1, *(power for _, power in outside.factors)], gain)
         return [restored(out, self._mapping.groups(self._result), self._formula.root)]
+
+    def _keys(self, rng: jax.Array) -> jax.Array:
+        return rng if self._is_broadcast else self._mapping.own_keys(rng)
+
+    def kept(self, rng: jax.Array) -> jax.Array:
+        """The op's dropout mask, laid out as the plain code's."""
+        dropout, layout = self._formula.dropout, self.layout
+        assert dropout is not None
+        leading = ([], []) if self._is_broadcast else (layout.batch, layout.heads)
+        groups = self._mapping.groups((*leading, layout.queries, layout.keys))
+
+        def of_a_call(rng: jax.Array) -> jax.Array:
+            rows, columns = dropout_noise(dropout.rate, rng, False, tuple(map(size_of, groups[-4:])))
+            assert rows is not None and columns is not None
+            return dropout_keeps(rows[..., None], columns[..., None, :], dropout.rate)
+
+        mask = (
+            of_a_call(rng.reshape(()))
+            if self._is_broadcast
+            else self._mapping.over(of_a_call)(self._keys(rng))
+        )
+        return restored(mask, groups, dropout.kept)
 
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, biases: Any, masks: Any, sinks: Any, rng: Any
@@ -212,6 +236,11 @@ def _shared_out(factors: _Factors, of_queries: Any, of_keys: Any) -> tuple[_Fact
             raise Miss("its scores are multiplied by something that depends on both the query and the key")
         sides[fits.index(True)].append((term, power))
     return sides
+
+
+def _is_read_whole(term: Term) -> bool:
+    in_order = all(index.equals(Index.over(list(index.strides))) for index in term.at)
+    return in_order and size_of(depends(term)) == math.prod(term.node.shape)
 
 
 def _is_broadcast(dropout: Dropout, layout: Layout) -> bool:

@@ -33,6 +33,8 @@ class Site:
     matmuls: Sequence[Node] = ()
     always_gains: bool = False  # Whether it saves memory or time even where only XLA serves the op.
     dropout: Node | None = None  # Which weights the plain code keeps.
+    # From the array of `operands["rng"]`, the value of `dropout` that has the op's choice.
+    kept_by_op: Callable[[jax.Array], jax.Array] | None = None
     note: str = ""
     # Operands of which the op reads one half, where the plain code reads two equal ones. Their gradients
     # agree only further back.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from shunter.layers.ops.attention import context
-from shunter.layers.ops.attention.masking import Band, Masks, Settings
+from shunter.layers.ops.attention.masking import Band, Masks, Settings, dropout_noise
 
 # Under these a GPU rounds the operands of a float32 matmul to TensorFloat-32.
 _ROUNDING_PRECISIONS = (None, "default", "bfloat16", "tensorfloat32")
@@ -111,7 +111,7 @@ def attention(
         _lengths(key_value_seq_lengths, scores[0], "key_value_seq_lengths"),
         segments,
         segments,
-        *_dropout_noise(dropout_rate, dropout_rng, broadcast_dropout, scores),
+        *dropout_noise(dropout_rate, dropout_rng, broadcast_dropout, scores),
     )
     precision = jax.config.jax_default_matmul_precision
     settings = Settings(
@@ -220,20 +220,3 @@ def _window(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
         return None
     left, right = size if isinstance(size, tuple | list) else (size, size)
     return operator.index(left), operator.index(right)
-
-
-def _dropout_noise(
-    rate: float, rng: jax.Array | None, broadcast: bool, scores: tuple[int, ...]
-) -> tuple[jax.Array | None, jax.Array | None]:
-    if not 0 <= rate <= 1:
-        raise ValueError(f"dropout_rate must be between 0 and 1, not {rate}.")
-    if rate in (0, 1):
-        return None, None
-    if rng is None:
-        raise ValueError(f"dropout_rate={rate} needs a key. Pass dropout_rng, or dropout_rate=0 to evaluate.")
-    leading = (1, 1) if broadcast else scores[:2]
-    of_queries, of_keys = (
-        jax.random.bits(key, (*leading, length), jnp.uint32).view(jnp.int32)
-        for key, length in zip(jax.random.split(rng), scores[2:], strict=True)
-    )
-    return of_queries, of_keys

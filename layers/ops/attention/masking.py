@@ -97,6 +97,24 @@ def may_hide_whole_rows(masks: Masks, band: Band, queries: int, keys: int) -> bo
     return negative_side or (band.left is not None and queries > keys + band.left)
 
 
+def dropout_noise(
+    rate: float, rng: jax.Array | None, broadcast: bool, scores: tuple[int, ...]
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The words for `dropout_keeps`. `scores` is `[batch, heads, queries, keys]`."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate must be between 0 and 1, not {rate}.")
+    if rate in (0, 1):
+        return None, None
+    if rng is None:
+        raise ValueError(f"dropout_rate={rate} needs a key. Pass dropout_rng, or dropout_rate=0 to evaluate.")
+    leading = (1, 1) if broadcast else scores[:2]
+    of_queries, of_keys = (
+        jax.random.bits(key, (*leading, length), jnp.uint32).view(jnp.int32)
+        for key, length in zip(jax.random.split(rng), scores[2:], strict=True)
+    )
+    return of_queries, of_keys
+
+
 def dropout_keeps(row_noise: jax.Array, column_noise: jax.Array, rate: float) -> jax.Array:
     """Whether dropout keeps each weight, from one random word for each query and one for each key.
 

@@ -186,18 +186,6 @@ def test_gpt_2s_mask_selects_by_arithmetic(made_inside):
     assert not counts(shunter.fuse(with_two_masks), *QKV, SEEN)
 
 
-@pytest.mark.parametrize("before_dropout", [False, True])
-def test_weights_that_are_returned_after_dropout_are_those_that_made_the_result(before_dropout):
-    def fn(x, key):
-        weights = jax.nn.softmax(x @ x.mT / 9)
-        dropped = jnp.where(jax.random.bernoulli(key, 0.8, weights.shape), weights / 0.8, 0)
-        return dropped @ x, weights if before_dropout else dropped
-
-    args = QKV[0][:, :, 0], jax.random.key(0)
-    assert counts(shunter.fuse(fn), *args) == ({"attention": 1} if before_dropout else {})
-    assert ("returned after dropout" in reasons(shunter.fuse(fn), *args)) != before_dropout
-
-
 EVEN, ODD, FIRST, SECOND = np.s_[..., ::2], np.s_[..., 1::2], np.s_[..., :4], np.s_[..., 4:]
 
 
