@@ -18,9 +18,9 @@ def for_step(recipe: Recipe, block: Any) -> dict[str, Any]:
         wanted["xla_disable_hlo_passes"] = "rematerialization"
     if recipe.mesh.devices.flat[0].platform in ("gpu", "cuda"):
         if not recipe.settings.stock:
-            # Our kernels leave XLA only plain matmuls. It would compile and time many Triton kernels for
-            # each, and the step would be no faster than on cuBLAS.
-            wanted["xla_gpu_enable_triton_gemm"] = False
+            # Our kernels leave XLA only plain matmuls. It would compile and time many kernels for each, and
+            # the step would be no faster than on cuBLAS's first choice.
+            wanted |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
         if recipe.mesh.size > 1:
             wanted |= _to_overlap_collectives(recipe, block)
     return {name: value for name, value in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
