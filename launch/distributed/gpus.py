@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.launch.errors import UsageError
-from shunter.runtime.memory import pinned_pool
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -55,14 +54,6 @@ def share_cores(gpus: Sequence[Gpu], allowed: set[int]) -> list[set[int]]:
     near = [allowed & gpu.near_cores for gpu in gpus]
     # Ranks on one socket share its cores rather than split them, since their host work comes in bursts.
     return [cores if len(cores) >= 2 * near.count(cores) else allowed for cores in near]
-
-
-def make_room_to_pin(gib: float, *, perhaps: bool = False) -> None:
-    """Raises XLA's limit on pinned host memory to hold this much, unless the user has set one."""
-    if perhaps and pinned_pool.preallocates():
-        return
-    if (limit := pinned_pool.limit_to_hold(gib)) > pinned_pool.XLA_DEFAULT_GIB:
-        os.environ.setdefault(pinned_pool.VARIABLE, str(limit))
 
 
 @functools.cache

@@ -12,9 +12,17 @@ import jax
 
 import shunter
 from shunter.launch.console import Console
-from shunter.launch.distributed import gpus, ranks
+from shunter.launch.distributed import ranks
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import base_weights, compiled_programs, memory, preview, run_folder, run_record
+from shunter.launch.train import (
+    base_weights,
+    compiled_programs,
+    memory,
+    pinning,
+    preview,
+    run_folder,
+    run_record,
+)
 from shunter.launch.train.fitting import Fitting, Ranking
 from shunter.launch.train.health import Health
 from shunter.launch.train.loop import Loop
@@ -35,8 +43,8 @@ def run(settings: Settings, preemption: Preemption, ranking: Ranking, open_setti
     shunter.init(settings=dataclasses.asdict(settings))
     source = ModelSource.find(settings.model)
     if ("optimizer" in settings.offload or "offload" in open_settings) and not settings.lora:
-        # XLA reads the limit once, when it is first asked for devices. Moments and remainders are 10 bytes.
-        gpus.make_room_to_pin(10 * source.config.parameter_count / 2**30, perhaps="offload" in open_settings)
+        # XLA reads the limit once, when it is first asked for devices.
+        pinning.make_room(source.config.parameter_count, perhaps="offload" in open_settings)
     return train(Recipe.resolve(settings, source=source, open_settings=open_settings), preemption, ranking)
 
 
@@ -144,7 +152,7 @@ def _torch_hidden() -> Iterator[None]:
 
 def _compile(step: Step, console: Console) -> jax.stages.Compiled:
     settings = step.recipe.settings
-    with _torch_hidden():
+    with _torch_hidden(), pinning.meanwhile(step.abstract_arguments[0]):
         compiled = step.compile()
     if settings.stock:
         console.say("kernels: none of shunter's (--stock)")

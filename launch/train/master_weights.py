@@ -74,7 +74,10 @@ def offloaded(state: State) -> State:
     if not isinstance(state["step"], jax.ShapeDtypeStruct):
         for remainder in jax.tree.leaves(state["remainders"]):
             remainder.delete()
-        staying = jax.tree.map(lambda restore: restore(), jax.tree.map(_taken_off, staying))
+        # One at a time, since XLA pins a buffer for each transfer that is under way.
+        staying = jax.tree.map(
+            lambda restore: restore().block_until_ready(), jax.tree.map(_taken_off, staying)
+        )
     step, params, count = staying
     return State(
         step=step, params=params, optimizer=state["optimizer"]._replace(count=count), remainders=remainders
@@ -84,7 +87,7 @@ def offloaded(state: State) -> State:
 def _taken_off(array: jax.Array) -> Callable[[], jax.Array]:
     """Returns what puts it back. It waits in pageable memory, since XLA never unpins any."""
     shape, sharding = array.shape, array.sharding
-    shards = {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+    shards = {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}
     array.delete()
     return lambda: jax.make_array_from_single_device_arrays(
         shape, sharding, [jax.device_put(values, device) for device, values in shards.items()]
