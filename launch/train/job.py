@@ -12,17 +12,9 @@ import jax
 
 import shunter
 from shunter.launch.console import Console
-from shunter.launch.distributed import ranks
+from shunter.launch.distributed import pinning, ranks
 from shunter.launch.errors import UsageError, as_usage_errors
-from shunter.launch.train import (
-    base_weights,
-    compiled_programs,
-    memory,
-    pinning,
-    preview,
-    run_folder,
-    run_record,
-)
+from shunter.launch.train import base_weights, compiled_programs, memory, preview, run_folder, run_record
 from shunter.launch.train.fitting import Fitting, Ranking
 from shunter.launch.train.health import Health
 from shunter.launch.train.loop import Loop

@@ -70,6 +70,7 @@ def test_weights_that_go_unused_are_not_computed():
     assert lowered(2).count("dot_general") == lowered(1).count("dot_general") == 2
 
 
+@pytest.mark.filterwarnings("ignore::shunter.FallbackWarning")
 @pytest.mark.parametrize("use", ["sliced", "twice"])
 def test_a_mask_that_cannot_be_the_ops_leaves_the_plain_code(use):
     (q, k, v), shape = operands()

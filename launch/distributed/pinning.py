@@ -1,4 +1,4 @@
-"""Sizes XLA's pool of pinned host memory for the state, and fills it while the step compiles."""
+"""Sizes XLA's pool of pinned host memory for the trainer's state, and fills it while the step compiles."""
 
 import contextlib
 import math
@@ -6,17 +6,17 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
-from shunter.launch.train.state import State, on_host
 from shunter.runtime.memory import pinned_pool
 
 # The host's bytes for each parameter.
 _STATE = 10  # Moments and remainders.
 _CHECKPOINT = 12  # A copy, so that a save can go on beside training.
-_IN_PASSING = 2  # Not pinned: the weights, while `master_weights.offloaded` runs.
+_IN_PASSING = 2  # Not pinned: the weights, while the trainer moves them together on the device.
 
 _PIECE_BYTES = 256 << 20
 
@@ -36,7 +36,7 @@ def make_room(parameters: int, *, perhaps: bool) -> None:
 
 
 @contextlib.contextmanager
-def meanwhile(state: State) -> Iterator[None]:
+def meanwhile(state: Any) -> Iterator[None]:
     """Grows XLA's pools towards what the abstract `state` has on the host. A pool never unpins anything.
 
     For an 8B model that takes as long as compiling. It is only a head start: whoever makes the state pins
@@ -50,12 +50,13 @@ def meanwhile(state: State) -> Iterator[None]:
     def grow(device: jax.Device) -> None:
         # Nothing is compiled here, since ranks must compile in the same order.
         piece = jax.device_put(np.zeros(_PIECE_BYTES, np.uint8), device)
+        host = piece.sharding.with_memory_kind("pinned_host")
         held: list[jax.Array] = []
         while len(held) < pieces and not ended.is_set():
-            held.append(on_host(piece).block_until_ready())
+            held.append(jax.device_put(piece, host).block_until_ready())
 
     with ThreadPoolExecutor() as pool:
-        for device in state["step"].sharding.addressable_devices if pieces else ():
+        for device in leaves[0].sharding.addressable_devices if pieces else ():
             pool.submit(grow, device)
         try:
             yield

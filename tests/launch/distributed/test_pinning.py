@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from shunter.launch.train import pinning
+from shunter.launch.distributed import pinning
 from shunter.launch.train.state import on_host
 from shunter.runtime.memory import pinned_pool
 
@@ -42,20 +42,22 @@ def test_the_users_limit_wins():
     assert pinned_pool.limit_gib() == 5
 
 
-def pinned_pieces():
-    return sum(x.sharding.memory_kind == "pinned_host" and x.shape == (1001,) for x in jax.live_arrays())
-
-
 @pytest.mark.parametrize(("limit", "pieces"), [("1", 12), ("1e-6", 0)])
 def test_as_much_is_pinned_as_the_state_needs_and_none_is_kept(monkeypatch, limit, pieces):
     os.environ[pinned_pool.VARIABLE] = limit
     monkeypatch.setattr(pinning, "_PIECE_BYTES", 1001)
-    made = []
-    monkeypatch.setattr(pinning, "on_host", lambda piece: made.append(piece.nbytes) or on_host(piece))
     like = jax.ShapeDtypeStruct((3, 1001), jnp.float32, sharding=jnp.zeros(()).sharding)
+    made, put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda *args: made.append(result := put(*args)) or result)
+
+    def pinned():
+        return sum(x.nbytes for x in made if x.sharding.memory_kind == "pinned_host")
+
     with pinning.meanwhile({"step": like, "params": like, "optimizer": on_host(like)}):
         deadline = time.monotonic() + 30
-        while len(made) < pieces and time.monotonic() < deadline:
+        while pinned() < 1001 * pieces and time.monotonic() < deadline:
             time.sleep(0.01)
         time.sleep(0.1)
-    assert made == [1001] * pieces and not pinned_pieces()
+    assert pinned() == 1001 * pieces
+    made.clear()
+    assert not any(x.shape == (1001,) and x.dtype == jnp.uint8 for x in jax.live_arrays())
