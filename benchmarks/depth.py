@@ -1,6 +1,6 @@
-"""The time to compile llama-1b's step for an H100 with 80 layers, against 16. Needs no GPU.
+"""The time to compile llama-1b's step for an H200 with 80 layers, against 16. Needs no GPU.
 
-It needs the extras `gpu-compiler` and `cutlass`. It leaves out autotuning, which does not grow with depth.
+It needs the extras `gpu-compiler` and `cutlass`. On an H100, 80 layers would not fit.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ def _seconds(layers: int) -> float:
     source = dataclasses.replace(source, config=dataclasses.replace(source.config, layers=layers))
     start = time.process_time()
     search.compiled(
-        source, Settings.for_model("llama-1b", batch=1, seq=4096, precision="bf16"), Target("h100")
+        source, Settings.for_model("llama-1b", batch=1, seq=4096, precision="bf16"), Target("h200")
     )
     return time.process_time() - start
 

@@ -12,13 +12,18 @@ import numpy as np
 
 import shunter
 from benchmarks.harness import Row
+from shunter.launch.distributed import pinning
+from shunter.launch.train.model_source import ModelSource
 from shunter.launch.train.recipe import Recipe
 from shunter.launch.train.settings import Settings
 from shunter.launch.train.state import State
 from shunter.launch.train.step import Step
+from shunter.runtime.memory import pinned_pool
 
 
 def run(model: str = "llama-3b", seq: int = 4096) -> Iterator[Row]:
+    pinned_pool.forget_widening()
+    pinning.make_room(ModelSource.find(model).config.parameter_count, perhaps=False)
     step = Step(
         Recipe.resolve(Settings.for_model(model, batch=2, seq=seq, precision="bf16", offload=("optimizer",)))
     )
@@ -44,6 +49,9 @@ def run(model: str = "llama-3b", seq: int = 4096) -> Iterator[Row]:
         checkpoints.wait()
         written = time.perf_counter() - start
 
+        row = functools.partial(Row, peer=written, peer_name="the whole first save", unit="s", at_most=True)
+        yield row(f"Hold-up by the first save of {model}", held)
+
         del state
         start = time.perf_counter()
         state = jax.block_until_ready(step.working(checkpoints.restore(step.abstract_state)[1]))
@@ -51,8 +59,7 @@ def run(model: str = "llama-3b", seq: int = 4096) -> Iterator[Row]:
         state, found = two_steps(state)
         if not abs(found - expected) <= 1e-4 * expected:
             raise AssertionError(f"After the restore the loss is {found}, and was {expected} without it.")
+        yield row(f"Restoring {model}", restored)
 
-        row = functools.partial(Row, peer=written, peer_name="the whole first save", unit="s", at_most=True)
-        yield row(f"Hold-up by the first save of {model}", held, note=f"restoring takes {restored:.1f} s")
         shutil.rmtree(Path(folder, f"{2:08}"))  # To need the disk for one.
         yield row(f"Hold-up by a later save of {model}", save(4, state)[1])

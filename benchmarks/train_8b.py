@@ -1,4 +1,4 @@
-"""`llama-8b` with every parameter trained and no flag for memory. Needs 80 GB on the GPU, 110 on the host."""
+"""`llama-8b` with every parameter trained and no flag for memory. Needs 80 GB on the GPU, 128 on the host."""
 
 import os
 import re
