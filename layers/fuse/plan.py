@@ -226,8 +226,8 @@ def _check_uses(planned: Planned) -> str:
         if node.is_result or any(out.reaches for out in others):
             if site.dropout and not site.kept_by_op and _is_made_of(node, site.dropout):
                 raise Miss(
-                    "its weights are returned after dropout, and the op would drop other ones. Draw a mask "
-                    "for it alone, or return them from before dropout"
+                    "its weights are returned after dropout, and the op would drop other ones. Return them "
+                    "from before dropout, or not at all"
                 )
             note = "A value inside it is returned too. If you use that, the plain code runs as well."
     return note

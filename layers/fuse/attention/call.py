@@ -65,7 +65,9 @@ def site_of(formula: Formula) -> Site:
         call.matmuls[:1],
         always_gains=size_of(call.layout.queries) * size_of(call.layout.keys) > _LONG,
         dropout=dropout.kept.node if dropout else None,
-        kept_by_op=call.kept if dropout and _is_read_whole(dropout.kept) else None,
+        kept_by_op=call.kept
+        if dropout and call.drops_in_every_row and _is_read_whole(dropout.kept)
+        else None,
         note=" ".join(notes),
     )
 
@@ -151,6 +153,16 @@ class _Call:
         out = multiplied([out, *arrays["outside"]], [1, *(power for _, power in outside.factors)], gain)
         return [restored(out, self._mapping.groups(self._result), self._formula.root)]
 
+    @property
+    def _blanks_masked_rows(self) -> bool:
+        return self._formula.scores.masked_again or self._highest == -math.inf
+
+    @property
+    def drops_in_every_row(self) -> bool:
+        """A fully masked row gets no dropout, which shows unless its weights are 0 or NaN."""
+        is_blank = self._formula.sinks is not None or self._blanks_masked_rows
+        return not self.plain_scores and (is_blank or not self._mask.may_hide_rows)
+
     def _keys(self, rng: jax.Array) -> jax.Array:
         return rng if self._is_broadcast else self._mapping.own_keys(rng)
 
@@ -212,7 +224,7 @@ class _Call:
             out = masked_rows.mended(
                 self.addition, self._scale, out, q, k, v, self._mask.hides_row(arguments)
             )
-        if self._mask.may_hide_rows and sinks is None and (scores.masked_again or self._highest == -math.inf):
+        if self._mask.may_hide_rows and sinks is None and self._blanks_masked_rows:
             # The code that follows may look for the NaN.
             return jnp.where(self._mask.hides_row(arguments), 0 if scores.masked_again else jnp.nan, out)
         return out

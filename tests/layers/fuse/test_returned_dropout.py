@@ -11,6 +11,9 @@ from tests.support.numerics import normal
 
 KEY = jax.random.key(0)
 SIZES = {"a": 2, "b": 4, "h": 3, "g": 2, "q": 5, "k": 7, "d": 8}
+CAUSAL = np.tri(5, 7, dtype=bool)
+PADDED = CAUSAL & (np.arange(7) >= 2)  # The first two queries see nothing.
+BIAS = np.where(np.arange(7) >= 2, normal(3, (3, 5, 7)), np.float32(-3e38))
 
 
 def attend(q, k, v, kept, spelling="bqhd,bkhd->bhqk"):
@@ -86,3 +89,44 @@ def test_a_mask_that_cannot_be_the_ops_leaves_the_plain_code(use):
     assert "returned after dropout" in reasons(fused, q)
     out, weights = fused(q)
     np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
+
+
+def test_weights_from_before_dropout_can_be_returned_under_any_mask():
+    (q, k, v), shape = operands()
+
+    def fn(q, seen):
+        weights = jax.nn.softmax(jnp.where(seen, jnp.einsum("bqhd,bkhd->bhqk", q, k), -1e30))
+        dropped = jnp.where(jax.random.bernoulli(KEY, 0.8, shape), weights / 0.8, 0)
+        return jnp.einsum("bhqk,bkhd->bqhd", dropped, v), weights
+
+    fused = shunter.fuse(fn)
+    assert counts(fused, q, PADDED) == {"attention": 1}
+    assert "returned after dropout" not in reasons(fused, q, PADDED)
+    np.testing.assert_allclose(fused(q, PADDED)[1], fn(q, PADDED)[1], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::shunter.FallbackWarning")
+@pytest.mark.parametrize(
+    ("weights_of", "is_fused"),
+    [
+        (lambda s, seen: jax.nn.softmax(jnp.where(seen, s, -1e30)), False),
+        (lambda s, seen: jax.nn.softmax(s + jnp.where(seen, 0, -1e9)), False),
+        (lambda s, seen: jax.nn.softmax(jnp.where(CAUSAL, s + BIAS, -1e9)), False),
+        (lambda s, seen: jnp.where(seen, jax.nn.softmax(jnp.where(seen, s, -1e30)), 0), True),
+        (lambda s, seen: jax.nn.softmax(jnp.where(CAUSAL, s, -1e30)), True),
+    ],
+    ids=["selected", "added", "padding in a bias", "masked again", "causal"],
+)
+def test_returned_weights_made_the_result_in_fully_masked_rows_too(weights_of, is_fused):
+    (q, k, v), shape = operands()
+
+    def fn(q, seen):
+        weights = weights_of(jnp.einsum("bqhd,bkhd->bhqk", q, k), seen)
+        dropped = jnp.where(jax.random.bernoulli(KEY, 0.8, shape), weights / 0.8, 0)
+        return jnp.einsum("bhqk,bkhd->bqhd", dropped, v), dropped
+
+    fused = shunter.fuse(fn)
+    out, weights = fused(q, PADDED)
+    np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
+    assert bool(counts(fused, q, PADDED)) == is_fused
+    assert ("returned after dropout" in reasons(fused, q, PADDED)) != is_fused
