@@ -130,9 +130,7 @@ class Fuse:
             return self._run(graph, found, arrays) if found.sites else interpreter.evaluate(jaxpr, arrays)
 
     def _run(self, graph: Graph, found: Plan, arrays: Sequence[Any]) -> list[Any]:
-        choose = replacing.value or (
-            lambda found: [each for site in found.sites for each in site.replacements()]
-        )
+        choose = replacing.value or Plan.replacements
         replacements: list[Replacement] = choose(found)
         return Rewriter(replacements, self._of_rule).run(graph, arrays)
 

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.matching.sites import Found, Miss, Site, hoisted
+from shunter.layers.fuse.matching.sites import VIEWS, Found, Miss, Site, downstream, hoisted
 from shunter.layers.fuse.patterns import (
     attention,
     cudnn,
@@ -23,7 +24,7 @@ from shunter.layers.fuse.patterns import (
 from shunter.layers.fuse.sources import user_source
 from shunter.runtime import options, records
 from shunter.runtime.hardware import default_hardware
-from shunter.runtime.jaxpr.graph import Graph, Node
+from shunter.runtime.jaxpr.graph import Graph, Node, has_effects
 from shunter.runtime.jaxpr.layouts import Operand
 from shunter.runtime.jaxpr.rewrite import Replacement, evaluate
 from shunter.runtime.jaxpr.terms import chain
@@ -43,6 +44,8 @@ PATTERNS: list[tuple[str, Callable[[Graph], Found]]] = [
 ]
 OPS = tuple(dict.fromkeys(op for op, _ in PATTERNS))
 
+_RETURNED = "A value inside it is returned too. If you use that, the plain code runs as well."
+
 
 @dataclasses.dataclass(eq=False)
 class Planned:
@@ -52,6 +55,7 @@ class Planned:
     anchor: Node
     site: Site
     quantize: str | None
+    shows_dropout: bool = False
 
     def __post_init__(self) -> None:
         self.source = _source(self.anchor)
@@ -113,20 +117,35 @@ class Planned:
         matmuls = self.site.matmuls or [node for node in self.site.outputs if node.op == "dot_general"]
         return Replacement(self.site.outputs, inputs, function, like, matmuls, f"shunter.{self.op}")
 
-    def replacements(self) -> list[Replacement]:
-        """The op, and its dropout mask for whatever else reads the plain code's."""
-        kept, of_op = self.site.dropout, self.site.kept_by_op
-        if not (kept and kept.step and of_op):
-            return [self.replacement()]
-        rng = self.site.operands["rng"]
-        mask = Replacement([kept], [rng.term.node], lambda key: [of_op(rng.read(key))], kept.step)
-        return [self.replacement(), mask]
-
 
 @dataclasses.dataclass
 class Plan:
     sites: list[Planned]
     rows: list[records.Fusion]
+
+    def replacements(self) -> list[Replacement]:
+        """The ops, and their dropout masks for whatever else reads the plain code's."""
+        drawing: dict[Node, list[Site]] = {}
+        for planned in self.sites:
+            if planned.site.dropout and planned.shows_dropout:
+                drawing.setdefault(planned.site.dropout.node, []).append(planned.site)
+        return [*(site.replacement() for site in self.sites), *itertools.starmap(_mask, drawing.items())]
+
+
+def _mask(kept: Node, sites: Sequence[Site]) -> Replacement:
+    assert kept.step is not None
+    keys = [site.operands["rng"] for site in sites]
+    inputs = [*kept.step.inputs, *(key.term.node for key in keys)]
+
+    def make(*arrays: Any) -> list[Any]:
+        values = dict(zip(inputs, arrays, strict=True))
+        (mask,) = evaluate([kept], values)
+        for site, key in zip(sites, keys, strict=True):
+            assert site.dropout is not None
+            mask = site.dropout.written(mask, key.read(values[key.term.node]))
+        return [mask]
+
+    return Replacement([kept], inputs, make, kept.step)
 
 
 def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collection[Node] = ()) -> Plan:
@@ -142,8 +161,6 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
             try:
                 if isinstance(found, Miss):
                     raise found
-                if any(found.dropout is earlier.site.dropout for earlier in sites):
-                    found.kept_by_op = None  # One mask cannot be that of two ops.
                 planned = Planned(op, anchor, found, quantize)
                 if any(0 in operand.term.node.shape for operand in planned.operands):
                     continue
@@ -151,7 +168,8 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
                 makes = set(found.outputs if len(found.outputs) > 1 else ())
                 if needs & joint or makes & early:
                     raise Miss("it and another site each need a result of the other")
-                notes = [found.note, _check_uses(planned)]
+                is_seen_into = _check_uses(planned)
+                notes = [found.note, _RETURNED * is_seen_into, _show_dropout(planned, is_seen_into, sites)]
                 _check_gain(planned)
             except Miss as miss:
                 if not _was_seen_before(anchor):
@@ -197,8 +215,8 @@ def _was_seen_before(anchor: Node) -> bool:
     return step is not None
 
 
-def _check_uses(planned: Planned) -> str:
-    """Raises if the rest of the function needs what the op never makes. Returns a note if it may."""
+def _check_uses(planned: Planned) -> bool:
+    """Raises if the rest of the function needs what the op never makes. Returns whether it may."""
     site, replaced = planned.site, set(planned.replaced)
     for node in planned.replaced:
         if node.op == "name" and node not in site.outputs:
@@ -207,7 +225,7 @@ def _check_uses(planned: Planned) -> str:
                 f"make that value. Drop the name, and have the policy save 'shunter.{planned.op}'"
             )
     reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
-    large, note = set(site.matmuls), ""
+    large, returned = set(site.matmuls), False
     for node in sorted(replaced.difference(site.outputs), key=lambda node: node.position):
         if node not in large and not large.intersection(node.inputs):
             continue
@@ -223,23 +241,40 @@ def _check_uses(planned: Planned) -> str:
                 "the same result also needs a value inside it, so the plain code would run beside the op. "
                 "Return what else you compute from that value as a result of its own"
             )
-        if node.is_result or any(out.reaches for out in others):
-            if site.dropout and not site.kept_by_op and _is_made_of(node, site.dropout):
-                raise Miss(
-                    "its weights are returned after dropout, and the op would drop other ones. Return them "
-                    "from before dropout, or not at all"
-                )
-            note = "A value inside it is returned too. If you use that, the plain code runs as well."
-    return note
+        returned |= node.is_result or any(out.reaches for out in others)
+    return returned
 
 
-def _is_made_of(node: Node, source: Node) -> bool:
-    seen, waiting = set[Node](), [node]
-    while waiting and source not in seen:
+def _show_dropout(planned: Planned, is_seen_into: bool, earlier: Sequence[Planned]) -> str:
+    """If the caller can see which weights were dropped, they must be the op's. Returns a note."""
+    site, dropout = planned.site, planned.site.dropout
+    if dropout is None:
+        return ""
+    views = dropout.node, *downstream([dropout.node], (*VIEWS, "slice"))
+    if not any(view.is_result for view in views) and not (is_seen_into and _bypasses(dropout.node, site)):
+        return ""
+    if any(dropout.clashes(other.site.dropout) for other in earlier if other.shows_dropout):
+        raise Miss(
+            "it and an earlier site both return their dropout, and read one part of one mask in two ways. "
+            "Draw a mask for each"
+        )
+    planned.shows_dropout = True
+    if site.dropping_in_every_row is None:
+        return ""
+    site.compute = site.dropping_in_every_row
+    return "Its dropout is returned, so fully masked rows are computed again without the kernel."
+
+
+def _bypasses(source: Node, site: Site) -> bool:
+    """Whether `source` reaches a result or an effect other than through the site's outputs."""
+    seen, waiting = set(site.outputs), [source]
+    while waiting:
         if (node := waiting.pop()) not in seen:
+            if node.is_result or any(map(has_effects, node.users)):
+                return True
             seen.add(node)
-            waiting += [node.outer] if node.outer else node.inputs
-    return source in seen
+            waiting += (out for step in node.users for out in step.outputs)
+    return False
 
 
 def _is_only_for(node: Node, replaced: Collection[Node]) -> bool:

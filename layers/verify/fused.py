@@ -81,7 +81,7 @@ def _floats(**trees: Any) -> list[tuple[str, Any]]:
 
 def _no_dropout(found: Plan) -> list[Replacement]:
     """The op draws other bits, so both sides keep every weight."""
-    kept = dict.fromkeys(site.site.dropout for site in found.sites if site.site.dropout)
+    kept = dict.fromkeys(site.site.dropout.node for site in found.sites if site.site.dropout)
     return [
         Replacement([node], [], lambda node=node: [jnp.ones(node.shape, bool)], node.step)
         for node in kept

@@ -88,6 +88,18 @@ def restored(array: jax.Array, groups: Sequence[Axes], like: Term) -> jax.Array:
     return typed_as(rearranged(array, have, [list(index.strides) for index in like.at]), like.node)
 
 
+def written(whole: jax.Array, array: jax.Array, groups: Sequence[Axes], like: Term) -> jax.Array:
+    """As `restored`, for a term that reads only part of the value `whole`."""
+    axes = leaves(axis for group in groups for axis in group)
+    counts = dict(zip(axes, jnp.indices([axis.size for axis in axes], sparse=True), strict=True))
+    at = tuple(x.offset + sum(counts[axis] * stride for axis, stride in x.strides.items()) for x in like.at)
+    sharding = jax.typeof(whole).sharding
+    return whole.at[at].set(
+        array.reshape([axis.size for axis in axes]),
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+    )
+
+
 def typed_as(array: jax.Array, node: Node) -> jax.Array:
     array, wanted = array.astype(node.dtype), node.aval
     if jax.typeof(array).sharding.spec != wanted.sharding.spec:

@@ -1,6 +1,7 @@
 """From attention's formula to the call of the op."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -8,27 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from shunter import ops
-from shunter.layers.fuse.attention import low_biases, masked_rows
+from shunter.layers.fuse.attention import low_biases, masked_rows, plain_rows
 from shunter.layers.fuse.attention.axes import Mapping, layout_of
+from shunter.layers.fuse.attention.dropout import Dropout, OpDropout
 from shunter.layers.fuse.matching import softmax
-from shunter.layers.fuse.matching.masks import Layout, Mask
+from shunter.layers.fuse.matching.masks import Mask
 from shunter.layers.fuse.matching.sites import Miss, Site, multiplied, narrowest, operand, precision_of
-from shunter.layers.ops.attention.masking import dropout_keeps, dropout_noise
 from shunter.runtime.jaxpr import algebra
-from shunter.runtime.jaxpr.indices import Axes, Index, leaves, size_of
+from shunter.runtime.jaxpr.indices import Axes, leaves, size_of
 from shunter.runtime.jaxpr.layouts import CONSTRAINTS, restored
 from shunter.runtime.jaxpr.terms import Term, chain, depends
 
 _LONG = 1024**2  # Over this many scores a head, XLA's backend too saves memory.
 
 type _Factors = list[tuple[Term, float]]
-
-
-@dataclasses.dataclass
-class Dropout:
-    kept: Term
-    key: Term
-    rate: float
 
 
 @dataclasses.dataclass
@@ -58,16 +52,15 @@ def site_of(formula: Formula) -> Site:
             "Fully masked rows with large scores are computed again without the kernel. Mask with "
             "`where` to spare that."
         )
+    in_every_row = functools.partial(call.compute, in_every_row=True)
     return Site(
         [formula.root.node],
         call.operands,
         call.compute,
         call.matmuls[:1],
         always_gains=size_of(call.layout.queries) * size_of(call.layout.keys) > _LONG,
-        dropout=dropout.kept.node if dropout else None,
-        kept_by_op=call.kept
-        if dropout and call.drops_in_every_row and _is_read_whole(dropout.kept)
-        else None,
+        dropout=call.dropout,
+        dropping_in_every_row=in_every_row if call.leaves_rows_undropped else None,
         note=" ".join(notes),
     )
 
@@ -119,7 +112,7 @@ class _Call:
         if has_bias and not (sinks or scores.cap) and self._mask.hides_keys and self._highest > -math.inf:
             self._each_mask = [Mask(layout, penalty.conditions) for penalty in scores.penalties]
             self.plain_scores = low_biases.PlainScores.of(scores, self._each_mask, self._scale)
-        self._is_broadcast = _is_broadcast(formula.dropout, layout) if formula.dropout else False
+        self.dropout = OpDropout(formula.dropout, layout, self._mapping) if formula.dropout else None
 
         def with_factors(term: Term, factors: _Factors, *groups: Axes) -> Any:
             return [operand(term, *groups), *(operand(x, *groups, sparse=True) for x, _ in factors)]
@@ -136,18 +129,19 @@ class _Call:
         }
         self.operands = jax.tree.map(self._mapping.operand, operands)
 
-    def compute(self, arrays: Any, _: str | None) -> list[jax.Array]:
-        outside, dropout, over = self._formula.outside, self._formula.dropout, self._mapping.over
+    def compute(self, arrays: Any, _: str | None, in_every_row: bool = False) -> list[jax.Array]:
+        outside, dropout = self._formula.outside, self.dropout
+        attend = self._mapping.over(functools.partial(self._attend, in_every_row))
         q, k = (
             multiplied(arrays[name], [1, *(power for _, power in factors)])
             for name, factors in (("query", self._on_queries), ("key", self._on_keys))
         )
         v, rng, gain = arrays["value"], arrays["rng"], outside.coefficient
         if dropout and rng is not None:
-            rng = self._keys(rng)
+            rng = dropout.keys(rng)
             gain *= 1 - dropout.rate
         with precision_of(*self.matmuls):
-            out = over(self._attend)(q, k, v, arrays["biases"], arrays["masks"], arrays["sinks"], rng)
+            out = attend(q, k, v, arrays["biases"], arrays["masks"], arrays["sinks"], rng)
         # Dropout's own gain was rounded to the dtype.
         gain = 1.0 if math.isclose(gain, 1, rel_tol=float(jnp.finfo(self._dtype).eps) / 2) else gain
         out = multiplied([out, *arrays["outside"]], [1, *(power for _, power in outside.factors)], gain)
@@ -158,41 +152,24 @@ class _Call:
         return self._formula.scores.masked_again or self._highest == -math.inf
 
     @property
-    def drops_in_every_row(self) -> bool:
-        """A fully masked row gets no dropout, which shows unless its weights are 0 or NaN."""
+    def leaves_rows_undropped(self) -> bool:
+        """The op gives a fully masked row no dropout, which shows unless its weights are 0 or NaN."""
         is_blank = self._formula.sinks is not None or self._blanks_masked_rows
-        return not self.plain_scores and (is_blank or not self._mask.may_hide_rows)
-
-    def _keys(self, rng: jax.Array) -> jax.Array:
-        return rng if self._is_broadcast else self._mapping.own_keys(rng)
-
-    def kept(self, rng: jax.Array) -> jax.Array:
-        """The op's dropout mask, laid out as the plain code's."""
-        dropout, layout = self._formula.dropout, self.layout
-        assert dropout is not None
-        leading = ([], []) if self._is_broadcast else (layout.batch, layout.heads)
-        groups = self._mapping.groups((*leading, layout.queries, layout.keys))
-
-        def of_a_call(rng: jax.Array) -> jax.Array:
-            rows, columns = dropout_noise(dropout.rate, rng, False, tuple(map(size_of, groups[-4:])))
-            assert rows is not None and columns is not None
-            return dropout_keeps(rows[..., None], columns[..., None, :], dropout.rate)
-
-        mask = (
-            of_a_call(rng.reshape(()))
-            if self._is_broadcast
-            else self._mapping.over(of_a_call)(self._keys(rng))
-        )
-        return restored(mask, groups, dropout.kept)
+        return bool(self.dropout) and self._mask.may_hide_rows and not is_blank
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, biases: Any, masks: Any, sinks: Any, rng: Any
+        self,
+        in_every_row: bool,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        biases: Any,
+        masks: Any,
+        sinks: Any,
+        rng: Any,
     ) -> jax.Array:
-        scores, dropout, arguments = (
-            self._formula.scores,
-            self._formula.dropout,
-            self._mask.arguments(masks[0]),
-        )
+        scores, arguments = self._formula.scores, self._mask.arguments(masks[0])
+        dropout = None if rng is None else self.dropout
         biases = scores.scaled_biases(biases)
         bias, plain = softmax.total(biases), self.plain_scores
         width = max(q.shape[3], v.shape[3])
@@ -208,19 +185,26 @@ class _Call:
             scale=self._scale,
             soft_cap=scores.cap,
             sinks=sinks,
-            dropout_rate=dropout.rate if dropout and rng is not None else 0.0,
-            dropout_rng=rng,
-            broadcast_dropout=self._is_broadcast,
             dtype=self._dtype,
             context_axis=(),
             **arguments,
+            **(dropout.arguments(rng) if dropout else {}),
         )[..., : v.shape[3]]
+
+        def mended(rows: plain_rows.Rows, others: Any) -> jax.Array:
+            noise, rate = (dropout.noise(rng), dropout.rate) if dropout else ((), 0.0)
+            return plain_rows.mended(rows, (out, q, k, v), others, noise, rate)
+
         if plain:
             parts = [
                 mask.parts(mask.arguments(own)) for mask, own in zip(self._each_mask, masks[1:], strict=True)
             ]
-            out = low_biases.mended(plain, (out, q, k, v), biases, parts)
-        if self.addition and rng is None:
+            out = mended(plain, (biases, parts))
+        if dropout and in_every_row:
+            out = mended(
+                masked_rows.FullyMasked(self.addition), self._mask.hides_row(arguments).swapaxes(1, 2)
+            )
+        elif self.addition:
             out = masked_rows.mended(
                 self.addition, self._scale, out, q, k, v, self._mask.hides_row(arguments)
             )
@@ -248,15 +232,3 @@ def _shared_out(factors: _Factors, of_queries: Any, of_keys: Any) -> tuple[_Fact
             raise Miss("its scores are multiplied by something that depends on both the query and the key")
         sides[fits.index(True)].append((term, power))
     return sides
-
-
-def _is_read_whole(term: Term) -> bool:
-    in_order = all(index.equals(Index.over(list(index.strides))) for index in term.at)
-    return in_order and size_of(depends(term)) == math.prod(term.node.shape)
-
-
-def _is_broadcast(dropout: Dropout, layout: Layout) -> bool:
-    drawn, each = depends(dropout.kept), set(leaves([*layout.queries, *layout.keys]))
-    if drawn not in (each, each | set(leaves([*layout.batch, *layout.heads]))):
-        raise Miss("its dropout is neither drawn for every weight nor shared by all of the batch and heads")
-    return drawn == each

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.attention import masked_rows
 from shunter.layers.fuse.matching import masks, softmax
 from shunter.layers.fuse.matching.sites import multiplied
-from shunter.runtime.kernel import Kernel, kernel
 
 _LOWEST_LIMIT = -1e6  # Float32 still tells scores apart beside it, so the op's gradients stay finite.
 
@@ -27,7 +25,10 @@ class _Penalty(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PlainScores:
-    """What the plain code does to `scale * (q @ k)`, in its order and its dtypes, which decide the ties."""
+    """What the plain code does to `scale * (q @ k)`, in its order and its dtypes, which decide the ties.
+
+    As `plain_rows.Rows`, its `others` are the biases and each mask's parts.
+    """
 
     scale: float
     dtypes: tuple[Any, ...]  # Of the biases.
@@ -53,7 +54,8 @@ class PlainScores:
     def _seen(self, parts: Sequence[masks.Parts], keys: int) -> list[jax.Array]:
         return [masks.seen(p.band, keys, own) for p, own in zip(self.penalties, parts, strict=True)]
 
-    def low_rows(self, biases: Sequence[jax.Array], parts: Sequence[masks.Parts], keys: int) -> jax.Array:
+    def which(self, others: Any, keys: int) -> jax.Array:
+        biases, parts = others
         seen = functools.reduce(jnp.logical_and, self._seen(parts, keys))
         return seen.any(-1) & ~(seen & (sum(biases) > self.limit)).any(-1)
 
@@ -87,42 +89,3 @@ def _at_least(least: float, bias: jax.Array) -> jax.Array:
 # What is raised has no gradient anyway. With nothing between them, XLA sums a bias's two gradients first, and
 # all-reduces once.
 _at_least.defjvp(lambda least, primals, tangents: (_at_least(least, *primals), tangents[0]))
-
-
-def _mend(
-    out: jax.Array,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    *leaves: jax.Array,
-    plain: PlainScores,
-    tree: Any,
-) -> jax.Array:
-    biases, parts = tree.unflatten(leaves)
-    low = plain.low_rows(biases, parts, k.shape[1]).mT[..., None]
-
-    def recomputed(out: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, biases: Any) -> jax.Array:
-        return masked_rows.recomputed(plain.weights, out, q, k, v, low, (biases, parts))
-
-    # The branch that is not taken must save nothing for the gradient.
-    return jax.lax.cond(low.any(), jax.checkpoint(recomputed), lambda out, *_: out, out, q, k, v, biases)
-
-
-@functools.cache
-def _mend_op(count: int) -> Kernel:
-    """As an op it runs on each shard, so that devices need no collective to agree on the branch."""
-    arrays = (
-        "batch queries heads out, batch queries heads size, batch keys heads? size, batch keys heads? out"
-    )
-    rule = f"{arrays}{', batch? heads? queries? _' * count} -> batch queries heads out"
-    op = kernel(_mend, rule, split="batch queries heads", name="rows_with_low_biases")
-    op.register("xla", _mend)
-    return op
-
-
-def mended(
-    plain: PlainScores, arrays: Sequence[jax.Array], biases: Sequence[jax.Array], parts: Sequence[masks.Parts]
-) -> jax.Array:
-    """`arrays` are the op's result, and the queries, keys and values. The low rows are computed again."""
-    leaves, tree = jax.tree.flatten((biases, parts))
-    return _mend_op(len(leaves))(*arrays, *leaves, plain=plain, tree=tree)

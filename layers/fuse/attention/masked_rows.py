@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from shunter.layers.fuse.attention import plain_rows
 from shunter.layers.fuse.matching import softmax
 from shunter.layers.fuse.matching.masks import Layout, Mask
 from shunter.layers.fuse.matching.sites import Miss
@@ -16,7 +16,6 @@ from shunter.runtime.jaxpr import algebra
 from shunter.runtime.kernel import kernel
 
 _LARGEST_SCORE = 1e6
-_QUERIES_AT_ONCE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,51 +42,36 @@ class Addition:
         longest = jnp.repeat(of_key.max(1, keepdims=True), q.shape[2] // k.shape[2], 2)
         return (~hidden | (abs(self.scale) * of_query * longest < self._swamped)).all()
 
-    def recomputed(
-        self, out: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, hidden: jax.Array
-    ) -> jax.Array:
-        """`out`, with its fully masked rows rounded as the plain code rounds them."""
-
-        def weights(products: jax.Array, _: None) -> jax.Array:
-            masked = (self.scale * products).astype(self.dtype) + self.constant
-            return jax.nn.softmax(self.factor * masked.astype(float))
-
-        return recomputed(weights, out, q, k, v, hidden)
+    def weights(self, products: jax.Array, _: Any = None) -> jax.Array:
+        """Those of a fully masked row, rounded as the plain code rounds them."""
+        masked = (self.scale * products).astype(self.dtype) + self.constant
+        return jax.nn.softmax(self.factor * masked.astype(float))
 
 
-def recomputed(
-    weights_of: Callable[[jax.Array, Any], jax.Array],
-    out: jax.Array,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    rows: jax.Array,
-    others: Any = None,
-) -> jax.Array:
-    """`out`, with the `rows` computed in plain JAX, a few queries at a time.
+@dataclasses.dataclass(frozen=True)
+class FullyMasked:
+    """As `plain_rows.Rows`, whose `others` says which they are."""
 
-    `weights_of` gets one query's products with the keys, `[batch, heads, 1, keys]`, and its part of `others`.
-    """
-    (batch, queries, heads, size), (keys, key_heads) = q.shape, k.shape[1:3]
+    addition: Addition | None
 
-    @jax.checkpoint
-    def row(query: jax.Array, number: jax.Array) -> jax.Array:
-        grouped = query.reshape(batch, key_heads, -1, size)
-        products = jnp.einsum("bhgd,bshd->bhgs", grouped, k, preferred_element_type=float)
-        own = jax.tree.map(lambda x: x if x.shape[2] == 1 else x[:, :, number, None], others)
-        weights = weights_of(products.reshape(batch, heads, 1, keys), own).reshape(products.shape)
-        return jnp.einsum("bhgs,bshe->bhge", weights.astype(v.dtype), v).reshape(batch, heads, -1)
+    def which(self, hidden: jax.Array, keys: int) -> jax.Array:
+        return hidden[..., 0]
 
-    # The other rows could overflow, and their NaNs would reach the gradient.
-    each = jnp.where(rows, q, 0).swapaxes(0, 1), jnp.arange(queries)
-    made = jax.lax.map(lambda pair: row(*pair), each, batch_size=_QUERIES_AT_ONCE)
-    return jnp.where(rows, made.swapaxes(0, 1).astype(out.dtype), out)
+    def weights(self, products: jax.Array, _: Any) -> jax.Array:
+        return (
+            self.addition.weights(products)
+            if self.addition
+            else jnp.full_like(products, 1 / products.shape[-1])
+        )
 
 
 def _mend(*arrays: jax.Array, addition: Addition, scale: float) -> jax.Array:
     out, q, k, v, hidden = (x.reshape(-1, *x.shape[-3:]) for x in arrays)
     # The branch that is not taken must save nothing for the gradient.
-    branches = jax.checkpoint(functools.partial(with_leak, scale)), jax.checkpoint(addition.recomputed)
+    branches = (
+        jax.checkpoint(functools.partial(with_leak, scale)),
+        jax.checkpoint(functools.partial(plain_rows.recomputed, addition.weights)),
+    )
     return jax.lax.cond(addition.swamps(q, k, hidden), *branches, out, q, k, v, hidden).reshape(
         arrays[0].shape
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +22,30 @@ class Miss(Exception):
     """Raised by a pattern that has recognised its computation, and cannot show that the op gives the same."""
 
 
+class SiteDropout(Protocol):
+    node: Node  # Which weights the plain code keeps.
+
+    def written(self, plain: jax.Array, rng: jax.Array) -> jax.Array:
+        """The value of `node` with the op's choice in it, from the array of the site's operand "rng"."""
+
+    def clashes(self, other: Any) -> bool:
+        """Whether one mask cannot hold the choices of both."""
+
+
+type Compute = Callable[[Any, str | None], Sequence[jax.Array]]  # From the operands' arrays and `quantize`.
+
+
 @dataclasses.dataclass(eq=False)
 class Site:
     outputs: list[Node]
     operands: Any  # A tree of `Operand`s.
-    compute: Callable[
-        [Any, str | None], Sequence[jax.Array]
-    ]  # The outputs, from their arrays and `quantize`.
+    compute: Compute  # The outputs.
     # The matmuls whose large results the op never stores. If they are needed anyway, it gains nothing.
     matmuls: Sequence[Node] = ()
     always_gains: bool = False  # Whether it saves memory or time even where only XLA serves the op.
-    dropout: Node | None = None  # Which weights the plain code keeps.
-    # From the array of `operands["rng"]`, the value of `dropout` that has the op's choice.
-    kept_by_op: Callable[[jax.Array], jax.Array] | None = None
+    dropout: SiteDropout | None = None
+    # If the op leaves some rows without dropout: a dearer `compute`, for a caller that can see the mask.
+    dropping_in_every_row: Compute | None = None
     note: str = ""
     # Operands of which the op reads one half, where the plain code reads two equal ones. Their gradients
     # agree only further back.

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-from shunter.layers.fuse.attention.call import Dropout, Formula, site_of
+from shunter.layers.fuse.attention.call import Formula, site_of
+from shunter.layers.fuse.attention.dropout import Dropout
 from shunter.layers.fuse.matching import softmax
 from shunter.layers.fuse.matching.sites import VIEWS, Found, Miss, Site, downstream, extended, first_match
 from shunter.runtime.jaxpr import algebra

@@ -1,12 +1,14 @@
 """Attention that also returns its weights after dropout, or its dropout mask."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import shunter
-from tests.layers.fuse.fusing import assert_equal, counts, reasons
+from tests.layers.fuse.fusing import assert_equal, counts, reasons, traced_rows
 from tests.support.numerics import normal
 
 KEY = jax.random.key(0)
@@ -73,22 +75,64 @@ def test_weights_that_go_unused_are_not_computed():
     assert lowered(2).count("dot_general") == lowered(1).count("dot_general") == 2
 
 
-@pytest.mark.filterwarnings("ignore::shunter.FallbackWarning")
-@pytest.mark.parametrize("use", ["sliced", "twice"])
-def test_a_mask_that_cannot_be_the_ops_leaves_the_plain_code(use):
+def assert_plain_but_for_the_draw(fn, drawn, *args, sites=1, tolerance=2e-5):
+    """`fn(kept, *args)`, fused, is itself unfused under the mask that it shows, gradients included."""
+
+    def drawing(*args):
+        kept = jax.random.bernoulli(KEY, 0.8, drawn)
+        return fn(kept, *args), kept
+
+    assert counts(shunter.fuse(drawing), *args) == {"attention": sites}
+    kept = np.asarray(jax.jit(shunter.fuse(drawing))(*args)[1])
+    assert 0.7 < kept.mean() < 0.9 and (kept != drawing(*args)[1]).any()
+    without_the_mask = shunter.fuse(lambda *args: drawing(*args)[0])
+    assert_equal(functools.partial(fn, kept), without_the_mask, *args, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "first", "second"),
+    [
+        ((4, 3, 5, 7), lambda kept: kept, lambda kept: kept),
+        ((2, 4, 3, 5, 7), lambda kept: kept[0], lambda kept: kept[1]),
+        ((4, 3, 5, 22), lambda kept: kept[..., 1:8], lambda kept: kept[..., 8::2]),
+        ((900,), lambda kept: kept[:420].reshape(4, 3, 5, 7), lambda kept: kept[480:].reshape(7, 5, 3, 4).T),
+        ((12, 8), lambda kept: kept[:5, :7], lambda kept: kept[5:, 3:].T),
+    ],
+    ids=["shared", "one for each layer", "sliced", "flat", "broadcast"],
+)
+def test_two_sites_can_read_one_mask(drawn, first, second):
+    def fn(kept, q, k, v):
+        hidden, weights = attend(q, k, v, first(kept))
+        return attend(hidden, k, v, second(kept)), weights
+
+    assert_plain_but_for_the_draw(fn, drawn, *operands()[0], sites=2)
+
+
+def test_layers_that_slice_one_mask_drop_different_weights():
+    qkv, shape = operands()
+
+    def fn(*qkv):
+        kept = jax.random.bernoulli(KEY, 0.8, (2, *shape))
+        return [attend(*qkv, kept[layer])[0] for layer in range(2)]
+
+    assert counts(shunter.fuse(fn), *qkv) == {"attention": 2}
+    first, second = shunter.fuse(fn)(*qkv)
+    assert np.abs(first - second).mean() > 0.1
+
+
+@pytest.mark.parametrize("both_return", [False, True])
+def test_overlapping_parts_of_a_mask_can_show_only_one_ops_choice(both_return):
     (q, k, v), shape = operands()
 
     def fn(q):
-        if use == "sliced":
-            return attend(q, k, v, jax.random.bernoulli(KEY, 0.8, (*shape[:3], 9))[..., 1:8])
-        kept = jax.random.bernoulli(KEY, 0.8, shape)
-        return attend(attend(q, k, v, kept)[0], k, v, kept)
+        kept = jax.random.bernoulli(KEY, 0.8, (*shape[:3], 9))
+        return attend(q, k, v, kept[..., :7])[: 1 + both_return], attend(q, k, v, kept[..., 2:])
 
     fused = shunter.fuse(fn)
-    assert counts(fused, q) == ({"attention": 1} if use == "twice" else {})
-    assert "returned after dropout" in reasons(fused, q)
-    out, weights = fused(q)
-    np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
+    assert counts(fused, q) == {"attention": 2 - both_return}
+    assert ("Draw a mask for each" in reasons(fused, q)) == both_return
+    for out, weights in fused(q)[not both_return :]:
+        np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
 
 
 def test_weights_from_before_dropout_can_be_returned_under_any_mask():
@@ -101,32 +145,79 @@ def test_weights_from_before_dropout_can_be_returned_under_any_mask():
 
     fused = shunter.fuse(fn)
     assert counts(fused, q, PADDED) == {"attention": 1}
-    assert "returned after dropout" not in reasons(fused, q, PADDED)
+    assert "computed again" not in traced_rows(fused, q, PADDED)[0].reason
     np.testing.assert_allclose(fused(q, PADDED)[1], fn(q, PADDED)[1], atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore::shunter.FallbackWarning")
-@pytest.mark.parametrize(
-    ("weights_of", "is_fused"),
-    [
-        (lambda s, seen: jax.nn.softmax(jnp.where(seen, s, -1e30)), False),
-        (lambda s, seen: jax.nn.softmax(s + jnp.where(seen, 0, -1e9)), False),
-        (lambda s, seen: jax.nn.softmax(jnp.where(CAUSAL, s + BIAS, -1e9)), False),
-        (lambda s, seen: jnp.where(seen, jax.nn.softmax(jnp.where(seen, s, -1e30)), 0), True),
-        (lambda s, seen: jax.nn.softmax(jnp.where(CAUSAL, s, -1e30)), True),
-    ],
-    ids=["selected", "added", "padding in a bias", "masked again", "causal"],
-)
-def test_returned_weights_made_the_result_in_fully_masked_rows_too(weights_of, is_fused):
+MASKINGS = {
+    "selected": lambda s, seen: jax.nn.softmax(jnp.where(seen, s, -1e30)),
+    "added": lambda s, seen: jax.nn.softmax(s + jnp.where(seen, 0, -1e9)),
+    "lowest added": lambda s, seen: jax.nn.softmax(s + jnp.where(seen, 0, np.finfo(np.float32).min)),
+    "padding in a bias": lambda s, seen: jax.nn.softmax(jnp.where(CAUSAL, s + BIAS, -1e9)),
+    "both": lambda s, seen: jax.nn.softmax(jnp.where(seen, s + BIAS[..., ::-1], -1e9)),
+    "masked again": lambda s, seen: jnp.where(seen, jax.nn.softmax(jnp.where(seen, s, -1e30)), 0),
+}
+
+
+def masked(weights_of, kept, q, k, v, seen):
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    weights = weights_of(jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32), seen)
+    dropped = jnp.where(kept, weights / 0.8, 0).astype(v.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", dropped, v), dropped
+
+
+@pytest.mark.parametrize("drawn", [(4, 3, 5, 7), (5, 7)], ids=["each", "broadcast"])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_returned_weights_made_the_result_in_fully_masked_rows_too(masking, drawn):
+    (q, k, v), _ = operands()
+    seen = np.stack([PADDED, CAUSAL, CAUSAL, PADDED])[:, None]
+    fn = functools.partial(masked, MASKINGS[masking])
+    assert_plain_but_for_the_draw(fn, drawn, q, k[:, :, :1], v[:, :, :1], seen)
+
+
+def test_weights_that_are_thinned_a_second_time_for_the_caller():
     (q, k, v), shape = operands()
 
-    def fn(q, seen):
-        weights = weights_of(jnp.einsum("bqhd,bkhd->bhqk", q, k), seen)
-        dropped = jnp.where(jax.random.bernoulli(KEY, 0.8, shape), weights / 0.8, 0)
-        return jnp.einsum("bhqk,bkhd->bqhd", dropped, v), dropped
+    def fn(kept, q, seen):
+        weights = MASKINGS["selected"](jnp.einsum("bqhd,bkhd->bhqk", q, k), seen)
+        return jnp.einsum("bhqk,bkhd->bqhd", jnp.where(kept, weights / 0.8, 0), v), weights * kept
 
-    fused = shunter.fuse(fn)
-    out, weights = fused(q, PADDED)
-    np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
-    assert bool(counts(fused, q, PADDED)) == is_fused
-    assert ("returned after dropout" in reasons(fused, q, PADDED)) != is_fused
+    assert_plain_but_for_the_draw(fn, shape, q, PADDED)
+
+
+def test_an_added_mask_lets_gradients_into_fully_masked_rows_under_dropout_too():
+    (q, k, v), shape = operands()
+
+    def gradient(wrap, kept):
+        rows = wrap(lambda q, seen: masked(MASKINGS["added"], kept(), q, k, v, seen)[0][:, :2].sum())
+        return jax.grad(rows)(q, PADDED)
+
+    expected = gradient(lambda fn: fn, lambda: True) * 0.8
+    found = gradient(shunter.fuse, lambda: jax.random.bernoulli(KEY, 0.8, shape))
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("keys", [7, 9], ids=["whole", "sliced"])
+def test_on_a_mesh_unused_weights_need_no_collective(keys, kind):
+    def fn(kept, *args):
+        return masked(MASKINGS["selected"], kept[..., :7], *args)
+
+    def loss(*args):
+        fused = shunter.fuse(lambda *args: fn(jax.random.bernoulli(KEY, 0.8, (4, 3, 5, keys)), *args))
+        return (fused(*args)[0] ** 2).sum()
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))):
+        args = jax.device_put((*operands()[0], np.broadcast_to(PADDED, (4, 1, 5, 7))), jax.P("data"))
+        assert_plain_but_for_the_draw(fn, (4, 3, 5, keys), *args)
+        assert not shunter.explain(jax.grad(loss, (0, 1, 2)), *args).collectives
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masking", ["selected", "added"])
+def test_fully_masked_rows_have_the_returned_dropout_on_a_gpu(masking):
+    q, k, v = (normal(i, (2, 256, heads, 64), jnp.bfloat16) for i, heads in enumerate((4, 2, 2)))
+    seen = np.tri(256, dtype=bool) & (np.arange(256) >= np.array([0, 150])[:, None, None, None])
+    fn = functools.partial(masked, MASKINGS[masking])
+    assert_plain_but_for_the_draw(fn, (2, 4, 256, 256), q / 8, k, v, seen, tolerance=3e-2)
