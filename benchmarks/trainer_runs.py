@@ -8,12 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from shunter.runtime.memory import pinned_pool
-
 
 def train(flags: str, cache: str | None = None) -> tuple[str, list[dict[str, Any]]]:
     """Returns what it printed, and each step's metrics. `cache` is a folder to use as its only cache."""
-    pinned_pool.forget_widening()  # The trainer would take this process's limit for the user's.
     environment = dict(os.environ)
     if cache is not None:
         environment = {name: value for name, value in environment.items() if "COMPILATION_CACHE" not in name}

@@ -162,7 +162,7 @@ class Step:
         with self.scope(), _no_garbage_collection():
             return self.jitted.lower(*self.abstract_arguments).compile()
 
-    @property
+    @functools.cached_property
     def abstract_arguments(self) -> tuple[State, Weights, Batch, jax.ShapeDtypeStruct]:
         settings = self._settings
         shape = (settings.accumulate, settings.batch // settings.accumulate, settings.seq)

@@ -14,7 +14,9 @@ VARIABLE, XLA_DEFAULT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 # A pool doubles as it grows, up to its limit, so a limit of all memory would leave none for the rest.
 _SHARE_OF_MEMORY = 0.75
 _ROOT = Path("/")
-_widened_to: str | None = None
+_WIDENED_TO = (
+    "SHUNTER_WIDENED_HOST_MEMORY_LIMIT_GB"  # Tells a child process that the limit is not the user's.
+)
 
 
 def limit_gib() -> float:
@@ -33,19 +35,18 @@ def preallocates() -> bool:
 
 def widen() -> None:
     """Lets the pools grow into the host's memory, unless the user has chosen or it is too late."""
-    global _widened_to
     if sys.platform != "linux" or VARIABLE in os.environ or preallocates():
         return
     gpus = max(1, len(list(_ROOT.glob("dev/nvidia[0-9]*"))))
     gib = int(host_share() / gpus / 2**30)
     if gib > XLA_DEFAULT_GIB and not _has_started():
-        os.environ[VARIABLE] = _widened_to = str(gib)
+        os.environ[VARIABLE] = os.environ[_WIDENED_TO] = str(gib)
 
 
 def forget_widening() -> None:
     """For a program that knows what it will pin, and sets a closer limit."""
-    if _widened_to is not None and os.environ.get(VARIABLE) == _widened_to:
-        del os.environ[VARIABLE]
+    if os.environ.pop(_WIDENED_TO, None) == os.environ.get(VARIABLE):
+        os.environ.pop(VARIABLE, None)
 
 
 def host_share() -> float:

@@ -82,6 +82,17 @@ def test_the_trainer_finds_only_the_users_choice(machine, monkeypatch, chosen):
     assert os.environ.get(VARIABLE) == chosen.get(VARIABLE)
 
 
+def test_a_trainer_that_a_script_starts_does_not_take_the_scripts_limit_for_the_users(machine):
+    pinned_pool.widen()
+    assert os.environ[VARIABLE] == "768"
+    code = (
+        "import atexit, os; from shunter.launch.cli.main import main\n"
+        f"atexit.register(lambda: print({VARIABLE!r} in os.environ)); main(['train', '--help'])"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.split()[-1] == "False"
+
+
 @pytest.mark.parametrize(
     ("before", "is_widened"), [("import jax", True), ("import jax; jax.devices()", False)]
 )
