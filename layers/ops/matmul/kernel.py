@@ -270,7 +270,8 @@ def launch(
     single, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
     row_tiles = -(-left.shape[0] // (PAIR * ROWS))
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
-    steps = -(-left.shape[1] // (depth * schedule.splits))
+    at_once = 2 if schedule.promotes and not (grouped or tail) else 1  # Those may have an odd length.
+    steps = -(-left.shape[1] // (depth * schedule.splits * at_once)) * at_once
     walk = Walk(
         row_tiles,
         column_tiles,
@@ -282,6 +283,7 @@ def launch(
         schedule.processors,
         gathers,
         schedule.promotes,
+        at_once,
     )
     walk, table = (grouped[0](walk), grouped[1]) if grouped else (walk, None)
 

@@ -3,8 +3,8 @@
 # Direct:    One WGMMA spans both panels, and the tensor cores keep the running sum. At a tile's end it is
 #            rounded to 16 bits. Half goes into shared memory, and half waits in registers until that is free.
 # Promoting: In FP8 the tensor cores keep about 14 bits of a running sum, and round toward zero, which shrinks
-#            a sum over many tokens by percents. Here they sum one step of one panel at a time, and the
-#            warpgroup adds that to a float32 total while the other warpgroup multiplies.
+#            a sum over many tokens by percents. Here they sum a step or two of one panel at a time, and
+#            the warpgroup adds that to a float32 total while the other warpgroup multiplies.
 
 from typing import Any
 
@@ -106,22 +106,34 @@ def _promote(total: cute.Tensor, panel: int, partial: cute.Tensor, first: bool) 
 
 
 @cute.jit
-def _promoted_step(
-    mma: Any, parts: Any, sums: Any, barriers: Any, step: Int32, first: Constexpr, dtype: Constexpr
+def _promoted_steps(
+    mma: Any,
+    parts: Any,
+    sums: Any,
+    barriers: Any,
+    step: Int32,
+    count: Constexpr,
+    first: Constexpr,
+    dtype: Constexpr,
 ) -> None:
     (left, right, target), (partial, total), (full, empty, filled, drained) = parts, sums, barriers
-    stage, lap = slot(step)
-    cute.arch.mbarrier_wait(full + stage, lap)
     for panel in cutlass.range_constexpr(2):
-        columns = right[None, None, None, 2 * stage + panel]
-        _multiply_stage(mma, partial, left[None, None, None, stage], columns, False)
+        for k in cutlass.range_constexpr(count):
+            stage, lap = slot(step + k)
+            if cutlass.const_expr(panel == 0):
+                cute.arch.mbarrier_wait(full + stage, lap)
+            columns = right[None, None, None, 2 * stage + panel]
+            _multiply_stage(mma, partial, left[None, None, None, stage], columns, k > 0)
         # The last tile's second half leaves as late as it can, since the epilogue is busy with the first.
         if cutlass.const_expr(first and panel == 1):  # noqa: SIM102
             if step > 0:
                 _hand_over(_round_half(total, 1, False, dtype), 1, target, filled, drained)
-        warpgroup.wait_group(0)
         if cutlass.const_expr(panel == 1):
-            _release(empty, step)
+            for k in cutlass.range_constexpr(count):
+                warpgroup.wait_group(count - 1 - k)
+                _release(empty, step + k)
+        else:
+            warpgroup.wait_group(0)
         _promote(total, panel, partial, first)
 
 
@@ -132,13 +144,13 @@ def promoting(mma: Any, buffers: Any, barriers: Any, table: Any, walk: Constexpr
     partial = cute.make_rmem_tensor(mma.partition_shape_C((ROWS, PANEL)), Float32)
     total = cute.make_rmem_tensor(2 * _OF_A_PANEL, Float32)
 
-    step = Int32(0)
+    step, count = Int32(0), walk.steps_at_once
     for turn in cutlass.range(walk.turns(table), unroll=1):
         steps = walk.steps_in(table, turn)
         # Apart from the loop, in which any branch would make ptxas copy the total at each step.
-        _promoted_step(mma, parts, (partial, total), barriers, step, True, dtype)
-        for k in cutlass.range(1, steps, unroll=1):
-            _promoted_step(mma, parts, (partial, total), barriers, step + k, False, dtype)
+        _promoted_steps(mma, parts, (partial, total), barriers, step, count, True, dtype)
+        for k in cutlass.range(count, steps, count, unroll=1):
+            _promoted_steps(mma, parts, (partial, total), barriers, step + k, count, False, dtype)
         step += steps
         _hand_over(_round_half(total, 0, False, dtype), 0, parts[2], *barriers[2:])
     _hand_over(_round_half(total, 1, False, dtype), 1, parts[2], *barriers[2:])

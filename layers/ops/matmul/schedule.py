@@ -12,7 +12,7 @@ PAIR = 2  # Blocks that share their panels.
 class Schedule:
     band: int = 8  # Tiles are walked in bands of this many pairs of rows.
     splits: int = 1  # Split-K, for a single term: each split of the contraction is a tile of its own.
-    promotes: bool = False  # Whether each step's sum is added to the total in float32.
+    promotes: bool = False  # Whether the sum is added to a float32 total every step or two.
     processors: int = dataclasses.field(default_factory=multiprocessors)
 
 

@@ -27,6 +27,7 @@ class Walk:
     processors: int
     gathers: bool  # Whether the left operand is `gather.Gathered`.
     promotes: bool
+    steps_at_once: int  # That are summed before they are promoted. It divides `steps`.
 
     @property
     def parts(self) -> int:
