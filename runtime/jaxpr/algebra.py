@@ -121,6 +121,14 @@ def scaled(term: Term) -> tuple[float, Term]:
     return coefficient, term
 
 
+def without_epsilon(term: Term) -> Term | None:
+    """`x`, if the term is `x` plus a constant, or clipped to one."""
+    inner = source(term)
+    operands = inner.inputs() if inner.op in ("add", "max", "min", "clamp") else []
+    varying = [x for x in operands if constant(x) is None]
+    return (without_epsilon(varying[0]) or varying[0]) if len(varying) == 1 else None
+
+
 def summands(
     term: Term, stop: Callable[[Term], bool] = lambda _: False, depth: int = _DEPTH
 ) -> tuple[float, Summands]:

@@ -1,7 +1,7 @@
 """A traced function as one graph of values, for patterns to be matched in.
 
-Inner `jit`s are dissolved, and so is JAX's softmax. The body of a loop, a branch or another call is a scope
-of its own, and those of its parameters that never change know the value outside that they stand for.
+Inner `jit`s are dissolved, and so are known softmaxes. The body of a loop, a branch or another call is a
+scope of its own, and those of its parameters that never change know the value outside that they stand for.
 """
 
 import collections
@@ -140,7 +140,7 @@ class Graph:
             operands = [read(atom) for atom in equation.invars]
             if _dissolves(equation):
                 results = self._add(equation.params["jaxpr"], operands, scope, (*calls, equation))
-            elif _is_jaxs_softmax(equation):
+            elif _is_known_softmax(equation):
                 results = self._add(equation.params["call_jaxpr"], operands, scope, (*calls, equation))
                 call = Step(equation, calls, scope, next(self._positions), operands, results)
                 for result in results:
@@ -188,13 +188,13 @@ def is_random(equation: JaxprEqn) -> bool:
     )
 
 
-def _is_jaxs_softmax(equation: JaxprEqn) -> bool:
-    """Or its logsumexp. From jax 0.12 they have rules, which unlike a user's give the true derivative."""
+def _is_known_softmax(equation: JaxprEqn) -> bool:
+    """JAX's or Optax's, or a logarithm of one. Unlike a user's, their rules give the true derivative."""
     if equation.primitive.name != "custom_jvp_call":
         return False
     body = equation.params["call_jaxpr"]
     takes_a_maximum = walking.contains(body, lambda inner: inner.primitive.name == "reduce_max")
-    return takes_a_maximum and "jax/_src/" in body.debug_info.func_src_info
+    return takes_a_maximum and any(x in body.debug_info.func_src_info for x in ("jax/_src/", "optax/losses/"))
 
 
 def _dissolves(equation: JaxprEqn) -> bool:

@@ -9,14 +9,16 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from shunter.layers.fuse.matching import softmax
 from shunter.layers.fuse.matching.sites import Miss
 from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.algebra import Condition, Product
-from shunter.runtime.jaxpr.graph import Node
-from shunter.runtime.jaxpr.indicators import indicator
+from shunter.runtime.jaxpr.graph import Identity, Node
+from shunter.runtime.jaxpr.indicators import Indicator, conditions_of, indicator
 from shunter.runtime.jaxpr.indices import Axes, Axis, Index, leaves, size_of
 from shunter.runtime.jaxpr.terms import Term, as_index, constant, depends, gathered, same, source
 
@@ -71,9 +73,15 @@ class Monomial:
 
 
 class Reader:
-    def __init__(self, logits: Node, dimension: int, vocabulary: Index) -> None:
-        """`vocabulary` counts through the classes along `dimension` of the logits."""
+    """`vocabulary` counts through the classes along `dimension` of the logits.
+
+    Indexing by constants that count evenly reads as a slice. With `fixed_labels`, one that takes a single
+    logit of each token picks its label.
+    """
+
+    def __init__(self, logits: Node, dimension: int, vocabulary: Index, fixed_labels: bool = False) -> None:
         self.logits, self.dimension, self.size = logits, dimension, size_of(vocabulary.strides)
+        self._counter = _counter(self.size) if fixed_labels else None
         self._classes = vocabulary.offset, vocabulary.stride_of(list(vocabulary.strides))
         # Sums that stand side by side get the same axes, so that their terms can be compared.
         self._axes: dict[tuple[int, int], Axis] = {}
@@ -116,7 +124,7 @@ class Reader:
             number = constant(term)
             return [Monomial(Product(factors=[(term, 1.0)]) if number is None else Product(float(number)))]
         if inner.node.identity is self.logits.identity:
-            return [Monomial(Product(), (Atom(_LOGIT, inner),))]
+            return [Monomial(Product(), (self._fixed_pick(inner) or Atom(_LOGIT, inner),))]
         if softmax.is_maximum(inner):
             return [Monomial(Product(), (Atom(_SHIFT, inner),))]
 
@@ -162,6 +170,13 @@ class Reader:
                 base = self._read(inner.inputs()[0], level)
                 return _multiplied(base, base)
         raise Unknown
+
+    def _fixed_pick(self, logit: Term) -> Atom | None:
+        token, label = logit.with_index(self.dimension, Index()), logit.at[self.dimension]
+        if self._counter is None or self._classes != (0, 1) or label.last >= self.size:
+            return None
+        is_one = label.strides.keys() <= set(token.axes)
+        return Atom(PICKED, token, Labels(Term(self._counter, (label,)), "nearest")) if is_one else None
 
     def _token(self, logit: Term, axes: Axes) -> Term:
         """The token, if `axes` count through all its logits."""
@@ -292,7 +307,11 @@ class Reader:
             [c for c in whole.conditions if not varies(c.term)],
         )
         found = [indicator(term) if power == 1 else None for term, power in whole.factors if varies(term)]
-        found += [indicator(c.term) if c.holds else None for c in whole.conditions if varies(c.term)]
+        found += [
+            indicator(c.term) if c.holds else None
+            for c in whole.conditions
+            if varies(c.term) and not any(_leaves_out_zeros(c, targets) for targets in found if targets)
+        ]
         if not found:
             return rest, None, 1.0, 1.0
         for way in found[0].ways() if len(found) == 1 and found[0] else ():
@@ -306,6 +325,26 @@ class Reader:
             "its targets are not made from integer labels inside the fused function. Pass the labels in, "
             "and call one_hot there"
         )
+
+
+class EpsilonReader(Reader):
+    """Reads `log(p + epsilon)` as `log(p)`. That is another function, so this only names near misses."""
+
+    def _log(self, term: Term, level: int) -> list[Monomial]:
+        return super()._log(algebra.without_epsilon(term) or term, level)
+
+
+def _counter(size: int) -> Node:
+    values = np.arange(size, dtype=np.int32)
+    return Node(jax.typeof(values), Identity(static=True), value=values)
+
+
+def _leaves_out_zeros(condition: Condition, targets: Indicator) -> bool:
+    """Whether it fails only where the targets are 0, as in `where(targets != 0, targets * x, 0)`."""
+    if (mask := indicator(condition.term)) and mask.on == mask.off == condition.holds:
+        return True
+    conditions = conditions_of(condition)
+    return any(way.off == 0 and softmax.are_alike(way.conditions, conditions) for way in targets.ways())
 
 
 def _one_hot(condition: Condition, classes: Axes) -> Labels | None:

@@ -27,7 +27,7 @@ from shunter.layers.fuse.matching.sites import (
 )
 from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.graph import Graph, Node
-from shunter.runtime.jaxpr.indices import Axes, Axis, leaves, size_of
+from shunter.runtime.jaxpr.indices import Axes, Axis, Index, leaves, size_of
 from shunter.runtime.jaxpr.layouts import rearranged, restored
 from shunter.runtime.jaxpr.terms import Term, gathered, same, source
 
@@ -35,21 +35,30 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow"
 _SUMS = ("reduce_sum", "dot_general", "gather", "slice")
 _FEWEST_LOGITS = 2**22  # Below this they take no memory to speak of.
 
+type _Logits = tuple[Node, int, Index]  # With the dimension and the index of their classes.
 type _Root = tuple[Term, list[Monomial]]
 
 
 def find(graph: Graph) -> Found:
-    heads: dict[Any, tuple[Reader, list[Node]]] = {}
+    heads: dict[Any, tuple[_Logits, list[Node]]] = {}
     for anchor in graph.nodes("log"):
-        if reader := _reader(anchor):
-            heads.setdefault((reader.logits.identity, reader.dimension), (reader, []))[1].append(anchor)
-    for reader, anchors in heads.values():
-        yield from first_match(anchors[0], [functools.partial(_site, reader, anchors)])
+        if logits := _logits(anchor):
+            heads.setdefault((logits[0].identity, logits[1]), (logits, []))[1].append(anchor)
+    for logits, anchors in heads.values():
+        readers = (Reader(*logits, fixed_labels) for fixed_labels in (False, True))
+        attempts = [functools.partial(_site, reader, anchors) for reader in readers]
+        yield from first_match(anchors[0], [*attempts, functools.partial(_with_epsilon, logits, anchors)])
 
 
-def _reader(log: Node) -> Reader | None:
-    """For the logits whose logsumexp this is, or has in it as the logarithm of a softmax does."""
-    argument = source(Term.whole(log).inputs()[0])
+def _with_epsilon(logits: _Logits, anchors: list[Node]) -> None:
+    if _site(cross_entropy.EpsilonReader(*logits, fixed_labels=True), anchors):
+        raise Miss("it moves or clips the probabilities before the log. Use log_softmax, which needs neither")
+
+
+def _logits(log: Node) -> _Logits | None:
+    """Those whose logsumexp this is, or has in it as the logarithm of a softmax does."""
+    argument = Term.whole(log).inputs()[0]
+    argument = source(algebra.without_epsilon(argument) or argument)
     if argument.op == "gather" and (picked := gathered(argument)):
         argument = picked[0]
     factors = (source(factor) for factor, _ in algebra.product(argument).factors)
@@ -65,7 +74,7 @@ def _reader(log: Node) -> Reader | None:
     along = [d for d, index in enumerate(logits.at) if index.strides.keys() & set(leaves(classes))]
     if len(along) != 1 or list(logits.at[along[0]].strides) != leaves(classes):
         return None
-    return Reader(logits.node, along[0], logits.at[along[0]])
+    return logits.node, along[0], logits.at[along[0]]
 
 
 def _site(reader: Reader, anchors: list[Node]) -> Site | None:

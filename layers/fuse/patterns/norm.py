@@ -55,16 +55,16 @@ def find(graph: Graph, centred: bool) -> Found:
 
 
 def _epsilon_outside(anchor: Node, centred: bool) -> None:
-    """Raises for `x / (std + epsilon)`, which is another function than the ops'."""
-    for root in downstream([anchor], (*VIEWS, "mul", "add", "div"), 12):
+    """Raises for `x / (std + epsilon)` and `x / max(std, epsilon)`, which are not the ops' function."""
+    for root in downstream([anchor], (*VIEWS, "mul", "add", "max", "div"), 12):
         numerator, *divisors = Term.whole(root).inputs()
-        epsilon, parts = algebra.summands(divisors[0]) if root.op == "div" else (0, [])
-        spread = source(parts[0][1]) if epsilon and len(parts) == 1 else None
+        guarded = algebra.without_epsilon(algebra.scaled(divisors[0])[1]) if root.op == "div" else None
+        spread = guarded and source(algebra.scaled(guarded)[1])
         if spread and spread.node is anchor:
             features = [axis for axis in numerator.axes if axis not in depends(spread)]
             moments = features and _moments(algebra.summands(spread.inputs()[0])[1], features)
             if moments and moments[1] == centred:
-                raise Miss("its epsilon is added after the square root, and the op adds it before")
+                raise Miss("its epsilon comes after the square root, and the op adds it before")
 
 
 def _site(anchor: Node, root: Node, centred: bool) -> Site | None:
@@ -168,7 +168,10 @@ def _with_gain(norm: _Norm, factors: algebra.Product, statistic: Term) -> _Norm 
     if divisor is None:
         return None
     if not math.isclose(norm.share * (count := size_of(norm.features)), 1, rel_tol=1e-6):
-        raise Miss(f"it divides the sum of {count} squares by {1 / norm.share:g}, so that is not their mean")
+        raise Miss(
+            f"it divides the sum of {count} squares by {1 / norm.share:g}, so that is not their mean. "
+            "Take the mean under the root, and put any factor in the gain"
+        )
     if norm.epsilon < 0:
         raise Miss("its epsilon is negative")
     if not set(leaves(norm.root.axes)) <= set(leaves(norm.x.axes)):
@@ -185,7 +188,12 @@ def _moments(parts: algebra.Summands, features: Axes) -> tuple[Term, bool, float
             if constant(bound) == 0 and not offset and parts[0][0] == 1:
                 return _moments(inner_parts, features)
     positive = [part for part in parts if part[0] > 0]
-    if len(positive) != 1 or (factors := algebra.summed(positive[0][1], features)) is None:
+    if len(positive) != 1:
+        return None
+    total = positive[0][1]
+    if (base := _base_of_square([total])) and algebra.exponent(source(base)) == 0.5:
+        total = source(base).inputs()[0]  # As in `linalg.norm(x) ** 2`.
+    if (factors := algebra.summed(total, features)) is None:
         return None
     share, x = positive[0][0], _base_of_square(factors)
     if x is None or len(parts) > 2:

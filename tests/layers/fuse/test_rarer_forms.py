@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 
@@ -234,7 +235,99 @@ def test_a_padded_vocabulary_is_ruled_out_by_a_bias(low):
     assert_fused_and_equal("linear_cross_entropy", fn, *STATES_TABLE_LABELS)
 
 
+TOKENS = np.arange(6)
+FIXED_LABELS = {
+    "counting": lambda z: optax.softmax_cross_entropy_with_integer_labels(z, jnp.arange(6)),
+    "in steps": lambda z: -jax.nn.log_softmax(z)[TOKENS, 3 * TOKENS + 2].mean(),
+    "the diagonal": lambda z: (jax.nn.logsumexp(z, -1) - z[TOKENS, TOKENS]).sum(),
+    "one column": lambda z: -jnp.log(jax.nn.softmax(z)[:, 4]),
+    "down the columns": lambda z: -jax.nn.log_softmax(z[:, :6], 0)[TOKENS, TOKENS].mean(),
+}
+FIXED_LOOK_ALIKES = {
+    "two columns": lambda z: -jax.nn.log_softmax(z)[:, 4:6].sum(),
+    "another token's logit": lambda z: (jax.nn.logsumexp(z, -1) - z[0, :6]).sum(),
+    "a class outside the softmax": lambda z: (jax.nn.logsumexp(z[:, :10], -1) - z[:, 12]).sum(),
+    "classes that start later": lambda z: -jax.nn.log_softmax(z[:, 3:])[TOKENS, TOKENS].sum(),
+    "both ways": lambda z: sum(jax.nn.log_softmax(z[:, :6], axis)[TOKENS, TOKENS].sum() for axis in (0, 1)),
+}
+ROWS_AND_TABLE = normal(0, (6, 8)), normal(1, (8, 20))
+
+
+@pytest.mark.parametrize("name", FIXED_LABELS)
+def test_labels_may_be_constants_that_count_evenly(name):
+    assert_fused_and_equal("linear_cross_entropy", lambda x, w: FIXED_LABELS[name](x @ w), *ROWS_AND_TABLE)
+
+
+@pytest.mark.parametrize("name", FIXED_LOOK_ALIKES)
+def test_other_slices_of_the_logits_stay_right(name):
+    def fn(x, table):
+        return FIXED_LOOK_ALIKES[name](x @ table)
+
+    assert_equal(fn, shunter.fuse(fn), *ROWS_AND_TABLE)
+
+
+def test_constant_labels_serve_in_a_scan_in_a_shard_map():
+    @jax.shard_map(
+        mesh=jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)),
+        in_specs=(P("x"), P()),
+        out_specs=P("x"),
+    )
+    def fn(x, table):
+        return lax.map(lambda rows: FIXED_LABELS["counting"](rows @ table), x)
+
+    assert_fused_and_equal("linear_cross_entropy", fn, normal(0, (4, 6, 8)), ROWS_AND_TABLE[1])
+
+
+@pytest.mark.parametrize(("smoothing", "low"), [(0, 0), (0.1, 0), (0, -np.inf)])
+def test_optaxs_safe_cross_entropy(smoothing, low):
+    def fn(x, table, labels):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, 20), smoothing)
+        return optax.safe_softmax_cross_entropy(x @ table + jnp.where(jnp.arange(20) < 15, 0, low), targets)
+
+    assert_fused_and_equal("linear_cross_entropy", fn, *ROWS_AND_TABLE, jnp.array([0, 14, -1, 3, 25, 7]))
+
+
+@pytest.mark.parametrize("kept", [lambda t: t == 0, lambda t: t > 0.5, lambda t: t[::-1] > 0.5])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_where_that_leaves_out_targets_stays_right(kept, smoothing):
+    def fn(x, table, labels):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, 20), smoothing)
+        return jnp.where(kept(targets), targets * jax.nn.log_softmax(x @ table), 0).sum()
+
+    assert_equal(fn, shunter.fuse(fn), *ROWS_AND_TABLE, jnp.array([0, 14, -1, 3, 14, 7]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["safe", "constant labels"])
+def test_rarer_losses_on_a_gpu(form):
+    def fn(x, table, labels):
+        logits = (x @ table).astype(jnp.float32) + jnp.where(jnp.arange(8192) < 8000, 0, -np.inf)
+        if form == "safe":
+            return optax.safe_softmax_cross_entropy(logits, jax.nn.one_hot(labels, 8192)).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(512)).mean()
+
+    x, table = normal(0, (512, 256), jnp.bfloat16), normal(1, (256, 8192), jnp.bfloat16, scale=1 / 16)
+    labels = np.where(np.arange(512) % 7 == 0, 9000, np.arange(512) * 15)
+    assert_fused_and_equal("linear_cross_entropy", fn, x, table, labels, tolerance=3e-2)
+
+
+def test_a_mean_square_may_be_a_squared_length():
+    def fn(x):
+        return x * lax.rsqrt(jnp.linalg.norm(x, axis=-1, keepdims=True) ** 2 / 8 + 0.1)
+
+    assert_fused_and_equal("rms_norm", fn, QKV[0])
+
+
+def by_probabilities(guard):
+    return lambda x, table, labels: (
+        jax.nn.one_hot(labels, 20) * jnp.log(guard(jax.nn.softmax(x @ table)))
+    ).sum()
+
+
 NEAR_MISSES = {
+    "moves or clips": by_probabilities(lambda p: p + 1e-9),
+    "Use log_softmax": by_probabilities(lambda p: jnp.clip(p, 1e-7, 1)),
+    "comes after": lambda x, *_: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 0.1),
     "weights of their own": lambda x, table, labels: cross_entropy(x @ table, labels, table[0]),
     "vmap over models": lambda x, table, labels: cross_entropy(x @ jnp.stack([table, -table]), labels),
     "after the square root": lambda x, *_: (x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 0.1),
