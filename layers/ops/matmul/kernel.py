@@ -270,7 +270,8 @@ def launch(
     single, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
     row_tiles = -(-left.shape[0] // (PAIR * ROWS))
     column_tiles = -(-rights[0].shape[0] * len(rights) // (2 * PANEL))
-    at_once = 2 if schedule.promotes and not (grouped or tail) else 1  # Those may have an odd length.
+    # Zeros fill up an odd length, but not a group's, a tail's, or a lone step, whose tile has stride 0.
+    at_once = 2 if schedule.promotes and not (grouped or tail) and left.shape[1] > depth else 1
     steps = -(-left.shape[1] // (depth * schedule.splits * at_once)) * at_once
     walk = Walk(
         row_tiles,

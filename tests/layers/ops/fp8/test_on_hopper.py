@@ -94,8 +94,8 @@ def by_short_groups(x, dy):
     return by_groups(x, dy, [calls.LONGEST_DIRECT_SUM] * count + [rest])
 
 
-@pytest.mark.parametrize("tokens", [16, 384, 4224])
-def test_a_sum_over_an_odd_number_of_steps_takes_each_token_once(tokens):
+@pytest.mark.parametrize("tokens", [16, 128, 144, 384, 4224])
+def test_a_sum_of_any_length_takes_each_token_once(tokens):
     """The last length is split in two. Small integers leave nothing to round."""
     x, dy = np.random.default_rng(0).integers(-1, 2, (2, tokens, 256)).astype(np.float32)
     found = jax.jit(by_linear)(x.astype(BF16), dy.astype(BF16))
