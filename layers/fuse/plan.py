@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from shunter.layers.fuse.matching.sites import VIEWS, Found, Miss, Site, downstream, hoisted
+from shunter.layers.fuse import visible_dropout
+from shunter.layers.fuse.matching.sites import Found, Miss, Site, SiteDropout, hoisted
 from shunter.layers.fuse.patterns import (
     attention,
     cudnn,
@@ -24,7 +24,7 @@ from shunter.layers.fuse.patterns import (
 from shunter.layers.fuse.sources import user_source
 from shunter.runtime import options, records
 from shunter.runtime.hardware import default_hardware
-from shunter.runtime.jaxpr.graph import Graph, Node, has_effects
+from shunter.runtime.jaxpr.graph import EFFECTS, Graph, Identity, Node
 from shunter.runtime.jaxpr.layouts import Operand
 from shunter.runtime.jaxpr.rewrite import Replacement, evaluate
 from shunter.runtime.jaxpr.terms import chain
@@ -45,6 +45,9 @@ PATTERNS: list[tuple[str, Callable[[Graph], Found]]] = [
 OPS = tuple(dict.fromkeys(op for op, _ in PATTERNS))
 
 _RETURNED = "A value inside it is returned too. If you use that, the plain code runs as well."
+_EVERY_ROW = "Its dropout is returned, so fully masked rows are computed again without the kernel."
+
+type _Missed = tuple[str, Node, Miss]  # With its op and its anchor.
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,10 +58,9 @@ class Planned:
     anchor: Node
     site: Site
     quantize: str | None
-    shows_dropout: bool = False
 
     def __post_init__(self) -> None:
-        self.source = _source(self.anchor)
+        self.source, self.notes = _source(self.anchor), [self.site.note] * bool(self.site.note)
         self.operands: list[Operand] = jax.tree.leaves(self.site.operands)
         chains = [[link.node for link in chain(operand.term)] for operand in self.operands]
         # Where the values first are that both the plain code and the op start from.
@@ -122,35 +124,15 @@ class Planned:
 class Plan:
     sites: list[Planned]
     rows: list[records.Fusion]
+    masks: list[Replacement]  # The ops' dropout, for whatever else reads the plain code's.
 
     def replacements(self) -> list[Replacement]:
-        """The ops, and their dropout masks for whatever else reads the plain code's."""
-        drawing: dict[Node, list[Site]] = {}
-        for planned in self.sites:
-            if planned.site.dropout and planned.shows_dropout:
-                drawing.setdefault(planned.site.dropout.node, []).append(planned.site)
-        return [*(site.replacement() for site in self.sites), *itertools.starmap(_mask, drawing.items())]
-
-
-def _mask(kept: Node, sites: Sequence[Site]) -> Replacement:
-    assert kept.step is not None
-    keys = [site.operands["rng"] for site in sites]
-    inputs = [*kept.step.inputs, *(key.term.node for key in keys)]
-
-    def make(*arrays: Any) -> list[Any]:
-        values = dict(zip(inputs, arrays, strict=True))
-        (mask,) = evaluate([kept], values)
-        for site, key in zip(sites, keys, strict=True):
-            assert site.dropout is not None
-            mask = site.dropout.written(mask, key.read(values[key.term.node]))
-        return [mask]
-
-    return Replacement([kept], inputs, make, kept.step)
+        return [*(site.replacement() for site in self.sites), *self.masks]
 
 
 def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collection[Node] = ()) -> Plan:
     """`fixed` are nodes that must stay as they are."""
-    sites, rows, taken = list[Planned](), [], set[Node]()
+    sites, misses, taken = list[Planned](), list[_Missed](), set[Node]()
     early, joint = set[Node](), set[Node]()  # What sites with several outputs need early, and make.
     for op, find in PATTERNS:
         for anchor, found in find(graph) if op in ops else ():
@@ -168,31 +150,29 @@ def plan(graph: Graph, ops: Collection[str], quantize: str | None, fixed: Collec
                 makes = set(found.outputs if len(found.outputs) > 1 else ())
                 if needs & joint or makes & early:
                     raise Miss("it and another site each need a result of the other")
-                is_seen_into = _check_uses(planned)
-                notes = [found.note, _RETURNED * is_seen_into, _show_dropout(planned, is_seen_into, sites)]
+                planned.notes += [_RETURNED] * _check_uses(planned)
                 _check_gain(planned)
             except Miss as miss:
-                if not _was_seen_before(anchor):
-                    rows.append(
-                        (
-                            anchor.position,
-                            records.Fusion(op, _source(anchor), False, f"{_capital(str(miss))}."),
-                        )
-                    )
+                misses.append((op, anchor, miss))
                 continue
             sites.append(planned)
-            rows.append(
-                (anchor.position, records.Fusion(op, planned.source, True, " ".join(filter(None, notes))))
-            )
             taken.update(planned.replaced)
             early |= needs
             joint |= makes
             for node in found.outputs:
                 node.op = ""
-    return Plan(
-        sorted(sites, key=lambda site: site.anchor.position),
-        [row for _, row in sorted(rows, key=lambda pair: pair[0])],
-    )
+    masks = _show_dropout(graph, sites, misses)
+    return Plan(sorted(sites, key=lambda site: site.anchor.position), _rows(sites, misses), masks)
+
+
+def _rows(sites: Sequence[Planned], misses: Sequence[_Missed]) -> list[records.Fusion]:
+    rows = [(x.anchor, records.Fusion(x.op, x.source, True, " ".join(x.notes))) for x in sites]
+    rows += [
+        (anchor, records.Fusion(op, _source(anchor), False, f"{_capital(str(miss))}."))
+        for op, anchor, miss in misses
+        if not _was_seen_before(anchor)
+    ]
+    return [row for _, row in sorted(rows, key=lambda pair: pair[0].position)]
 
 
 def _capital(text: str) -> str:
@@ -224,7 +204,6 @@ def _check_uses(planned: Planned) -> bool:
                 f"a value inside it has the checkpoint name {node.params['name']!r}, and the op would not "
                 f"make that value. Drop the name, and have the policy save 'shunter.{planned.op}'"
             )
-    reaches = functools.reduce(int.__or__, (node.reaches for node in site.outputs))
     large, returned = set(site.matmuls), False
     for node in sorted(replaced.difference(site.outputs), key=lambda node: node.position):
         if node not in large and not large.intersection(node.inputs):
@@ -236,7 +215,7 @@ def _check_uses(planned: Planned) -> bool:
             for out in others
             if jnp.issubdtype(out.dtype, jnp.floating) or not _is_only_for(out, replaced)
         ]
-        if any(out.reaches & reaches for out in others):
+        if _needs_too(site.outputs, others):
             raise Miss(
                 "the same result also needs a value inside it, so the plain code would run beside the op. "
                 "Return what else you compute from that value as a result of its own"
@@ -245,36 +224,48 @@ def _check_uses(planned: Planned) -> bool:
     return returned
 
 
-def _show_dropout(planned: Planned, is_seen_into: bool, earlier: Sequence[Planned]) -> str:
-    """If the caller can see which weights were dropped, they must be the op's. Returns a note."""
-    site, dropout = planned.site, planned.site.dropout
-    if dropout is None:
-        return ""
-    views = dropout.node, *downstream([dropout.node], (*VIEWS, "slice"))
-    if not any(view.is_result for view in views) and not (is_seen_into and _bypasses(dropout.node, site)):
-        return ""
-    if any(dropout.clashes(other.site.dropout) for other in earlier if other.shows_dropout):
-        raise Miss(
-            "it and an earlier site both return their dropout, and read one part of one mask in two ways. "
-            "Draw a mask for each"
-        )
-    planned.shows_dropout = True
-    if site.dropping_in_every_row is None:
-        return ""
-    site.compute = site.dropping_in_every_row
-    return "Its dropout is returned, so fully masked rows are computed again without the kernel."
+def _show_dropout(graph: Graph, sites: list[Planned], misses: list[_Missed]) -> list[Replacement]:
+    """Returns the masks that the caller can see. A site that cannot show its own moves to `misses`."""
+    readers: dict[Identity, dict[Planned, SiteDropout]] = {}
+    for planned in sites:
+        if dropout := planned.site.dropout:
+            readers.setdefault(dropout.node.identity, {})[planned] = dropout
+    masks, draws = [], visible_dropout.draws(graph)
+    for draw, dropouts in readers.items():
+        shown: list[SiteDropout] = []
+        insides = {node for planned in dropouts for node in planned.replaced}
+        for planned, dropout in dropouts.items():
+            closed = insides.difference(planned.replaced).union(planned.site.outputs)
+            if not visible_dropout.escapes(draws[draw], closed):
+                continue
+            try:
+                if any(map(dropout.clashes, shown)):
+                    raise Miss(
+                        "it and an earlier site both return their dropout, and read one part of one mask in "
+                        "two ways. Draw a mask for each"
+                    )
+                if planned.site.dropping_in_every_row:
+                    planned.site.compute = planned.site.dropping_in_every_row
+                    planned.notes.append(_EVERY_ROW)
+                    _check_gain(planned)
+                shown.append(dropout)
+            except Miss as miss:
+                sites.remove(planned)
+                misses.append((planned.op, planned.anchor, miss))
+        masks += [visible_dropout.with_choices(kept, shown) for kept in draws[draw] if shown]
+    return masks
 
 
-def _bypasses(source: Node, site: Site) -> bool:
-    """Whether `source` reaches a result or an effect other than through the site's outputs."""
-    seen, waiting = set(site.outputs), [source]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            if node.is_result or any(map(has_effects, node.users)):
-                return True
-            seen.add(node)
-            waiting += (out for step in node.users for out in step.outputs)
-    return False
+def _needs_too(outputs: Sequence[Node], others: Sequence[Node]) -> bool:
+    """Whether `others` go into the first scalar result that `outputs` reach, or else into all their results.
+
+    That is taken for the loss. The caller may drop any other result, but no effect.
+    """
+    assert outputs[0].step is not None
+    ours, theirs = (functools.reduce(int.__or__, (x.reaches for x in some), 0) for some in (outputs, others))
+    results = enumerate(outputs[0].step.scope.results, 1)
+    main = next((1 << bit for bit, result in results if ours >> bit & 1 and not result.shape), ours)
+    return bool(ours & theirs & EFFECTS) or main & theirs == main
 
 
 def _is_only_for(node: Node, replaced: Collection[Node]) -> bool:

@@ -254,8 +254,11 @@ def _scattered(term: Term) -> Term | None:
     return Term(new, tuple(at))
 
 
-def gathered(term: Term) -> tuple[Term, dict[int, Term]] | None:
-    """What a gather reads, and the indices of those dimensions that data chooses. They are left at 0."""
+def gathered(term: Term, as_data: int | None = None) -> tuple[Term, dict[int, Term]] | None:
+    """What a gather reads, and the indices of those dimensions that data chooses. They are left at 0.
+
+    The indices of the dimension `as_data` count as data even if they are constants.
+    """
     (operand, indices), numbers = term.node.inputs, term.node.params["dimension_numbers"]
     batch = [index for d, index in enumerate(term.at) if d not in numbers.offset_dims]
     sliced = (
@@ -271,7 +274,7 @@ def gathered(term: Term) -> tuple[Term, dict[int, Term]] | None:
     by_data = {}
     for column, d in enumerate(numbers.start_index_map):
         start, within = Term(indices, (*batch, Index(column))), at.get(d, Index())
-        index = as_index(start)
+        index = None if d == as_data else as_index(start)
         if (
             index is not None
             and index.offset >= 0

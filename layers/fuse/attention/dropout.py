@@ -67,8 +67,8 @@ class OpDropout:
         return written(plain, mask, self._groups, kept)
 
     def clashes(self, other: Any) -> bool:
-        """Whether the two could put different choices in one place of the mask."""
-        if other.node is not self.node or self._steps() == other._steps():
+        """Whether the two could put different choices in one place of the mask that both read."""
+        if self._steps() == other._steps():
             return False
         pairs = zip(self._kept.at, other._kept.at, strict=True)
         return all(mine.offset <= its.last and its.offset <= mine.last for mine, its in pairs)

@@ -4,23 +4,22 @@ They are the logits' logsumexp, the label's logit, and the logits' sum. Every cr
 polynomial, with coefficients that the logits have no part in.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from shunter.layers.fuse.matching import softmax
 from shunter.layers.fuse.matching.sites import Miss
 from shunter.runtime.jaxpr import algebra
 from shunter.runtime.jaxpr.algebra import Condition, Product
-from shunter.runtime.jaxpr.graph import Identity, Node
-from shunter.runtime.jaxpr.indicators import Indicator, conditions_of, indicator
+from shunter.runtime.jaxpr.graph import Node
+from shunter.runtime.jaxpr.indicators import indicator
 from shunter.runtime.jaxpr.indices import Axes, Axis, Index, leaves, size_of
-from shunter.runtime.jaxpr.terms import Term, as_index, constant, depends, gathered, same, source
+from shunter.runtime.jaxpr.terms import Term, as_index, chain, constant, depends, gathered, same, source
 
 LOGSUMEXP, PICKED, TOTAL = "logsumexp", "picked", "total"
 # These must cancel or be summed away: one logit, and the maximum that a softmax takes off.
@@ -72,16 +71,18 @@ class Monomial:
         return dataclasses.replace(self, weight=self.weight.times(Product(factor)))
 
 
+type _Read = Callable[[Term, int], list[Monomial]]
+
+
 class Reader:
     """`vocabulary` counts through the classes along `dimension` of the logits.
 
-    Indexing by constants that count evenly reads as a slice. With `fixed_labels`, one that takes a single
-    logit of each token picks its label.
+    Indexing by constants that count evenly reads as a slice. With `fixed_labels`, they are labels.
     """
 
     def __init__(self, logits: Node, dimension: int, vocabulary: Index, fixed_labels: bool = False) -> None:
         self.logits, self.dimension, self.size = logits, dimension, size_of(vocabulary.strides)
-        self._counter = _counter(self.size) if fixed_labels else None
+        self._fixed_labels = fixed_labels
         self._classes = vocabulary.offset, vocabulary.stride_of(list(vocabulary.strides))
         # Sums that stand side by side get the same axes, so that their terms can be compared.
         self._axes: dict[tuple[int, int], Axis] = {}
@@ -123,8 +124,10 @@ class Reader:
         if not self._is_from_logits(inner.node):
             number = constant(term)
             return [Monomial(Product(factors=[(term, 1.0)]) if number is None else Product(float(number)))]
+        if picked := self._picked_by_constants(term, self._read, level):
+            return picked
         if inner.node.identity is self.logits.identity:
-            return [Monomial(Product(), (self._fixed_pick(inner) or Atom(_LOGIT, inner),))]
+            return [Monomial(Product(), (Atom(_LOGIT, inner),))]
         if softmax.is_maximum(inner):
             return [Monomial(Product(), (Atom(_SHIFT, inner),))]
 
@@ -171,13 +174,6 @@ class Reader:
                 return _multiplied(base, base)
         raise Unknown
 
-    def _fixed_pick(self, logit: Term) -> Atom | None:
-        token, label = logit.with_index(self.dimension, Index()), logit.at[self.dimension]
-        if self._counter is None or self._classes != (0, 1) or label.last >= self.size:
-            return None
-        is_one = label.strides.keys() <= set(token.axes)
-        return Atom(PICKED, token, Labels(Term(self._counter, (label,)), "nearest")) if is_one else None
-
     def _token(self, logit: Term, axes: Axes) -> Term:
         """The token, if `axes` count through all its logits."""
         token = logit.with_index(self.dimension, Index())
@@ -191,6 +187,8 @@ class Reader:
 
     def _log(self, term: Term, level: int) -> list[Monomial]:
         """The logarithm of a sum of exponentials, of a softmax, or of the label's entry in one."""
+        if picked := self._picked_by_constants(term, self._log, level):
+            return picked
         if (inner := source(term)).op == "gather" and (found := gathered(inner)):
             return self._picked(inner, *found, self._log, level)
         product, monomials = algebra.product(term), []
@@ -220,12 +218,20 @@ class Reader:
             *shifts,
         ]
 
+    def _picked_by_constants(self, term: Term, read: _Read, level: int) -> list[Monomial] | None:
+        for gather in (x for x in chain(term) if self._fixed_labels and x.op == "gather"):
+            for dimension in gather.node.params["dimension_numbers"].start_index_map:
+                with contextlib.suppress(Unknown):
+                    if found := gathered(gather, as_data=dimension):
+                        return self._picked(gather, *found, read, level)
+        return None
+
     def _picked(
         self,
         gather: Term,
         rows: Term,
         by_data: dict[int, Term],
-        read: Callable[[Term, int], list[Monomial]],
+        read: _Read,
         level: int,
     ) -> list[Monomial]:
         if len(by_data) != 1:
@@ -293,12 +299,16 @@ class Reader:
         def varies(term: Term) -> bool:
             return bool(depends(term) & set(leaves(classes)))
 
-        whole = Product(weight.coefficient, [], weight.conditions)
+        # In `where(targets != 0, targets * x, 0)`, targets that are an indicator stand for the condition too.
+        guarded = [
+            x for x, _ in weight.factors if varies(x) and any(_guards(c, x) for c in weight.conditions)
+        ]
+        conditions = [c for c in weight.conditions if not any(_guards(c, x) for x in guarded)]
+        whole = Product(weight.coefficient, [], conditions)
         for term, power in weight.factors:
+            stays = power != 1 or (any(term is x for x in guarded) and indicator(term))
             parts = (
-                algebra.product(term, lambda x: not varies(x))
-                if power == 1
-                else Product(factors=[(term, power)])
+                Product(factors=[(term, power)]) if stays else algebra.product(term, lambda x: not varies(x))
             )
             whole = whole.times(parts)
         rest = Product(
@@ -307,17 +317,15 @@ class Reader:
             [c for c in whole.conditions if not varies(c.term)],
         )
         found = [indicator(term) if power == 1 else None for term, power in whole.factors if varies(term)]
-        found += [
-            indicator(c.term) if c.holds else None
-            for c in whole.conditions
-            if varies(c.term) and not any(_leaves_out_zeros(c, targets) for targets in found if targets)
-        ]
+        found += [indicator(c.term) if c.holds else None for c in whole.conditions if varies(c.term)]
         if not found:
             return rest, None, 1.0, 1.0
         for way in found[0].ways() if len(found) == 1 and found[0] else ():
             varying = [condition for condition in way.conditions if varies(condition.term)]
             masks = [condition for condition in way.conditions if not varies(condition.term)]
             if len(varying) == 1 and not (masks and way.off) and (labels := _one_hot(varying[0], classes)):
+                if guarded and not (way.on and all(map(indicator, guarded))):
+                    raise Miss("its targets have weights under a `where`. Weigh each token's loss instead")
                 return rest.times(Product(conditions=masks)), labels, float(way.on), float(way.off)
         if len(found) > 1 and any(found):
             raise Miss(_CLASS_WEIGHTS)
@@ -334,17 +342,11 @@ class EpsilonReader(Reader):
         return super()._log(algebra.without_epsilon(term) or term, level)
 
 
-def _counter(size: int) -> Node:
-    values = np.arange(size, dtype=np.int32)
-    return Node(jax.typeof(values), Identity(static=True), value=values)
-
-
-def _leaves_out_zeros(condition: Condition, targets: Indicator) -> bool:
-    """Whether it fails only where the targets are 0, as in `where(targets != 0, targets * x, 0)`."""
-    if (mask := indicator(condition.term)) and mask.on == mask.off == condition.holds:
-        return True
-    conditions = conditions_of(condition)
-    return any(way.off == 0 and softmax.are_alike(way.conditions, conditions) for way in targets.ways())
+def _guards(condition: Condition, x: Term) -> bool:
+    """Whether the condition is `x != 0`."""
+    term = source(condition.term)
+    is_unequal = term.op == ("ne" if condition.holds else "eq")
+    return is_unequal and constant(term.inputs()[1]) == 0 and same(term.inputs()[0], x)
 
 
 def _one_hot(condition: Condition, classes: Axes) -> Labels | None:

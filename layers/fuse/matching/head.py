@@ -16,6 +16,7 @@ from shunter.runtime.jaxpr.indices import Axes, Axis, leaves
 from shunter.runtime.jaxpr.terms import Term, depends
 
 _RULED_OUT = 100.0  # How far below the largest bias.
+_IGNORED = -1
 
 
 @dataclasses.dataclass
@@ -97,13 +98,17 @@ class Numbers:
             quantize=quantize,
         )
 
-    def loss(self, weights: jax.Array | None, reduction: str, **settings: Any) -> jax.Array:
+    def loss(self, weights: jax.Array | None, masks: list[Any], reduction: str, **settings: Any) -> jax.Array:
+        """A token that a mask leaves out is ignored: its label may be a class whose loss is infinite."""
+        labels = self._nearest
+        for mask in masks:
+            labels = jnp.where(mask[0] if mask.ndim > labels.ndim else mask, labels, _IGNORED)
         if weights is not None and weights.ndim > self._nearest.ndim:
             weights = weights[0]
         # The NaN of an impossible label is added afterwards. The code that follows may yet mask it, and
         # then its gradient must be finite.
         nan = jnp.where(self._is_nan if weights is None else self._is_nan & (weights != 0), jnp.nan, 0)
-        loss = self._op(self._nearest, weights=weights, reduction=reduction, **settings)
+        loss = self._op(labels, ignore_index=_IGNORED, weights=weights, reduction=reduction, **settings)
         return loss + (nan if reduction == "none" else nan.sum()).astype(loss.dtype)
 
     @functools.cached_property

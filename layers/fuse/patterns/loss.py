@@ -52,7 +52,9 @@ def find(graph: Graph) -> Found:
 
 def _with_epsilon(logits: _Logits, anchors: list[Node]) -> None:
     if _site(cross_entropy.EpsilonReader(*logits, fixed_labels=True), anchors):
-        raise Miss("it moves or clips the probabilities before the log. Use log_softmax, which needs neither")
+        raise Miss(
+            "it adds a constant or clips before the log. If that only guards against 0, use log_softmax"
+        )
 
 
 def _logits(log: Node) -> _Logits | None:
@@ -158,10 +160,11 @@ def _call(reader: Reader, roots: list[_Root]) -> Site | None:
         )
         masks = [*map(holds, monomial.weight.conditions, conditions), *[numbers.valid] * bool(monomial.valid)]
         if settings and monomial.atoms and not monomial.atoms[0].dropped:
-            value = numbers.loss(_where(masks, weight), "none" if root.axes else "sum", **settings)
+            value = numbers.loss(_where(masks, weight), masks, "none" if root.axes else "sum", **settings)
             return _summed(value[None], groups_of(root, monomial), root, monomial) if root.axes else value
         for atom in monomial.atoms:
-            each = numbers.loss(None, "none", **settings) if settings else getattr(numbers, atom.kind)
+            each = numbers.loss(None, masks, "none", **settings) if settings else getattr(numbers, atom.kind)
+            each = _where(masks, each)  # Or a masked token's infinite loss makes its weight's gradient NaN.
             weight *= jnp.where(numbers.valid, each, jax.lax.stop_gradient(each)) if atom.dropped else each
         return _summed(_where(masks, weight), groups_of(root, monomial), root, monomial)
 

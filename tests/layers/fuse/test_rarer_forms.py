@@ -240,14 +240,15 @@ FIXED_LABELS = {
     "counting": lambda z: optax.softmax_cross_entropy_with_integer_labels(z, jnp.arange(6)),
     "in steps": lambda z: -jax.nn.log_softmax(z)[TOKENS, 3 * TOKENS + 2].mean(),
     "the diagonal": lambda z: (jax.nn.logsumexp(z, -1) - z[TOKENS, TOKENS]).sum(),
-    "one column": lambda z: -jnp.log(jax.nn.softmax(z)[:, 4]),
+    "all alike": lambda z: -jnp.log(jax.nn.softmax(z)[TOKENS, 0 * TOKENS + 4]),
+    "classes that start later": lambda z: -jax.nn.log_softmax(z[:, 3:])[TOKENS, TOKENS].sum(),
     "down the columns": lambda z: -jax.nn.log_softmax(z[:, :6], 0)[TOKENS, TOKENS].mean(),
 }
 FIXED_LOOK_ALIKES = {
     "two columns": lambda z: -jax.nn.log_softmax(z)[:, 4:6].sum(),
-    "another token's logit": lambda z: (jax.nn.logsumexp(z, -1) - z[0, :6]).sum(),
-    "a class outside the softmax": lambda z: (jax.nn.logsumexp(z[:, :10], -1) - z[:, 12]).sum(),
-    "classes that start later": lambda z: -jax.nn.log_softmax(z[:, 3:])[TOKENS, TOKENS].sum(),
+    "another token's logit": lambda z: (jax.nn.logsumexp(z, -1) - z[0 * TOKENS, TOKENS]).sum(),
+    "a class outside the softmax": lambda z: (jax.nn.logsumexp(z[:, :10], -1) - z[TOKENS, TOKENS + 7]).sum(),
+    "tokens in another order": lambda z: (jax.nn.logsumexp(z, -1) - z[TOKENS[::-1], TOKENS]).sum(),
     "both ways": lambda z: sum(jax.nn.log_softmax(z[:, :6], axis)[TOKENS, TOKENS].sum() for axis in (0, 1)),
 }
 ROWS_AND_TABLE = normal(0, (6, 8)), normal(1, (8, 20))
@@ -264,6 +265,30 @@ def test_other_slices_of_the_logits_stay_right(name):
         return FIXED_LOOK_ALIKES[name](x @ table)
 
     assert_equal(fn, shunter.fuse(fn), *ROWS_AND_TABLE)
+
+
+def test_constant_labels_serve_for_logits_that_are_flattened():
+    def fn(x, table):
+        return FIXED_LABELS["counting"]((x @ table).reshape(6, 20))
+
+    assert_fused_and_equal("linear_cross_entropy", fn, normal(0, (2, 3, 8)), ROWS_AND_TABLE[1])
+
+
+@pytest.mark.parametrize("z_loss", [0, 0.01])
+@pytest.mark.parametrize("form", ["outside the vocabulary", "masked targets", "masked losses"])
+def test_a_token_that_does_not_count_may_lie_on_a_class_that_is_ruled_out(form, z_loss):
+    def fn(x, table, weights, labels):
+        logits, counts = x @ table + jnp.where(jnp.arange(20) > 0, 0, -np.inf), labels > 0
+        if form == "masked losses":
+            losses = jnp.where(counts, optax.softmax_cross_entropy_with_integer_labels(logits, labels), 0)
+        elif form == "masked targets":
+            losses = optax.safe_softmax_cross_entropy(logits, jax.nn.one_hot(labels, 20) * counts[:, None])
+        else:
+            losses = optax.safe_softmax_cross_entropy(logits, jax.nn.one_hot(labels - 100 * ~counts, 20))
+        return ((losses + z_loss * jax.nn.logsumexp(logits, -1) ** 2 if z_loss else losses) * weights).sum()
+
+    args = *ROWS_AND_TABLE, normal(2, (6,)), jnp.array([0, 14, 0, 3, 19, 7])
+    assert_fused_and_equal("linear_cross_entropy", fn, *args)
 
 
 def test_constant_labels_serve_in_a_scan_in_a_shard_map():
@@ -287,7 +312,9 @@ def test_optaxs_safe_cross_entropy(smoothing, low):
     assert_fused_and_equal("linear_cross_entropy", fn, *ROWS_AND_TABLE, jnp.array([0, 14, -1, 3, 25, 7]))
 
 
-@pytest.mark.parametrize("kept", [lambda t: t == 0, lambda t: t > 0.5, lambda t: t[::-1] > 0.5])
+@pytest.mark.parametrize(
+    "kept", [lambda t: t == 0, lambda t: t != 0, lambda t: t > 0.5, lambda t: t[::-1] > 0.5]
+)
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_a_where_that_leaves_out_targets_stays_right(kept, smoothing):
     def fn(x, table, labels):
@@ -325,8 +352,12 @@ def by_probabilities(guard):
 
 
 NEAR_MISSES = {
-    "moves or clips": by_probabilities(lambda p: p + 1e-9),
-    "Use log_softmax": by_probabilities(lambda p: jnp.clip(p, 1e-7, 1)),
+    "adds a constant or clips": by_probabilities(lambda p: p + 1e-9),
+    "use log_softmax": by_probabilities(lambda p: jnp.clip(p, 1e-7, 1)),
+    "Weigh each token's loss": lambda x, table, labels: optax.safe_softmax_cross_entropy(
+        x @ table, jax.nn.one_hot(labels, 20) * x[..., :1]
+    ),
+    "Pass the labels in": lambda x, table, _: optax.safe_softmax_cross_entropy(x @ table, table[0]),
     "comes after": lambda x, *_: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 0.1),
     "weights of their own": lambda x, table, labels: cross_entropy(x @ table, labels, table[0]),
     "vmap over models": lambda x, table, labels: cross_entropy(x @ jnp.stack([table, -table]), labels),

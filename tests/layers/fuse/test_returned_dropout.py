@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 
 import shunter
 from tests.layers.fuse.fusing import assert_equal, counts, reasons, traced_rows
@@ -63,6 +64,86 @@ def test_in_a_scan_each_step_has_its_own_mask():
     outs, weights = shunter.fuse(fn)(q)
     np.testing.assert_allclose(outs, jnp.einsum("lbhqk,bkhd->lbqhd", weights, v), atol=1e-5)
     assert ((weights[0] == 0) != (weights[1] == 0)).any()
+
+
+def through_a_ref(q, k, v, kept):
+    out, dropped = attend(q, k, v, kept)
+    (ref := jax.new_ref(jnp.zeros_like(dropped)))[...] = dropped
+    return out, ref[...]
+
+
+def by_a_scaled_mask(q, k, v, kept):
+    def weights():
+        return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+
+    scaled = kept / 0.8
+    return jnp.einsum("bhqk,bkhd->bqhd", weights() * scaled, v), weights() * scaled
+
+
+def drawn_twice_by_flax(q, k, v, _):
+    dropout = {"dropout_rng": KEY, "dropout_rate": 0.2}
+    return linen.dot_product_attention(q, k, v, **dropout), linen.dot_product_attention_weights(
+        q, k, **dropout
+    )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        through_a_ref,
+        by_a_scaled_mask,
+        drawn_twice_by_flax,
+        lambda *args: (attend(*args)[0], attend(*args)[1]),
+        lambda *args: (jax.checkpoint(lambda: attend(*args)[0])(), attend(*args)[1]),
+    ],
+)
+def test_weights_that_leave_by_another_way_made_the_result_too(form):
+    (q, k, v), shape = operands()
+    fused = shunter.fuse(lambda q: form(q, k, v, jax.random.bernoulli(KEY, 0.8, shape)))
+    assert counts(fused, q) == {"attention": 1}
+    out, weights = jax.jit(fused)(q)
+    np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", weights, v), atol=1e-5)
+
+
+def test_a_callback_gets_the_weights_that_made_the_result():
+    (q, k, v), shape = operands()
+    seen = []
+
+    def fn(q):
+        out, dropped = attend(q, k, v, jax.random.bernoulli(KEY, 0.8, shape))
+        jax.debug.callback(seen.append, dropped)
+        return out
+
+    assert counts(shunter.fuse(fn), q) == {"attention": 1}
+    out = jax.jit(shunter.fuse(fn))(q)
+    jax.effects_barrier()
+    np.testing.assert_allclose(out, jnp.einsum("bhqk,bkhd->bqhd", *seen, v), atol=1e-5)
+
+
+@pytest.mark.parametrize("gathered", [jnp.stack, lambda weights: jnp.stack(weights).std()])
+def test_the_weights_of_all_layers_can_be_returned_as_one(gathered):
+    (q, k, v), shape = operands()
+
+    def fn(kept, q):
+        weights = []
+        for layer in range(3):
+            q, dropped = attend(q, k, v, kept[layer])
+            weights.append(dropped)
+        return jnp.square(q).sum(), gathered(weights)
+
+    assert_plain_but_for_the_draw(fn, (3, *shape), q, sites=3)
+
+
+def test_layers_that_share_a_mask_and_return_none_need_no_second_look_at_masked_rows():
+    (q, k, v), shape = operands()
+
+    def fn(q, seen):
+        for _ in range(2):
+            q = masked(MASKINGS["selected"], jax.random.bernoulli(KEY, 0.8, shape), q, k, v, seen)[0]
+        return q
+
+    rows = traced_rows(shunter.fuse(fn), q, PADDED)
+    assert [(row.fused, "computed again" in row.reason) for row in rows] == [(True, False)] * 2
 
 
 def test_weights_that_go_unused_are_not_computed():
