@@ -14,9 +14,8 @@ VARIABLE, XLA_DEFAULT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 # A pool doubles as it grows, up to its limit, so a limit of all memory would leave none for the rest.
 _SHARE_OF_MEMORY = 0.75
 _ROOT = Path("/")
-_WIDENED_TO = (
-    "SHUNTER_WIDENED_HOST_MEMORY_LIMIT_GB"  # Tells a child process that the limit is not the user's.
-)
+# Tells a child process that the limit is not the user's.
+_WIDENED_TO = "SHUNTER_WIDENED_HOST_MEMORY_LIMIT_GB"
 
 
 def limit_gib() -> float:

@@ -26,7 +26,7 @@ class SiteDropout(Protocol):
     node: Node  # Which weights the plain code keeps.
 
     def written(self, plain: jax.Array, rng: jax.Array) -> jax.Array:
-        """The value of `node` with the op's choice in it, from the array of the site's operand "rng"."""
+        """The value of `node` with the op's choice in it, given the key that `node` is drawn from."""
 
     def clashes(self, other: Any) -> bool:
         """Whether one mask cannot hold the choices of both."""
